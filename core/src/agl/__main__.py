@@ -1,0 +1,5 @@
+import sys
+
+from agl._cli import main
+
+sys.exit(main())

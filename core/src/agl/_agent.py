@@ -1,0 +1,92 @@
+"""Finds the user's functions, and fills their parameters."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from agl._errors import UsageError, describe, suggest
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def rollout(function: F) -> F:
+    """Mark a function as an agent: it takes a task, and returns a reward. It stays callable."""
+    _parameters_after_task(function)
+    return function
+
+
+def _parameters_after_task(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters or parameters[0].kind in (
+        inspect.Parameter.KEYWORD_ONLY,
+        inspect.Parameter.VAR_KEYWORD,
+    ):
+        raise UsageError(f"{name_of(function)} must take the task as its first parameter")
+    return [p for p in parameters[1:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+
+
+def name_of(function: str | Callable[..., Any]) -> str:
+    return function if isinstance(function, str) else getattr(function, "__name__", "agent")
+
+
+def arguments_for(function: Callable[..., Any], resources: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {}
+    for parameter in _parameters_after_task(function):
+        if parameter.name in resources:
+            arguments[parameter.name] = resources[parameter.name]
+        elif parameter.default is parameter.empty:
+            raise UsageError(
+                f"{name_of(function)} has a parameter {parameter.name!r} that nothing fills: name "
+                'it llm, or give it a default such as agl.PromptTemplate("Answer: {question}")'
+            )
+    return arguments
+
+
+def load_function(target: str | Callable[..., Any]) -> Callable[..., Any]:
+    """Resolve `file.py:function` or `module:function`."""
+    if not isinstance(target, str):
+        return target
+    source, _, name = target.rpartition(":")
+    if not source or not name.isidentifier():
+        raise UsageError(f"{target}: name a function, as file.py:function or module:function")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise UsageError(f"{source}: no such file")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f.lineno for f in frames if f.filename == os.path.realpath(source)]
+        where = f"{source} line {lines[-1]}" if lines else source
+        raise UsageError(f"{where}: fails to import ({describe(error)})") from error
+    if not callable(function := getattr(module, name, None)):
+        functions = (key for key, value in vars(module).items() if inspect.isfunction(value))
+        raise UsageError(f"{source} has no function {name!r}: {suggest(name, functions)}")
+    return function
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.resolve()
+    # As `python file.py` and `python -m` would see them: its own folder, then the current one.
+    sys.path[:0] = [str(path.parent), os.getcwd()]
+    name = path.stem
+    if name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name = f"agl_agent_{name}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,163 @@
+"""Starts and stops the machinery of a run, cheapest checks first and the model last."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from agl import _plugins
+from agl._errors import UsageError
+from agl._folder import RunFolder, resolve_model
+from agl._gateway.recorder import Recorder
+from agl._gateway.server import Gateway
+from agl._interfaces import Algorithm, Engine, EngineSpec, Executor, RunnerSpec, Store
+from agl._options import CoreOptions, Options, options_of, parse, reject_unknown
+from agl._progress import Progress
+from agl._run import Parts
+from agl._types import Resource
+
+logger = logging.getLogger("agl")
+T = TypeVar("T")
+Function = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Program:
+    """The user's agent: a function, or a command and the function that rewards its output."""
+
+    agent: Function | None
+    command: str | None
+    reward: Function | None
+
+    def __post_init__(self) -> None:
+        if bool(self.agent) == bool(self.command):
+            raise UsageError("give one agent: file.py:function, or --command with --reward")
+        if bool(self.command) != bool(self.reward):
+            raise UsageError("--command and --reward go together: give both, or neither")
+
+
+class Plan:
+    """Checked settings, and the plugins that they choose."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self.core = parse(CoreOptions, values)
+        self.engine_name = self.core.engine or ("endpoint" if self.core.endpoint else "torch")
+        self.engine_class = _plugins.load("engine", self.engine_name)
+        self.engine_options = parse(options_of(self.engine_class), values)
+        kinds = [CoreOptions, type(self.engine_options)]
+        # Evaluation needs no algorithm installed, unless the settings speak of one.
+        others = set(values).difference(*(kind.model_fields for kind in kinds))
+        installed = self.core.algorithm in _plugins.registry().targets["algorithm"]
+        if "algorithm" in values or (others and installed):
+            kinds.append(type(self.algorithm()[1]))
+        reject_unknown(values, kinds)
+
+    def algorithm(self) -> tuple[Algorithm, Options]:
+        algorithm_class = _plugins.load("algorithm", self.core.algorithm)
+        options = parse(options_of(algorithm_class), self._values)
+        return algorithm_class(options), options
+
+    def engine(self, model: str, *, training: bool) -> Engine:
+        core = self.core
+        name = model if core.endpoint else resolve_model(model)
+        spec = EngineSpec(name, core.endpoint, core.device, core.seed, training)
+        return self.engine_class(spec, self.engine_options)
+
+
+def without_password(url: str | None) -> str | None:
+    password = url and urlsplit(url).password
+    return url.replace(f":{password}@", "@", 1) if url and password else url
+
+
+@contextlib.contextmanager
+def _held(path: Path) -> Iterator[RunFolder]:
+    """Bad input leaves no half-made run behind."""
+    is_new = not path.exists()
+    with RunFolder.locked(path) as folder:
+        try:
+            yield folder
+        except UsageError:
+            if is_new and not folder.record.get("started"):
+                shutil.rmtree(path, ignore_errors=True)
+            raise
+
+
+@dataclass(frozen=True)
+class Machinery:
+    options: CoreOptions
+    folder: RunFolder
+    store: Store
+    recorder: Recorder
+    progress: Progress
+    executor: Executor
+
+    async def using(
+        self, engine: Engine, model: str, work: Callable[[Parts], Coroutine[Any, Any, T]]
+    ) -> T:
+        """Load the engine and do the work, while dead runners are replaced."""
+        parts = Parts(self.options, self.folder, self.store, engine, self.recorder, self.progress)
+
+        async def load_and_work() -> T:
+            logger.info("Loading %s", model)
+            await engine.start()
+            self.recorder.engine = engine
+            self.folder.update(started=True)
+            await parts.publish(Resource("llm", "model", model))
+            return await work(parts)
+
+        tasks = [asyncio.create_task(load_and_work()), asyncio.create_task(self.executor.watch())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return await (tasks[0] if tasks[0] in done else tasks[1])
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self.store.rewind(self.folder.id, None)
+            await engine.close()
+
+
+@contextlib.asynccontextmanager
+async def assembled(
+    options: CoreOptions, program: Program, path: Path, check: Callable[[RunFolder], None]
+) -> AsyncIterator[Machinery]:
+    """`check` may refuse the folder, before anything in it has changed."""
+    is_object = callable(program.agent) or callable(program.reward)
+    executor_class = _plugins.load(
+        "executor", options.executor or ("inline" if is_object else "local")
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        folder = stack.enter_context(_held(path))
+        check(folder)
+        if not folder.record.get("started"):
+            folder.update(store=without_password(options.store))
+        elif options.store and without_password(options.store) != folder.record.get("store"):
+            raise UsageError(f"{path} keeps its rollouts in another store: leave --store out")
+        url = options.store or folder.store_url
+        store: Store = _plugins.make_store(url)
+        await store.open()
+        stack.push_async_callback(store.close)
+        await store.rewind(folder.id, None)
+        recorder = Recorder(store, options.max_tokens, options.max_calls)
+        progress = Progress(lambda: recorder.tokens)
+        stack.enter_context(progress.shown(path / "run.log"))
+        gateway = Gateway(store, recorder)
+        stack.push_async_callback(gateway.close)
+        spec = RunnerSpec(
+            run=folder.id,
+            store=url,
+            gateway=await gateway.start(),
+            concurrency=options.concurrency,
+            lease=options.lease,
+            **vars(program),
+        )
+        executor: Executor = executor_class(spec, options.runners, path / "runner.log")
+        stack.push_async_callback(executor.stop)
+        await executor.start()
+        yield Machinery(options, folder, store, recorder, progress, executor)

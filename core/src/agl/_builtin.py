@@ -1,0 +1,21 @@
+"""The plugins that ship in the core. They register as any other does."""
+
+from agl._plugins import hookimpl
+
+
+@hookimpl
+def agl_stores() -> dict[str, str]:
+    return {"sqlite": "agl._sqlite.store:SQLiteStore"}
+
+
+@hookimpl
+def agl_engines() -> dict[str, str]:
+    return {"endpoint": "agl._endpoint:EndpointEngine"}
+
+
+@hookimpl
+def agl_executors() -> dict[str, str]:
+    return {
+        "local": "agl._runner.processes:ProcessExecutor",
+        "inline": "agl._runner.inline:InlineExecutor",
+    }

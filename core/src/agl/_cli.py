@@ -1,0 +1,168 @@
+"""The `agl` command. Results go to standard output, and all else to standard error."""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from agl import _plugins, _reports, _screens
+from agl._datasets import load_tasks
+from agl._errors import AGLError, UsageError
+from agl._export import export
+from agl._options import parse_assignment
+from agl._trainer import Trainer
+
+# Each is a setting too, and so may stand in a config.
+_SHARED_FLAGS = {
+    "model": ("MODEL", "a hub name, a model folder or a run folder"),
+    "command": ("PROGRAM", "a program to run as the agent; it reads the task on standard input"),
+    "reward": ("FILE:FUNCTION", "scores the command's output: function(task, output)"),
+    "run": ("DIR", "the run folder; training again in it resumes"),
+    "endpoint": ("URL", "an OpenAI-compatible server that has MODEL"),
+    "store": ("URL", "where rollouts are kept (default: SQLite in the run folder)"),
+    "runners": ("N", "runner processes (default: 1)"),
+    "timeout": ("SECONDS", "for one attempt (default: 600)"),
+    "attempts": ("N", "tries at a rollout that crashes or times out (default: 3)"),
+    "device": ("NAME", "the hardware to use (default: auto)"),
+    "seed": ("N", "default: 0"),
+}
+_TRAIN_FLAGS = {
+    "algorithm": ("NAME", "default: grpo"),
+    "steps": ("N", "default: 100"),
+    "agent_match": ("REGEX", "train only the calls of agents whose name matches"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="agl", description="Train AI agents as they already are.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, handler: Any, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(handler=handler)
+        return sub
+
+    train = command("train", _train, "improve an agent's model from its reward")
+    train.add_argument("--train", required=True, metavar="FILE", help="the tasks to learn from")
+    train.add_argument("--val", metavar="FILE", help="held-out tasks to measure on")
+    evaluate = command("eval", _eval, "score an agent and a model on a dataset")
+    evaluate.add_argument("--data", required=True, metavar="FILE", help="the tasks")
+    evaluate.add_argument("--baseline", metavar="MODEL", help="compare with this model")
+    for sub, flags in ((train, _SHARED_FLAGS | _TRAIN_FLAGS), (evaluate, _SHARED_FLAGS)):
+        sub.add_argument(
+            "agent", nargs="?", metavar="AGENT", help="file.py:function or module:function"
+        )
+        for name, (metavar, summary) in flags.items():
+            sub.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=summary)
+        sub.add_argument("--config", metavar="FILE", help="settings, in YAML or TOML")
+        sub.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="one setting"
+        )
+
+    status = command("status", _status, "show how far a run is, and what became of its rollouts")
+    triplets = command("triplets", _triplets, "print a run's model calls as JSONL")
+    triplets.add_argument("--mode", choices=("train", "val", "eval"), help="only these rollouts")
+    triplets.add_argument("--step", type=int, metavar="N", help="only this step")
+    exporter = command("export", _export, "write a run's model as a Hugging Face folder")
+    for sub in (status, triplets, exporter):
+        sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
+    exporter.add_argument("out", type=Path, metavar="OUT", help="a new folder")
+    plugins = command("plugins", _list_plugins, "list the installed plugins")
+    for sub in (train, evaluate, status, plugins):
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _trainer(args: argparse.Namespace) -> Trainer:
+    flags = {name: getattr(args, name, None) for name in (*_SHARED_FLAGS, *_TRAIN_FLAGS, "config")}
+    given = {name: value for name, value in flags.items() if value is not None}
+    return Trainer(**dict(map(parse_assignment, args.set)) | given)
+
+
+def _train(args: argparse.Namespace) -> int:
+    # Before the plugins are imported, which takes seconds.
+    train, val = load_tasks(args.train), load_tasks(args.val) if args.val else None
+    with contextlib.redirect_stdout(sys.stderr):
+        result = _trainer(args).fit(args.agent, train, val)
+    evaluate = ["agl", "eval", *([args.agent] if args.agent else [])]
+    for name in ("command", "reward", "config"):
+        evaluate += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
+    evaluate += ["--data", args.val or "TASKS.jsonl"]
+    _show(args, dataclasses.asdict(result), _screens.trained(result, evaluate))
+    return 0
+
+
+def _eval(args: argparse.Namespace) -> int:
+    tasks = load_tasks(args.data)
+    with contextlib.redirect_stdout(sys.stderr):
+        result = _trainer(args).evaluate(args.agent, tasks, baseline=args.baseline)
+    _show(args, dataclasses.asdict(result), _screens.evaluated(result))
+    if result.error:
+        raise AGLError(result.error)
+    return 0 if result.succeeded else 1
+
+
+def _status(args: argparse.Namespace) -> int:
+    report = asyncio.run(_reports.status(args.run))
+    _show(args, report, _screens.status(report))
+    return 0
+
+
+def _triplets(args: argparse.Namespace) -> int:
+    async def print_all() -> None:
+        async for row in _reports.triplets(args.run, args.mode, args.step):
+            print(json.dumps(row))
+
+    asyncio.run(print_all())
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    asyncio.run(export(args.run, args.out))
+    print(args.out)
+    return 0
+
+
+def _list_plugins(args: argparse.Namespace) -> int:
+    registry = _plugins.registry()
+    names = {kind: sorted(targets) for kind, targets in registry.targets.items()}
+    _show(args, names, _screens.table([(k, ", ".join(v) or "none") for k, v in names.items()]))
+    for name, error in registry.broken.items():
+        print(f"The plugin {name!r} is broken: {error}", file=sys.stderr)
+    for kind, targets in names.items():
+        for name in targets:
+            try:
+                _plugins.load(kind, name)
+            except UsageError as error:
+                print(f"Broken: {error}", file=sys.stderr)
+    return 0
+
+
+def _show(args: argparse.Namespace, fields: dict[str, Any], text: str) -> None:
+    print(json.dumps(fields, default=str) if args.json else text, flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = _parser().parse_args(argv)
+        return args.handler(args)
+    except AGLError as error:
+        print(f"agl: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("agl: interrupted. Training resumes if you repeat its --run.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `agl triplets RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

@@ -1,0 +1,111 @@
+"""Settings: one flat set of keys, shared out among the core and the chosen plugins."""
+
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from agl._errors import UsageError, suggest
+from agl._textfiles import read_text
+
+
+class Options(BaseModel):
+    """A plugin's settings. A field with `frozen=True` may not change when a run resumes."""
+
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class CoreOptions(Options):
+    model: str = Field(min_length=1, frozen=True)
+    algorithm: str = Field(default="grpo", frozen=True)
+    engine: str | None = None
+    executor: str | None = None
+    endpoint: str | None = None
+    store: str | None = Field(default=None, frozen=True)
+    run: str | None = None
+    device: str = "auto"
+    seed: int = Field(default=0, ge=0, lt=2**63, frozen=True)
+    steps: int = Field(default=100, ge=1)
+    agent_match: str | None = None
+    runners: int = Field(default=1, ge=1)
+    concurrency: int = Field(default=64, ge=1)
+    timeout: float = Field(default=600.0, gt=0)
+    attempts: int = Field(default=3, ge=1)
+    lease: float = Field(default=30.0, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_calls: int = Field(default=100, ge=1)
+    val_temperature: float | None = Field(default=0.0, ge=0)
+
+    @field_validator("agent_match")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression ({error})") from None
+        return pattern
+
+
+SomeOptions = TypeVar("SomeOptions", bound=Options)
+
+
+def parse(kind: type[SomeOptions], values: Mapping[str, Any]) -> SomeOptions:
+    try:
+        return kind(**{key: values[key] for key in kind.model_fields if key in values})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise UsageError(message) from None
+        key = str(problem["loc"][0])
+        if problem["type"] == "missing":
+            raise UsageError(f"no {key} was given: pass --{key}, or set it in the config") from None
+        raise UsageError(f"setting {key}={values.get(key)!r}: {message}") from None
+
+
+def reject_unknown(values: Mapping[str, Any], kinds: Sequence[type[Options]]) -> None:
+    known = {key for kind in kinds for key in kind.model_fields}
+    for key in values:
+        if key not in known:
+            raise UsageError(f"unknown setting {key!r}: {suggest(key, known)}")
+
+
+def options_of(plugin: Any) -> type[Options]:
+    return getattr(plugin, "Options", Options)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    suffix = path.suffix.lower()
+    if suffix not in (".yaml", ".yml", ".toml"):
+        raise UsageError(f"{path}: a config must be a .yaml or .toml file")
+    text = read_text(path)
+    try:
+        values = tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _UniqueKeyLoader)
+    except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+        raise UsageError(f"{path}: not valid ({' '.join(str(error).split())})") from None
+    if not isinstance(values, dict | None):
+        raise UsageError(f"{path}: a config must map setting names to values")
+    return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """Plain YAML keeps the last of two equal keys, without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} sets {key.value!r} again")
+        return super().construct_mapping(node, deep)
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`key=value` from the command line. The value stays text until its setting's type reads it."""
+    key, separator, value = text.partition("=")
+    if not separator:
+        raise UsageError(f"--set {text}: write it as key=value")
+    return key.strip().replace("-", "_"), None if value.lower() in ("null", "none") else value

@@ -1,0 +1,113 @@
+"""Finds plugins. A hook maps names to "module:Class", which is imported only when chosen."""
+
+import functools
+import pkgutil
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+import pluggy
+
+from agl._errors import UsageError, describe, suggest
+from agl._interfaces import Device
+
+KINDS = ("adapter", "store", "engine", "device", "algorithm", "executor")
+
+hookimpl = pluggy.HookimplMarker("agl")
+_hookspec = pluggy.HookspecMarker("agl")
+
+_PACKAGES = {
+    ("engine", "torch"): "agl-engine-torch",
+    ("algorithm", "grpo"): "agl-algorithm-rl",
+}
+
+
+class _Hooks:
+    @_hookspec
+    def agl_adapters(self) -> dict[str, str] | None:
+        """Adapters by framework."""
+
+    @_hookspec
+    def agl_stores(self) -> dict[str, str] | None:
+        """Stores by URL scheme."""
+
+    @_hookspec
+    def agl_engines(self) -> dict[str, str] | None:
+        """Engines by name."""
+
+    @_hookspec
+    def agl_devices(self) -> dict[str, str] | None:
+        """Devices by name."""
+
+    @_hookspec
+    def agl_algorithms(self) -> dict[str, str] | None:
+        """Algorithms by name."""
+
+    @_hookspec
+    def agl_executors(self) -> dict[str, str] | None:
+        """Executors by name."""
+
+
+@dataclass(frozen=True)
+class Registry:
+    targets: dict[str, dict[str, str]]
+    broken: dict[str, str]
+
+
+@functools.cache
+def registry() -> Registry:
+    manager = pluggy.PluginManager("agl")
+    manager.add_hookspecs(_Hooks)
+    found = Registry({kind: {} for kind in KINDS}, {})
+    # One at a time, so that a broken plugin takes no other with it.
+    for entry in entry_points(group="agl"):
+        try:
+            manager.register(entry.load(), entry.name)
+        except Exception as error:
+            found.broken[entry.name] = describe(error)
+    for kind, targets in found.targets.items():
+        for hook in getattr(manager.hook, f"agl_{kind}s").get_hookimpls():
+            try:
+                for name, target in (hook.function() or {}).items():
+                    if targets.setdefault(name, target) != target:
+                        raise ValueError(f"the {kind} name {name!r} is taken by {targets[name]}")
+            except Exception as error:
+                found.broken[hook.plugin_name] = describe(error)
+    return found
+
+
+def load(kind: str, name: str) -> Any:
+    targets = registry().targets[kind]
+    if name not in targets:
+        package = _PACKAGES.get((kind, name))
+        fix = f"install {package}" if package else suggest(name, targets)
+        raise UsageError(f"unknown {kind} {name!r}: {fix}")
+    try:
+        return pkgutil.resolve_name(targets[name])
+    except Exception as error:
+        raise UsageError(f"the {kind} {name!r} fails to import ({describe(error)})") from error
+
+
+def make_store(url: str) -> Any:
+    scheme, separator, _ = url.partition("://")
+    if not separator:
+        raise UsageError("the store must be a URL, such as sqlite:///runs/store.db")
+    return load("store", scheme)(url)
+
+
+def find_device(name: str) -> Device:
+    """The named device, or for "auto" the best one that is available."""
+    if name != "auto":
+        device: Device = load("device", name)()
+        if missing := device.missing():
+            raise UsageError(f"device {name!r} is not available: {missing}")
+        return device
+    available = []
+    for candidate in registry().targets["device"]:
+        try:
+            available.append(find_device(candidate))
+        except UsageError:
+            continue
+    if not available:
+        raise UsageError("no device is available: install agl-engine-torch, which brings 'cpu'")
+    return max(available, key=lambda device: device.priority)

@@ -1,0 +1,102 @@
+"""Progress on standard error: a line for each step, and on a terminal a live bar below them."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+logger = logging.getLogger("agl")
+
+_PHASES = {"train": "rollouts", "val": "validation", "eval": "evaluation"}
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}h{minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m{seconds:02d}s"
+
+
+class _ConsoleHandler(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__(logging.INFO)
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else ""
+        self._console.print(Text(record.getMessage(), style), soft_wrap=True)
+
+
+class Progress:
+    def __init__(self, tokens: Callable[[], int]) -> None:
+        self._tokens = tokens
+        self._console = Console(stderr=True)
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=16),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+        self._summary = ""
+        self._validation = ""
+        self.begin(0, 0)
+
+    @contextlib.contextmanager
+    def shown(self, log_file: Path) -> Iterator[None]:
+        to_file = logging.FileHandler(log_file, encoding="utf-8", errors="backslashreplace")
+        to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        with contextlib.ExitStack() as stack:
+            stack.callback(to_file.close)
+            stack.callback(logger.setLevel, logger.level)
+            stack.callback(setattr, logger, "propagate", logger.propagate)
+            logger.setLevel(logging.DEBUG)
+            logger.propagate = False
+            for handler in (to_file, _ConsoleHandler(self._console)):
+                logger.addHandler(handler)
+                stack.callback(logger.removeHandler, handler)
+            if self._console.is_terminal:
+                stack.enter_context(self._bar)
+            yield
+
+    def begin(self, step: int, steps: int) -> None:
+        self._steps = steps
+        self._first = (step, time.monotonic())
+        self._last = (self._tokens(), time.monotonic())
+
+    def rollouts(self, mode: str, done: int, total: int) -> None:
+        text = f"{_PHASES[mode]} {done}/{total}  {self._summary}"
+        if self._steps:
+            self._bar.update(self._task, description=text)
+        else:
+            self._bar.update(self._task, description=text, completed=done, total=total)
+
+    def step_done(self, step: int, metrics: Mapping[str, float]) -> None:
+        now, (tokens, since) = time.monotonic(), self._last
+        self._last = (self._tokens(), now)
+        parts = [f"step {step}/{self._steps}"]
+        if "reward" in metrics:
+            parts.append(f"reward {metrics['reward']:.3f}")
+        if "val_reward" in metrics:
+            self._validation = f"val {metrics['val_reward']:.3f}"
+        parts += [
+            self._validation,
+            f"{(self._tokens() - tokens) / max(now - since, 1e-9):.0f} tok/s",
+        ]
+        first_step, started = self._first
+        if step > first_step:
+            left = (now - started) / (step - first_step) * (self._steps - step)
+            parts.append(f"{duration(left)} left")
+        else:
+            self._first = (step, now)
+        self._summary = "  ".join(part for part in parts if part)
+        self._bar.update(self._task, description=self._summary, completed=step, total=self._steps)
+        # In the scrollback a validation score stands only beside the step that it measures.
+        stale = "" if "val_reward" in metrics else self._validation
+        logger.info("%s", "  ".join(part for part in parts if part and part != stale))

@@ -1,0 +1,85 @@
+"""Reads what a run has stored."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any, get_args
+
+from agl._errors import AGLError, UsageError
+from agl._folder import RunFolder
+from agl._interfaces import Store
+from agl._plugins import make_store
+from agl._triplets import read_trajectory
+from agl._types import Mode, Rollout, RolloutStatus
+
+
+async def _scan(
+    store: Store, run: str, mode: Mode | None = None, step: int | None = None
+) -> AsyncIterator[Rollout]:
+    after = None
+    while page := await store.scan(run, mode=mode, step=step, after=after):
+        for rollout in page:
+            yield rollout
+        after = page[-1].id
+
+
+async def validation(store: Store, run: str, step: int, tasks: int) -> list[Rollout]:
+    """The validation that counts for a step: any before the last was interrupted."""
+    return [rollout async for rollout in _scan(store, run, "val", step)][-tasks:]
+
+
+@contextlib.asynccontextmanager
+async def _opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
+    folder = RunFolder.existing(path)
+    if folder.record.get("started") and not folder.record.get("store"):
+        if not (path / "store.db").exists():
+            raise UsageError(f"{path}: its store.db is missing")
+    store: Store = make_store(folder.store_url)
+    await store.open()
+    try:
+        yield folder, store
+    finally:
+        await store.close()
+
+
+async def status(path: Path) -> dict[str, Any]:
+    async with _opened(path) as (folder, store):
+        metrics = await store.metrics(folder.id)
+        step = max(metrics, default=0)
+        turns = sum(values.get("later_turns", 0) for values in metrics.values())
+        exact = sum(values.get("exact_turns", 0) for values in metrics.values())
+        statuses = dict.fromkeys(get_args(RolloutStatus), 0)
+        return {
+            "step": step,
+            "rollouts": statuses | await store.count(folder.id, "status"),
+            "dropped": await store.count(folder.id, "dropped"),
+            "failures": await store.count(folder.id, "reason"),
+            "validation": [
+                {"step": number, "mean_reward": values["val_reward"]}
+                for number, values in metrics.items()
+                if "val_reward" in values
+            ],
+            "exact_continuation": exact / turns if turns else None,
+            "checkpoints": [str(folder.checkpoints.folder(n)) for n in folder.checkpoints.steps()],
+            "metrics": metrics.get(step, {}),
+        }
+
+
+async def triplets(
+    path: Path, mode: Mode | None, step: int | None
+) -> AsyncIterator[dict[str, Any]]:
+    """The calls of each rollout that counts. Raises at the end if some had no token ids."""
+    unusable, why = 0, ""
+    async with _opened(path) as (folder, store):
+        async for rollout in _scan(store, folder.id, mode, step):
+            counts = rollout.status == "succeeded" or rollout.trained
+            if not counts or rollout.dropped == "interrupted":
+                continue
+            trajectory = await read_trajectory(store, rollout)
+            if trajectory.token_errors:
+                unusable, why = unusable + len(trajectory.token_errors), trajectory.token_errors[0]
+            about = {k: getattr(rollout, k) for k in ("task", "mode", "step", "group", "dropped")}
+            for triplet in trajectory.triplets:
+                yield vars(triplet) | about
+    if unusable:
+        raise AGLError(f"{unusable} calls have no triplet: {why}")

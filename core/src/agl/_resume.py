@@ -1,0 +1,48 @@
+"""Decides whether a command continues the run that a folder holds."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from agl._errors import UsageError
+from agl._folder import RunFolder
+from agl._options import Options
+from agl._types import Task
+
+_NOT_RECORDED = ("run", "store", "endpoint")  # the last two may hold a key
+
+
+def identity(options: Sequence[Options], train: list[Task], val: list[Task]) -> dict[str, Any]:
+    settings = {
+        key: value for part in options for key, value in part.model_dump(mode="json").items()
+    }
+    if Path(settings["model"]).exists():
+        settings["model"] = str(Path(settings["model"]).resolve())
+    return {
+        "settings": {key: value for key, value in settings.items() if key not in _NOT_RECORDED},
+        "data": {"training": _digest(train), "validation": _digest(val)},
+    }
+
+
+def check_same_run(folder: RunFolder, wanted: dict[str, Any], options: Sequence[Options]) -> None:
+    if not folder.checkpoints.steps():
+        return
+    fix = "Use the same, or start a new --run"
+    fixed = {key for part in options for key, f in type(part).model_fields.items() if f.frozen}
+    for key, (old, new) in changes(folder, wanted).items():
+        if key in fixed:
+            raise UsageError(f"{folder.path} was started with {key}={old!r}, not {new!r}. {fix}")
+    for name, digest in wanted["data"].items():
+        if folder.record["data"][name] != digest:
+            raise UsageError(f"{folder.path} was started on other {name} data. {fix}")
+
+
+def changes(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    before = folder.record.get("settings", {})
+    return {k: (before[k], v) for k, v in wanted["settings"].items() if before.get(k, v) != v}
+
+
+def _digest(tasks: list[Task]) -> str:
+    return hashlib.sha256(json.dumps(tasks, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,42 @@
+"""The `inline` executor: runs in the caller's process, so the agent can be any function object."""
+
+import asyncio
+import dataclasses
+import logging
+from pathlib import Path
+
+from agl._interfaces import RunnerSpec
+from agl._runner.loop import run_runner
+
+logger = logging.getLogger("agl")
+
+
+class InlineExecutor:
+    def __init__(self, spec: RunnerSpec, runners: int, log_file: Path) -> None:
+        self._spec = dataclasses.replace(spec, concurrency=spec.concurrency * runners)
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        ready = asyncio.Event()
+        self._task = asyncio.create_task(self._run(ready))
+        self._task.add_done_callback(lambda _: ready.set())
+        await ready.wait()
+        if self._task.done():
+            self._task.result()
+
+    async def watch(self) -> None:
+        assert self._task
+        await asyncio.shield(self._task)
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+
+    async def _run(self, ready: asyncio.Event) -> None:
+        while True:
+            await run_runner(self._spec, ready.set)
+            logger.warning(
+                "A timed-out rollout is still running, and a thread cannot be killed. "
+                "Pass the agent as 'file.py:function' to run it in processes that can."
+            )

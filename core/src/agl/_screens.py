@@ -1,0 +1,73 @@
+"""Results as text for people."""
+
+import shlex
+from typing import Any
+
+from agl._progress import duration
+from agl._scores import Change, Score
+from agl._trainer import EvalResult, TrainResult
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"  {label:<{width}}  {value}".rstrip() for label, value in rows)
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "none"
+
+
+def _score(score: Score) -> str:
+    mean = "no score" if score.mean_reward is None else f"{score.mean_reward:.3f}"
+    if score.failed:
+        return (
+            f"{mean} on {score.succeeded} of {score.tasks} tasks; failed: {_counts(score.failures)}"
+        )
+    return f"{mean} on {score.tasks} tasks"
+
+
+def _change(change: Change | None) -> list[tuple[str, str]]:
+    if change is None:
+        return []
+    interval = f"paired 95% interval {change.low:+.3f} to {change.high:+.3f}"
+    return [("change", f"{change.difference:+.3f} ({interval})")]
+
+
+def trained(result: TrainResult, evaluate: list[str]) -> str:
+    """`evaluate` is the start of the command that evaluates the same agent."""
+    run = str(result.run)
+    rows = [("score", "not measured: pass --val")]
+    if result.before and result.after:
+        rows = [("before", _score(result.before)), ("after", _score(result.after))]
+    commands = [
+        [*evaluate, "--model", run],
+        ["agl", "status", run],
+        ["agl", "export", run, f"{run}-model"],
+    ]
+    return "\n".join(
+        [
+            f"\nTrained to step {result.step} in {duration(result.seconds)}.\n",
+            table([*rows, *_change(result.change), ("model", run)]),
+            "\nNext:",
+            *(f"  {shlex.join(command)}" for command in commands),
+        ]
+    )
+
+
+def evaluated(result: EvalResult) -> str:
+    rows = [("mean reward", _score(result))]
+    if result.baseline:
+        rows += [("baseline", _score(result.baseline)), *_change(result.change)]
+    return table(rows)
+
+
+def status(report: dict[str, Any]) -> str:
+    rows = [("step", str(report["step"]))]
+    rows += [(name, _counts(report[name])) for name in ("rollouts", "dropped", "failures")]
+    if scores := report["validation"]:
+        rows.append(
+            ("validation", ", ".join(f"{s['mean_reward']:.3f} at {s['step']}" for s in scores))
+        )
+    if (share := report["exact_continuation"]) is not None:
+        rows.append(("turns", f"{share:.0%} continue their history's tokens exactly"))
+    return table(rows + [("checkpoint", path) for path in report["checkpoints"]])

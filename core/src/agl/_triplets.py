@@ -1,0 +1,94 @@
+"""Turns an attempt's spans into triplets."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from agl._interfaces import Store
+from agl._types import Rollout, Span, Trajectory, Triplet
+
+
+async def read_trajectory(store: Store, rollout: Rollout) -> Trajectory:
+    spans = await store.spans(rollout.attempt_id) if rollout.attempt_id else []
+    return to_trajectory(rollout, spans)
+
+
+def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
+    lost = {span.attributes["call"] for span in spans if span.kind == "undelivered"}
+    calls = sorted((s for s in spans if s.kind == "model" and s.id not in lost), key=_end)
+    agent_spans = [span for span in spans if span.kind == "agent"]
+    agents = {call.id: _agent_of(call, agent_spans) for call in calls}
+    step_rewards = _step_rewards(spans, calls, agents)
+    trajectory = Trajectory(rollout, [])
+    for call in calls:
+        fields = call.attributes
+        if fields["token_error"]:
+            trajectory.token_errors.append(fields["token_error"])
+            continue
+        follows_a_reply = any(message["role"] == "assistant" for message in fields["messages"])
+        continues = None
+        if follows_a_reply and trajectory.triplets:
+            continues = any(
+                _extends(fields["prompt_ids"], t) for t in reversed(trajectory.triplets)
+            )
+        step_reward = step_rewards[call.id]
+        trajectory.triplets.extend(
+            Triplet(
+                prompt_ids=fields["prompt_ids"],
+                response_ids=choice["token_ids"],
+                reward=None if rollout.reward is None else rollout.reward + step_reward,
+                logprobs=choice["logprobs"],
+                rollout_id=rollout.id,
+                agent=agents[call.id],
+                policy_version=fields["policy_version"],
+                step_reward=step_reward,
+                temperature=1.0 if fields["temperature"] is None else fields["temperature"],
+                schema=fields["schema"],
+                truncated=choice["finish_reason"] == "length",
+                continues=continues,
+            )
+            for choice in fields["choices"]
+        )
+    return trajectory
+
+
+def _end(span: Span) -> float:
+    return span.end
+
+
+def _extends(prompt_ids: list[int], earlier: Triplet) -> bool:
+    seen = earlier.prompt_ids + earlier.response_ids
+    return prompt_ids[: len(seen)] == seen
+
+
+def _agent_of(call: Span, agent_spans: Sequence[Span]) -> str | None:
+    """A bare HTTP client does not say who calls: take the agent span around it, if just one is."""
+    if call.agent or call.parent_id:
+        return call.agent
+    around = [span for span in agent_spans if span.start <= call.start and call.end <= span.end]
+    parents = {span.parent_id for span in around}
+    innermost = {span.agent for span in around if span.id not in parents}
+    return innermost.pop() if len(innermost) == 1 else None
+
+
+def _step_rewards(
+    spans: Sequence[Span], calls: Sequence[Span], agents: dict[str, str | None]
+) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    root = next((span for span in spans if span.kind == "rollout"), None)
+    rewards = [s for s in spans if s.kind == "reward" and s.attributes["value"] is not None]
+    unnamed = [reward for reward in rewards if not reward.attributes["agent"]]
+    if unnamed and root and root.attributes.get("returned_none"):
+        rewards.remove(unnamed[-1])  # it became the rollout's own reward
+    for reward in rewards:
+        if named := reward.attributes["agent"]:
+            targets = [call for call in calls if agents[call.id] == named]
+        else:
+            # Branches may run side by side, so a call from the reward's own scope comes first.
+            before = [call for call in calls if call.end <= reward.end]
+            same_agent = [c for c in before if reward.agent and agents[c.id] == reward.agent]
+            nested = root is None or reward.parent_id != root.id
+            same_span = [c for c in before if nested and c.parent_id == reward.parent_id]
+            targets = (same_span or same_agent or before)[-1:]
+        for call in targets:
+            totals[call.id] += reward.attributes["value"]
+    return totals

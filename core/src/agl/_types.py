@@ -1,0 +1,204 @@
+"""Plain data that moves between the parts."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Task = dict[str, Any]
+Message = dict[str, Any]
+Mode = Literal["train", "val", "eval"]
+RolloutStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+AttemptStatus = Literal["running", "succeeded", "failed", "expired", "cancelled"]
+
+# The policy's own doing: a retry would only hide it.
+EXHAUSTED = ("context_length_exceeded", "call_limit_exceeded")
+
+
+@dataclass(frozen=True)
+class LLM:
+    """Where one attempt sends its chat calls."""
+
+    base_url: str
+    api_key: str = field(repr=False)
+    model: str
+
+
+@dataclass(frozen=True)
+class PromptTemplate:
+    """A prompt with `str.format` placeholders."""
+
+    template: str
+
+    def format(self, /, **values: Any) -> str:
+        return self.template.format(**values)
+
+
+@dataclass(frozen=True)
+class Resource:
+    """One version of a thing that an algorithm improves."""
+
+    name: str
+    kind: Literal["model", "prompt"]
+    value: str
+    version: int = 0
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a rollout's calls are sampled. With no temperature, the agent's own settings hold."""
+
+    temperature: float | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One run of the agent on one task. It has succeeded exactly when it has a reward."""
+
+    id: str
+    run: str
+    task: Task
+    mode: Mode = "train"
+    step: int = 0
+    group: int = 0
+    sampling: Sampling = Sampling()
+    resources: dict[str, int] = field(default_factory=dict)
+    """The version of each resource that it uses."""
+    timeout: float = 600.0
+    max_attempts: int = 3
+    status: RolloutStatus = "queued"
+    attempt_id: str | None = None
+    """The latest attempt: the only one that can count."""
+    reward: float | None = None
+    reason: str | None = None
+    """Why it failed."""
+    error: str | None = None
+    trained: bool = False
+    dropped: str | None = None
+    """Why it was left out."""
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the policy used up its calls or its context."""
+        return self.reason in EXHAUSTED
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a rollout, held under a lease."""
+
+    id: str
+    rollout_id: str
+    number: int
+    runner: str
+    status: AttemptStatus
+    lease_ends: float
+    reason: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A live attempt, its rollout, and the key that opens it at the gateway."""
+
+    rollout: Rollout
+    attempt: Attempt
+    key: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended: with a reward, or with the reason why it has none."""
+
+    reward: float | None = None
+    reason: str | None = None
+    error: str | None = None
+    retry: bool = False
+
+
+@dataclass(frozen=True)
+class Span:
+    """An OpenTelemetry span of an attempt. Times are Unix seconds."""
+
+    id: str
+    attempt_id: str
+    name: str
+    kind: str
+    start: float
+    end: float
+    parent_id: str | None = None
+    agent: str | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Triplet:
+    """One sampled reply, exactly as the engine produced it, and what it earned."""
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    reward: float | None = None
+    """The rollout's reward plus `step_reward`."""
+    logprobs: list[float] = field(default_factory=list)
+    rollout_id: str = ""
+    agent: str | None = None
+    policy_version: int = 0
+    step_reward: float = 0.0
+    temperature: float = 1.0
+    schema: dict[str, Any] | None = None
+    """The JSON schema that constrained sampling. It is part of the distribution."""
+    truncated: bool = False
+    continues: bool | None = None
+    """Whether the prompt extends an earlier call token for token. None on a first turn."""
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """An ended rollout and the calls of the attempt that counts."""
+
+    rollout: Rollout
+    triplets: list[Triplet]
+    token_errors: list[str] = field(default_factory=list)
+    """One for each reply that came without usable token ids, and so has no triplet."""
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """A model call. Messages and tools are in OpenAI's chat format."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: str | dict[str, Any] = "auto"
+    response_format: dict[str, Any] | None = None
+    n: int = 1
+    max_tokens: int | None = None
+    stop: list[str] = field(default_factory=list)
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int = 0
+    conversation: str = ""
+    """Calls that share it may repeat each other's replies."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """Other fields of the agent's request."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    message: Message
+    finish_reason: str
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """An engine's answer to a model call."""
+
+    choices: list[Choice]
+    prompt_ids: list[int]
+    prompt_tokens: int
+    completion_tokens: int
+    policy_version: int = 0
+    schema: dict[str, Any] | None = None
+    token_error: str | None = None
+    """Why the token ids cannot be trained on."""

@@ -1,0 +1,71 @@
+"""Every name of the core that a plugin may use."""
+
+from agl._errors import EngineError, RequestError, StaleAttemptError
+from agl._folder import Checkpoints
+from agl._interfaces import (
+    Adapter,
+    Algorithm,
+    Device,
+    Engine,
+    EngineSpec,
+    Executor,
+    RunnerSpec,
+    Store,
+    TokenLoss,
+    TrainableEngine,
+)
+from agl._options import Options
+from agl._plugins import find_device, hookimpl
+from agl._run import Run
+from agl._runner.loop import run_runner
+from agl._tracing import OpenSpan, start_span
+from agl._types import (
+    Attempt,
+    ChatRequest,
+    Choice,
+    Claim,
+    Completion,
+    Outcome,
+    Resource,
+    Rollout,
+    Sampling,
+    Span,
+    Trajectory,
+    Triplet,
+)
+
+__all__ = [
+    "Adapter",
+    "Algorithm",
+    "Attempt",
+    "ChatRequest",
+    "Checkpoints",
+    "Choice",
+    "Claim",
+    "Completion",
+    "Device",
+    "Engine",
+    "EngineError",
+    "EngineSpec",
+    "Executor",
+    "OpenSpan",
+    "Options",
+    "Outcome",
+    "RequestError",
+    "Resource",
+    "Rollout",
+    "Run",
+    "RunnerSpec",
+    "Sampling",
+    "Span",
+    "StaleAttemptError",
+    "Store",
+    "TokenLoss",
+    "TrainableEngine",
+    "Trajectory",
+    "Triplet",
+    "find_device",
+    "hookimpl",
+    "run_runner",
+    "start_span",
+]
