@@ -1,0 +1,51 @@
+"""Which tokens a JSON schema allows next. The sampler and the trainer apply the same masks."""
+
+import functools
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import torch
+
+from agl.plugin import RequestError
+
+# Free whitespace lets a small model fill its whole reply with blanks.
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Constraint:
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def forbidden(self) -> torch.Tensor:
+        bias = self._matcher.compute_logit_bias()
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().partition("\n")[0]
+            raise RequestError(f"the JSON schema cannot be enforced: {cause}")
+        return torch.frombuffer(bytearray(bias), dtype=torch.uint8) == 0
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, vocabulary: int, end_ids: Collection[int]) -> None:
+        self._arguments = (tokenizer, vocabulary, sorted(end_ids))
+
+    @functools.cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        return llguidance.hf.from_tokenizer(*self._arguments)
+
+    def constraint(self, schema: dict[str, Any]) -> Constraint:
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), _LAYOUT)
+        return Constraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))
+
+    def replay(self, schema: dict[str, Any], response: Sequence[int]) -> torch.Tensor:
+        """What was forbidden as each token of the response was drawn."""
+        constraint, masks = self.constraint(schema), []
+        for token in response:
+            masks.append(constraint.forbidden())
+            constraint.advance(token)
+        return torch.stack(masks)

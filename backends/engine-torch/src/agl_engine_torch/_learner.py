@@ -1,0 +1,138 @@
+"""Scores responses and takes gradient steps, one packed micro-batch at a time."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from agl.plugin import EngineError, TokenLoss, Triplet
+from agl_engine_torch._grammar import Grammars
+from agl_engine_torch._network import Network
+from agl_engine_torch._options import TorchOptions
+from agl_engine_torch._packing import Pack
+
+# A triplet's index, its response's log-probabilities, and the entropy at each of them.
+Scored = tuple[int, torch.Tensor, torch.Tensor]
+
+
+class Learner:
+    def __init__(self, network: Network, grammars: Grammars, options: TorchOptions) -> None:
+        self._network = network
+        self._grammars = grammars
+        self._options = options
+        self.weights = [p for p in network.model.parameters() if p.requires_grad]
+        self._reference: list[torch.Tensor] | None = None
+        self._optimizer = torch.optim.AdamW(
+            self.weights, options.rate, weight_decay=options.weight_decay, foreach=options.lora
+        )
+
+    def keep_reference(self) -> None:
+        self._reference = [weight.detach().clone() for weight in self.weights]
+
+    def accumulate(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
+        self._optimizer.zero_grad()
+        total, computed = 0.0, 0
+        for packed in self._packs(triplets):
+            recompute = self._options.gradient_checkpointing
+            if recompute is None:
+                recompute = len(packed.tokens) > self._options.micro_batch_tokens
+            with self._network.recomputing() if recompute else contextlib.nullcontext():
+                part = torch.stack([loss(*each) for each in self._score(packed, triplets)]).sum()
+            part.backward()
+            total += part.item()
+            computed += len(packed.tokens)
+        return {"loss": total, "tokens_computed": computed}
+
+    def step(self) -> float:
+        """Returns the gradient's norm before clipping."""
+        norm = torch.nn.utils.clip_grad_norm_(self.weights, self._options.max_grad_norm)
+        if not norm.isfinite():
+            raise EngineError(
+                "the gradient is not finite, so no step was taken: lower learning_rate"
+            )
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm.item()
+
+    @torch.no_grad()
+    def logprobs(self, triplets: Sequence[Triplet], *, reference: bool) -> list[list[float]]:
+        with self._reference_weights() if reference else contextlib.nullcontext():
+            scores = {
+                index: logprobs.tolist()
+                for packed in self._packs(triplets)
+                for index, logprobs, _ in self._score(packed, triplets)
+            }
+        return [scores[index] for index in range(len(triplets))]
+
+    def optimizer_state(self) -> dict[Any, Any]:
+        return self._optimizer.state_dict()["state"]
+
+    def restore_optimizer(self, state: dict[Any, Any]) -> None:
+        # The moments come from the checkpoint, and the learning rate from today's settings.
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state})
+
+    @contextlib.contextmanager
+    def _reference_weights(self) -> Iterator[None]:
+        if self._reference is None:
+            raise EngineError("no reference weights were kept: call keep_reference before training")
+        current = [weight.data for weight in self.weights]
+        for weight, data in zip(self.weights, self._reference, strict=True):
+            weight.data = data
+        try:
+            yield
+        finally:
+            for weight, data in zip(self.weights, current, strict=True):
+                weight.data = data
+
+    def _packs(self, triplets: Sequence[Triplet]) -> Iterator[Pack]:
+        inputs = [triplet.prompt_ids + triplet.response_ids[:-1] for triplet in triplets]
+        return self._network.packs(inputs, self._options.micro_batch_tokens)
+
+    def _score(self, packed: Pack, triplets: Sequence[Triplet]) -> Iterator[Scored]:
+        network = self._network
+        # One row of logits for each distinct distribution that a response token was drawn from.
+        rows: dict[tuple[int, float, int | None], int] = {}
+        rows_of: dict[int, list[int]] = {}
+        for index, path in packed.paths.items():
+            triplet = triplets[index]
+            owner = None if triplet.schema is None else index
+            rows_of[index] = [
+                rows.setdefault((place, triplet.temperature or 1.0, owner), len(rows))
+                for place in path[len(triplet.prompt_ids) - 1 :]
+            ]
+        logits = network.pack_logits(packed, [place for place, _, _ in rows])
+        temperatures = [temperature for _, temperature, _ in rows]
+        if set(temperatures) != {1.0}:
+            logits = logits / logits.new_tensor(temperatures)[:, None]
+        if constrained := [index for index in rows_of if triplets[index].schema is not None]:
+            forbidden = torch.zeros_like(logits, dtype=torch.bool)
+            for index in constrained:
+                masks = self._grammars.replay(
+                    triplets[index].schema or {}, triplets[index].response_ids
+                )
+                forbidden[rows_of[index]] = masks.to(network.device)
+            logits = logits.masked_fill(forbidden, _IMPOSSIBLE)
+        logprobs = logits.log_softmax(-1)
+        used = network.tensor([row for each in rows_of.values() for row in each])
+        targets = network.tensor([token for i in rows_of for token in triplets[i].response_ids])
+        lengths = [len(each) for each in rows_of.values()]
+        chosen, entropies = logprobs[used, targets], _Entropy.apply(logprobs)[used]
+        return zip(rows_of, chosen.split(lengths), entropies.split(lengths), strict=True)
+
+
+_IMPOSSIBLE = -1e30  # not -inf: its probability of 0 times itself must be 0
+
+
+class _Entropy(torch.autograd.Function):
+    """Keeps no second table the size of the logits, which autograd would."""
+
+    @staticmethod
+    def forward(ctx: Any, logprobs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(logprobs)
+        return torch.cat([-(rows.exp() * rows).sum(-1) for rows in logprobs.split(16)])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        (logprobs,) = ctx.saved_tensors
+        return -gradients[0][:, None] * logprobs.exp() * (logprobs + 1)

@@ -1,0 +1,88 @@
+"""The one thread that touches the model. Work starts in the order that it came."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from agl_engine_torch._decoders import RowDecoder, TreeDecoder
+from agl_engine_torch._sampler import Reply, advance
+
+T = TypeVar("T")
+_MAX_BATCH = 128
+
+
+@dataclass
+class _Job:
+    """Runs alone: after the replies before it have ended, and before those behind it start."""
+
+    work: Callable[[], Any] | None
+    done: Future[Any] = field(default_factory=Future)
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.decoder: TreeDecoder | RowDecoder | None = None
+        self.version = 0
+        self._inbox: queue.SimpleQueue[list[Reply] | _Job] = queue.SimpleQueue()
+        threading.Thread(target=self._serve, name="agl-torch", daemon=True).start()
+
+    async def sample(self, replies: list[Reply]) -> None:
+        """The replies of one call start together, and so under one version."""
+        self._inbox.put(replies)
+        await asyncio.gather(*(asyncio.wrap_future(reply.done) for reply in replies))
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await self._submit(_Job(work))
+
+    async def close(self) -> None:
+        await self._submit(_Job(None))
+
+    async def _submit(self, job: _Job) -> Any:
+        self._inbox.put(job)
+        return await asyncio.wrap_future(job.done)
+
+    def _serve(self) -> None:
+        active: list[Reply] = []
+        job = None
+        while True:
+            while not job and len(active) < _MAX_BATCH and not (active and self._inbox.empty()):
+                if isinstance(item := self._inbox.get(), list):
+                    for reply in item:
+                        reply.version = self.version
+                    active += item
+                else:
+                    job = item
+            if active := [reply for reply in active if not reply.done.done()]:
+                self._advance(active)
+            elif job:
+                if job.work is None:
+                    self.decoder = None
+                    return _settle(job.done, None)
+                try:
+                    _settle(job.done, job.work())
+                except Exception as error:
+                    _settle(job.done, error)
+                job = None
+
+    def _advance(self, active: list[Reply]) -> None:
+        assert self.decoder
+        try:
+            ended = advance(self.decoder, active)
+        except Exception as error:
+            self.decoder.clear()  # it may name slots that were never filled
+            ended = dict.fromkeys(active, error)
+        for reply, error in ended.items():
+            _settle(reply.done, error)
+
+
+def _settle(future: Future[Any], result: Any) -> None:
+    with contextlib.suppress(InvalidStateError):  # its caller has left
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
