@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agl_engine_torch import _attention
 from agl_engine_torch._attention import Tree, UnsupportedError, lay_out
+from agl_engine_torch._linear import streamline
 from agl_engine_torch._packing import Pack, pack
 
 logger = logging.getLogger("agl")
@@ -24,6 +25,7 @@ class Network:
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         # Always in eval mode: dropout would part the trainer's probabilities from the sampler's.
         self.model = model.to(device).eval()
+        streamline(self.model)
         self.plain = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         self.config = self.plain.config.get_text_config()
         self.device = device
