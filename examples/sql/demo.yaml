@@ -1,8 +1,8 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 20
+steps: 30
 tasks_per_step: 6
 group_size: 8
 learning_rate: 3e-4
 temperature: 0.8
-max_tokens: 40
-val_every: 20
+max_tokens: 32
+val_every: 10

@@ -48,7 +48,7 @@ class Plan:
         self._values = values
         self.core = parse(CoreOptions, values)
         self.engine_name = self.core.engine or ("endpoint" if self.core.endpoint else "torch")
-        self.engine_class = _plugins.load("engine", self.engine_name)
+        self.engine_class = _plugins.load_plugin("engine", self.engine_name)
         self.engine_options = parse(options_of(self.engine_class), values)
         kinds = [CoreOptions, type(self.engine_options)]
         # Evaluation needs no algorithm installed, unless the settings speak of one.
@@ -59,7 +59,7 @@ class Plan:
         reject_unknown(values, kinds)
 
     def algorithm(self) -> tuple[Algorithm, Options]:
-        algorithm_class = _plugins.load("algorithm", self.core.algorithm)
+        algorithm_class = _plugins.load_plugin("algorithm", self.core.algorithm)
         options = parse(options_of(algorithm_class), self._values)
         return algorithm_class(options), options
 
@@ -129,7 +129,7 @@ async def assembled(
 ) -> AsyncIterator[Machinery]:
     """`check` may refuse the folder, before anything in it has changed."""
     is_object = callable(program.agent) or callable(program.reward)
-    executor_class = _plugins.load(
+    executor_class = _plugins.load_plugin(
         "executor", options.executor or ("inline" if is_object else "local")
     )
     async with contextlib.AsyncExitStack() as stack:

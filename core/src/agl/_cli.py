@@ -143,7 +143,7 @@ def _list_plugins(args: argparse.Namespace) -> int:
     for kind, targets in names.items():
         for name in targets:
             try:
-                _plugins.load(kind, name)
+                _plugins.load_plugin(kind, name)
             except UsageError as error:
                 print(f"Broken: {error}", file=sys.stderr)
     return 0

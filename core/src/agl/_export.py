@@ -18,7 +18,7 @@ async def export(source: Path, out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} already exists: name a new or empty folder")
     model = resolve_model(str(source))
-    engine_class = _plugins.load("engine", folder.record["settings"]["engine"] or "torch")
+    engine_class = _plugins.load_plugin("engine", folder.record["settings"]["engine"] or "torch")
     engine: TrainableEngine = engine_class(
         EngineSpec(model, device="cpu"), options_of(engine_class)()
     )

@@ -76,7 +76,8 @@ def registry() -> Registry:
     return found
 
 
-def load(kind: str, name: str) -> Any:
+def load_plugin(kind: str, name: str) -> Any:
+    """The class that a plugin announced under this name."""
     targets = registry().targets[kind]
     if name not in targets:
         package = _PACKAGES.get((kind, name))
@@ -92,13 +93,13 @@ def make_store(url: str) -> Any:
     scheme, separator, _ = url.partition("://")
     if not separator:
         raise UsageError("the store must be a URL, such as sqlite:///runs/store.db")
-    return load("store", scheme)(url)
+    return load_plugin("store", scheme)(url)
 
 
 def find_device(name: str) -> Device:
     """The named device, or for "auto" the best one that is available."""
     if name != "auto":
-        device: Device = load("device", name)()
+        device: Device = load_plugin("device", name)()
         if missing := device.missing():
             raise UsageError(f"device {name!r} is not available: {missing}")
         return device

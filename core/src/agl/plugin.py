@@ -15,7 +15,7 @@ from agl._interfaces import (
     TrainableEngine,
 )
 from agl._options import Options
-from agl._plugins import find_device, hookimpl
+from agl._plugins import find_device, hookimpl, load_plugin
 from agl._run import Run
 from agl._runner.loop import run_runner
 from agl._tracing import OpenSpan, start_span
@@ -66,6 +66,7 @@ __all__ = [
     "Triplet",
     "find_device",
     "hookimpl",
+    "load_plugin",
     "run_runner",
     "start_span",
 ]

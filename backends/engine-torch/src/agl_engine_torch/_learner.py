@@ -10,7 +10,8 @@ from agl.plugin import EngineError, TokenLoss, Triplet
 from agl_engine_torch._grammar import Grammars
 from agl_engine_torch._network import Network
 from agl_engine_torch._options import TorchOptions
-from agl_engine_torch._packing import Pack
+from agl_engine_torch._packing import Pack, common_prefix
+from agl_engine_torch._stem import Stem
 
 # A triplet's index, its response's log-probabilities, and the entropy at each of them.
 Scored = tuple[int, torch.Tensor, torch.Tensor]
@@ -32,16 +33,19 @@ class Learner:
 
     def accumulate(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
         self._optimizer.zero_grad()
-        total, computed = 0.0, 0
-        for packed in self._packs(triplets):
-            recompute = self._options.gradient_checkpointing
-            if recompute is None:
-                recompute = len(packed.tokens) > self._options.micro_batch_tokens
-            with self._network.recomputing() if recompute else contextlib.nullcontext():
-                part = torch.stack([loss(*each) for each in self._score(packed, triplets)]).sum()
+        shared, packs = self._plan(triplets)
+        with self._saving_memory(len(shared)):
+            stem = Stem(self._network, shared)
+        total, computed = 0.0, len(shared)
+        for packed in packs:
+            with self._saving_memory(len(packed.tokens)):
+                losses = [loss(*each) for each in self._score(stem, packed, triplets)]
+            part = torch.stack(losses).sum()
             part.backward()
             total += part.item()
             computed += len(packed.tokens)
+            del losses, part  # with them go the logits, before the next ones are made
+        stem.backward()
         return {"loss": total, "tokens_computed": computed}
 
     def step(self) -> float:
@@ -58,10 +62,12 @@ class Learner:
     @torch.no_grad()
     def logprobs(self, triplets: Sequence[Triplet], *, reference: bool) -> list[list[float]]:
         with self._reference_weights() if reference else contextlib.nullcontext():
+            shared, packs = self._plan(triplets)
+            stem = Stem(self._network, shared)
             scores = {
                 index: logprobs.tolist()
-                for packed in self._packs(triplets)
-                for index, logprobs, _ in self._score(packed, triplets)
+                for packed in packs
+                for index, logprobs, _ in self._score(stem, packed, triplets)
             }
         return [scores[index] for index in range(len(triplets))]
 
@@ -85,11 +91,21 @@ class Learner:
             for weight, data in zip(self.weights, current, strict=True):
                 weight.data = data
 
-    def _packs(self, triplets: Sequence[Triplet]) -> Iterator[Pack]:
-        inputs = [triplet.prompt_ids + triplet.response_ids[:-1] for triplet in triplets]
-        return self._network.packs(inputs, self._options.micro_batch_tokens)
+    def _saving_memory(self, tokens: int) -> contextlib.AbstractContextManager[None]:
+        recompute = self._options.gradient_checkpointing
+        if recompute is None:
+            recompute = tokens > self._options.micro_batch_tokens
+        return self._network.recomputing() if recompute else contextlib.nullcontext()
 
-    def _score(self, packed: Pack, triplets: Sequence[Triplet]) -> Iterator[Scored]:
+    def _plan(self, triplets: Sequence[Triplet]) -> tuple[list[int], Iterator[Pack]]:
+        """The tokens that start every prompt, and micro-batches of all the rest."""
+        shared = []
+        if self._network.takes_trees:
+            shared = common_prefix([triplet.prompt_ids[:-1] for triplet in triplets])
+        rests = [(each.prompt_ids + each.response_ids)[len(shared) : -1] for each in triplets]
+        return shared, self._network.packs(rests, self._options.micro_batch_tokens)
+
+    def _score(self, stem: Stem, packed: Pack, triplets: Sequence[Triplet]) -> Iterator[Scored]:
         network = self._network
         # One row of logits for each distinct distribution that a response token was drawn from.
         rows: dict[tuple[int, float, int | None], int] = {}
@@ -99,9 +115,11 @@ class Learner:
             owner = None if triplet.schema is None else index
             rows_of[index] = [
                 rows.setdefault((place, triplet.temperature or 1.0, owner), len(rows))
-                for place in path[len(triplet.prompt_ids) - 1 :]
+                for place in path[-len(triplet.response_ids) :]
             ]
-        logits = network.pack_logits(packed, [place for place, _, _ in rows])
+        logits = network.pack_logits(
+            packed, [place for place, _, _ in rows], stem.length, stem.before
+        )
         temperatures = [temperature for _, temperature, _ in rows]
         if set(temperatures) != {1.0}:
             logits = logits / logits.new_tensor(temperatures)[:, None]

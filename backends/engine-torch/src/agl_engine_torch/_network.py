@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agl_engine_torch import _attention
-from agl_engine_torch._attention import Tree, UnsupportedError, lay_out
+from agl_engine_torch._attention import Remember, Tree, UnsupportedError, lay_out
 from agl_engine_torch._linear import streamline
 from agl_engine_torch._packing import Pack, pack
 
@@ -60,12 +60,18 @@ class Network:
             row.add(index, sequence, [])
             yield row
 
-    def pack_logits(self, packed: Pack, wanted: Sequence[int]) -> torch.Tensor:
+    def pack_logits(
+        self, packed: Pack, wanted: Sequence[int], offset: int, remember: Remember
+    ) -> torch.Tensor:
+        """The pack continues `offset` tokens, whose keys and values `remember` puts first."""
         if not self.takes_trees:
             return self(packed.tokens, use_cache=False).logits[0, self.tensor(wanted)].float()
+        runs = [([*range(offset), *(p + offset for p in path)], new) for path, new in packed.runs]
+        positions = [position + offset for position in packed.positions]
         # Gathered keys are kept for the backward pass; long blocks bound how many there are.
-        tree = lay_out(packed.runs, max(_MIN_BLOCK, max(packed.positions) + 1), self.device)
-        return self.tree_logits(packed.tokens, packed.positions, tree, wanted)
+        blocks = max(1, len(positions) // max(_MIN_BLOCK, max(positions) // 2))
+        tree = lay_out(runs, -(-len(positions) // blocks), self.device, remember)
+        return self.tree_logits(packed.tokens, positions, tree, wanted)
 
     @contextlib.contextmanager
     def recomputing(self) -> Iterator[None]:

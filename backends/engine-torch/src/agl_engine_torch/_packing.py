@@ -44,6 +44,11 @@ def pack(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
         yield current
 
 
+def common_prefix(sequences: Sequence[list[int]]) -> list[int]:
+    first = min(sequences)
+    return first[: _common_length(first, max(sequences))]
+
+
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = zip(first, second, strict=False)
     return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))

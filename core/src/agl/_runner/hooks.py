@@ -53,7 +53,7 @@ def _install() -> None:
         _wrap(openai.AsyncOpenAI, "request", _request_from_attempt)
     for name in _plugins.registry().targets["adapter"]:
         try:
-            adapter = _plugins.load("adapter", name)()
+            adapter = _plugins.load_plugin("adapter", name)()
             adapter.install()
         except Exception as error:
             logger.warning("The %s adapter is off, and names no calls: %s", name, describe(error))

@@ -1,0 +1,156 @@
+"""The tree must give what plain transformers gives, one row at a time."""
+
+import asyncio
+
+import peft
+import pytest
+import torch
+import transformers
+from harness import SMOL, save_tiny_model, say
+from torch_harness import started, to_triplets
+
+from agl.plugin import ChatRequest
+from agl_engine_torch._packing import pack
+
+ARCHITECTURES = {
+    "llama": (True, {"attention_dropout": 0.5}),
+    "qwen2": (True, {}),
+    "qwen3": (True, {"head_dim": 8}),
+    "gpt2": (True, {}),
+    "mistral": (True, {"sliding_window": 6}),
+    "gemma3_text": (
+        True,
+        {
+            "head_dim": 8,
+            "sliding_window": 6,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
+    "gemma2": (False, {"head_dim": 8}),
+    "bloom": (False, {}),
+    "lfm2": (False, {"layer_types": ["conv", "full_attention"]}),
+}
+
+
+async def conversations(engine, temperature=0.7):
+    """Two groups, with second turns that continue and that rewrite their history."""
+
+    async def call(messages, n):
+        request = ChatRequest(messages, n=n, max_tokens=7, temperature=temperature, seed=n)
+        return await engine.complete(request)
+
+    firsts = await asyncio.gather(call(say("Name a fruit."), 3), call(say("Name a river."), 2))
+    seconds = await asyncio.gather(
+        call([*say("Name a fruit."), firsts[0].choices[0].message, *say("More.")], 2),
+        call([*say("Name a fruit."), {"role": "assistant", "content": "Fig"}, *say("More.")], 1),
+    )
+    return [t for completion in (*firsts, *seconds) for t in to_triplets(completion, temperature)]
+
+
+def loss(index, logprobs, entropy):
+    return (index - 2.5) * logprobs.sum() + 0.3 * entropy.sum()
+
+
+def row_scores(model, triplet):
+    ids = torch.tensor([triplet.prompt_ids + triplet.response_ids])
+    logits = model(input_ids=ids).logits[0, len(triplet.prompt_ids) - 1 : -1]
+    distribution = torch.distributions.Categorical(logits=logits / triplet.temperature)
+    return distribution.log_prob(torch.tensor(triplet.response_ids)), distribution.entropy()
+
+
+async def check_against_rows(engine, model, folder, *, lora=True):
+    await engine.update(await conversations(engine), loss)  # an adapter starts as zero
+    triplets = await conversations(engine)
+    await engine.save(folder)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(
+        model if lora else folder, dtype=torch.float32
+    )
+    if lora:
+        plain = peft.PeftModel.from_pretrained(plain, folder, is_trainable=True)
+    plain.eval()
+    expected = 0.0
+    for index, (triplet, trainer) in enumerate(
+        zip(triplets, await engine.logprobs(triplets), strict=True)
+    ):
+        logprobs, entropy = row_scores(plain, triplet)
+        assert triplet.logprobs == pytest.approx(logprobs.tolist(), abs=3e-4)
+        assert triplet.logprobs == pytest.approx(trainer, abs=3e-4)
+        part = loss(index, logprobs, entropy)
+        part.backward()
+        expected += part.item()
+
+    metrics = engine._learner.accumulate(triplets, loss)
+
+    assert metrics["loss"] == pytest.approx(expected, rel=1e-4, abs=1e-2)
+    rows = torch.cat([p.grad.flatten() for p in plain.parameters() if p.requires_grad])
+    tree = torch.cat([p.grad.flatten() for p in engine._learner.weights])
+    assert rows.norm() > 0.1
+    assert (tree - rows).norm() / rows.norm() < 2e-4
+    return triplets, metrics
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+async def test_logprobs_loss_and_gradients_equal_plain_rows(architecture, tmp_path, caplog):
+    takes_trees, config = ARCHITECTURES[architecture]
+    model = save_tiny_model(tmp_path / "model", architecture, **config)
+    async with started(model) as engine:
+        await check_against_rows(engine, model, tmp_path / "saved")
+    assert ("cannot take a tree mask" in caplog.text) != takes_trees
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lora": False},
+        {"micro_batch_tokens": 1},
+        {"gradient_checkpointing": True},
+        {"lora": False, "gradient_checkpointing": True, "micro_batch_tokens": 40},
+        {"cache_tokens": 30},
+    ],
+    ids=str,
+)
+async def test_memory_settings_change_no_result(tiny, tmp_path, options):
+    async with started(tiny, **options) as engine:
+        await check_against_rows(engine, tiny, tmp_path, lora=options.get("lora", True))
+
+
+async def test_a_real_model_matches_plain_rows_and_computes_each_token_once(tmp_path):
+    async with started(SMOL, learning_rate=1e-4) as engine:
+        triplets, metrics = await check_against_rows(engine, SMOL, tmp_path)
+    rows = [t.prompt_ids + t.response_ids[:-1] for t in triplets]
+    distinct = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
+    assert metrics["tokens_computed"] == len(distinct) < sum(map(len, rows)) / 3
+
+
+async def test_constrained_replies_train_on_the_distribution_that_sampled_them(tiny):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+    async with started(tiny) as engine:
+        request = ChatRequest(say("?"), response_format=wanted, n=4, max_tokens=20, temperature=0.5)
+        free = await engine.complete(ChatRequest(say("?"), max_tokens=5))
+        triplets = to_triplets(await engine.complete(request), 0.5) + to_triplets(free, 1.0)
+        for triplet, trainer in zip(triplets, await engine.logprobs(triplets), strict=True):
+            assert triplet.logprobs == pytest.approx(trainer, abs=1e-4)
+        assert triplets[0].logprobs[0] == pytest.approx(0)  # only "{" may start it
+        assert 0 < (await engine.update(triplets, loss))["grad_norm"] < 1e4
+
+
+async def test_mixed_precision_stays_close_and_trains_float32_weights(tiny):
+    async with started(tiny, precision="bfloat16") as engine:
+        triplets = await conversations(engine)
+        for triplet, trainer in zip(triplets, await engine.logprobs(triplets), strict=True):
+            assert triplet.logprobs == pytest.approx(trainer, abs=0.15)
+        assert (await engine.update(triplets, loss))["grad_norm"] > 0
+        assert {weight.dtype for weight in engine._learner.weights} == {torch.float32}
+        assert engine._network.plain.lm_head.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("budget", [1, 7, 12, 1000])
+def test_every_row_is_packed_once_whatever_the_budget(budget):
+    rows = [[1, 2, 3], [1, 2, 3], [1, 2], [1, 2, 4, 5], [9], [1, 7, 7, 7, 7], [9, 2, 3]]
+    packs = list(pack(rows, budget))
+    unpacked = [
+        (i, [p.tokens[place] for place in path]) for p in packs for i, path in p.paths.items()
+    ]
+    assert sorted(unpacked) == list(enumerate(rows))
+    assert all(len(p.tokens) <= max(budget, 10) for p in packs)

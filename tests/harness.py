@@ -1,0 +1,188 @@
+"""What the tests share: a scripted model server, tiny models, and the command line."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import agl
+from agl._folder import RunFolder
+from agl._plugins import make_store
+from agl._triplets import read_trajectory
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+AGL = [sys.executable, "-m", "agl"]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
+)
+
+
+def vllm_reply(body, text=None, tool_calls=None):
+    """A reply in vLLM's shape, which echoes the last message. Its tokens are bytes."""
+    text = f"re: {body['messages'][-1]['content']}" if text is None else text
+    prompt, ids = list(json.dumps(body["messages"]).encode()), [*text.encode(), 0]
+    message = {"role": "assistant", "content": text}
+    choices = [
+        {
+            "index": index,
+            "message": message | ({"tool_calls": tool_calls} if tool_calls else {}),
+            "finish_reason": "tool_calls" if tool_calls else "stop",
+            "token_ids": ids,
+            "logprobs": {"content": [{"logprob": -0.5} for _ in ids]},
+        }
+        for index in range(body.get("n", 1))
+    ]
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids) * len(choices)}
+    return {"choices": choices, "prompt_token_ids": prompt, "usage": usage}
+
+
+class ModelServer(ThreadingHTTPServer):
+    """Answers with `script(body)`: a reply, or (status, reply)."""
+
+    request_queue_size = 512
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.script = vllm_reply
+        self.bodies = []
+        self.keys = []
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(body)
+        self.server.keys.append(self.headers["Authorization"])
+        result = self.server.script(body)
+        status, reply = result if isinstance(result, tuple) else (200, result)
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *args):
+        pass
+
+
+def post(llm, body, headers=(), path="/chat/completions"):
+    """A bare HTTP client. Returns the status and the JSON."""
+    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+    headers = {"Authorization": f"Bearer {llm.api_key}", **dict(headers)}
+    try:
+        with urllib.request.urlopen(
+            urllib.request.Request(llm.base_url + path, data, headers)
+        ) as r:
+            return r.status, json.load(r)
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)
+
+
+def say(text):
+    return [{"role": "user", "content": text}]
+
+
+def ask(llm, text, **fields):
+    status, reply = post(llm, {"messages": say(text), **fields})
+    assert status == 200, reply
+    return reply["choices"][0]["message"]["content"]
+
+
+def text_of(triplet):
+    """The reply that `vllm_reply` encoded."""
+    return bytes(triplet.response_ids[:-1]).decode()
+
+
+class Stored:
+    """Everything in a run folder's store."""
+
+    def __init__(self, run):
+        asyncio.run(self._read(RunFolder.existing(Path(run))))
+        self.triplets = [triplet for each in self.trajectories for triplet in each.triplets]
+
+    async def _read(self, folder):
+        store = make_store(folder.store_url)
+        await store.open()
+        self.rollouts = await store.scan(folder.id, limit=100_000)
+        self.trajectories = [await read_trajectory(store, r) for r in self.rollouts]
+        self.attempts = [await store.attempts(r.id) for r in self.rollouts]
+        self.spans = [await store.spans(r.attempt_id) for r in self.rollouts]
+        self.metrics = await store.metrics(folder.id)
+        await store.close()
+
+
+def evaluate(agent, server, run, tasks=({},), **settings):
+    """Evaluate against the scripted server. Returns what was stored, with `.result`."""
+    trainer = agl.Trainer(model="scripted", endpoint=server.url, run=run / "run", **settings)
+    result = trainer.evaluate(agent, list(tasks))
+    stored = Stored(run / "run")
+    stored.result = result
+    return stored
+
+
+def run_agl(*args, cwd=None, env=None):
+    command = [*AGL, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280, cwd=cwd, env=env)
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.01)
+
+
+def save_tiny_model(folder, architecture, **config):
+    """A real architecture with random weights, whose tokens are bytes."""
+    import tokenizers
+    import torch
+    import transformers
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    vocabulary = {piece: index for index, piece in enumerate(sorted(ByteLevel.alphabet()))}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHATML
+    )
+    sizes = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,
+        "eos_token_id": tokenizer.eos_token_id,
+        "bos_token_id": None,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(0)
+    settings = transformers.AutoConfig.for_model(architecture, **sizes | config)
+    transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
