@@ -15,6 +15,7 @@ from agl._types import (
     Resource,
     Rollout,
     Span,
+    Task,
     Triplet,
 )
 
@@ -197,6 +198,10 @@ class Algorithm(Protocol):
 
     needs: ClassVar[Literal["text", "tokens", "gradients"]]
     """What the engine must provide. Each includes those before it."""
+
+    def check(self, train_tasks: Sequence[Task], val_tasks: Sequence[Task]) -> None:
+        """Raise UsageError if the settings do not suit the data. No model has loaded yet."""
+        ...
 
     async def train(self, run: "Run") -> None: ...
 

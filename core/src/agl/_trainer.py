@@ -80,6 +80,7 @@ class Trainer:
     async def _fit(self, program: Program, train: list[Task], val: list[Task]) -> TrainResult:
         plan, core = self._plan, self._plan.core
         algorithm, algorithm_options = plan.algorithm()
+        algorithm.check(train, val)
         options = [core, algorithm_options, plan.engine_options]
         engine = plan.engine(core.model, training=algorithm.needs == "gradients")
         if algorithm.needs == "gradients" and not isinstance(engine, TrainableEngine):

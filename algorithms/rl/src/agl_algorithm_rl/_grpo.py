@@ -33,10 +33,12 @@ class GRPO:
     def __init__(self, options: GRPOOptions) -> None:
         self._options = options
 
+    def check(self, train_tasks: Sequence[object], val_tasks: Sequence[object]) -> None:
+        if self._options.patience and not val_tasks:
+            raise UsageError("patience stops on the validation score: pass --val")
+
     async def train(self, run: Run) -> None:
         options, engine = self._options, cast(TrainableEngine, run.engine)
-        if options.patience and not run.val_tasks:
-            raise UsageError("patience stops on the validation score: pass --val")
         if options.kl_coef:
             await engine.keep_reference()
         if saved := run.checkpoints.steps():

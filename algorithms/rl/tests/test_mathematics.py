@@ -1,0 +1,150 @@
+"""Advantages and losses against values worked out by hand."""
+
+import math
+
+import pytest
+import torch
+
+from agl.plugin import Rollout, Trajectory, Triplet
+from agl_algorithm_rl._advantages import advantages, assemble
+from agl_algorithm_rl._loss import PolicyLoss
+from agl_algorithm_rl._options import GRPOOptions
+from agl_algorithm_rl._position import Position
+
+
+def flat(rows):
+    return [value for row in rows for value in row]
+
+
+def test_a_rollout_has_one_vote_however_many_calls_it_made():
+    assert advantages([[1], [0] * 9], scale=False) == [[0.5], [-0.5] * 9]
+    # The standard deviation of (1, 0) is sqrt(1/2).
+    assert flat(advantages([[1], [0] * 9])) == pytest.approx([0.707106] + [-0.707106] * 9, abs=1e-5)
+
+
+def test_advantages_are_standardised_within_the_group():
+    # Mean 1/4; squares 9/16 + 3/16 over 3 degrees of freedom: a deviation of 1/2.
+    assert flat(advantages([[1], [0], [0], [0]])) == pytest.approx(
+        [1.5, -0.5, -0.5, -0.5], abs=1e-5
+    )
+    assert flat(advantages([[2], [4], [6]])) == pytest.approx([-1, 0, 1], abs=1e-5)
+
+
+def trajectory(id, reward, reason=None, calls=(("write", 0.0),), token_errors=()):
+    triplets = [
+        Triplet([1], [2], None if reward is None else reward + step, agent=agent, step_reward=step)
+        for agent, step in calls
+    ]
+    return Trajectory(
+        Rollout(id, "run", {}, reward=reward, reason=reason), triplets, [*token_errors]
+    )
+
+
+def credit(group, selects=lambda triplet: True, **options):
+    batch = assemble([group], selects, GRPOOptions(scale_advantages=False, **options))
+    return [[advantage for _, advantage in calls] for calls in batch.rollouts], batch.verdicts
+
+
+def test_a_step_reward_raises_its_own_call():
+    group = [trajectory("a", 1, calls=[("x", 1.0), ("x", 0.0)]), trajectory("b", 0.5)]
+    assert credit(group)[0] == [[1.0, 0.0], [-0.5]]  # the baseline is the mean of 1.5 and 0.5
+
+
+def test_rollouts_without_a_reward_are_left_out_and_the_rest_trains():
+    group = [
+        trajectory("good", 1),
+        trajectory("nan", None, "reward_not_finite"),
+        trajectory("crash", None, "agent_error"),
+        trajectory("silent", 5, calls=()),
+        trajectory("no ids", 5, token_errors=["no `token_ids`"]),
+        trajectory("bad", 0),
+    ]
+    assert credit(group) == (
+        [[0.5], [-0.5]],
+        {
+            "good": None,
+            "bad": None,
+            "nan": "reward_not_finite",
+            "crash": "agent_error",
+            "silent": "no_calls",
+            "no ids": "no_token_ids",
+        },
+    )
+
+
+def test_a_crash_is_penalised_only_when_asked_and_a_machinery_fault_never():
+    group = [
+        trajectory("a", 1),
+        trajectory("b", None, "timeout"),
+        trajectory("c", None, "runner_lost"),
+    ]
+    assert credit(group) == ([], {"a": "group_too_small", "b": "timeout", "c": "runner_lost"})
+    assert credit(group, failure_reward=-1)[0] == [[1], [-1]]
+
+
+def test_a_policy_that_loops_gets_its_groups_lowest_reward():
+    looping = trajectory("c", None, "call_limit_exceeded", calls=[("x", 9.0)] * 2)
+    group = [trajectory("a", 4), trajectory("b", 1), looping]
+    assert credit(group)[0] == [[2], [-1], [-1, -1]]
+    assert credit(group, exhausted_reward="drop")[1]["c"] == "call_limit_exceeded"
+
+
+def test_equal_rewards_teach_nothing():
+    group = [trajectory("a", 0.1 + 0.2), trajectory("b", 0.3)]
+    assert credit(group) == ([], {"a": "equal_rewards", "b": "equal_rewards"})
+
+
+def test_only_selected_agents_are_credited():
+    both = [("write", 0.0), ("check", 0.0)]
+    group = [trajectory("a", 1, calls=both), trajectory("b", 0, calls=both), trajectory("c", 9)]
+    values, verdicts = credit(group, lambda triplet: triplet.agent == "check")
+    assert (values, verdicts["c"]) == ([[0.5], [-0.5]], "no_matching_calls")
+
+
+def total_loss(rollouts, current, reference=None, **options):
+    loss = PolicyLoss(rollouts, GRPOOptions(**options))
+    loss.reference = reference
+    tensors = [torch.tensor(row, requires_grad=True) for row in current]
+    total = sum(loss(index, row, torch.full_like(row, 2.0)) for index, row in enumerate(tensors))
+    total.backward()
+    return total.item(), flat(row.grad.tolist() for row in tensors)
+
+
+def call(probabilities, advantage):
+    logprobs = [math.log(p) for p in probabilities]
+    return Triplet([1], [2] * len(logprobs), logprobs=logprobs), advantage
+
+
+@pytest.mark.parametrize(
+    ("advantage", "loss", "gradients"),
+    [(1, -(1.2 + 1 + 0.5) / 3, [0, -1 / 3, -0.5 / 3]), (-1, (2 + 1 + 0.8) / 3, [2 / 3, 1 / 3, 0])],
+)
+def test_the_ratio_to_the_sampler_is_clipped(advantage, loss, gradients):
+    current = [[math.log(p) for p in (0.4, 0.2, 0.1)]]  # ratios of 2, 1 and 1/2
+    value, slopes = total_loss([[call([0.2] * 3, advantage)]], current)
+    assert [value, *slopes] == pytest.approx([loss, *gradients], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("average", "expected"), [("token", (3 - 1) / 4), ("rollout", 0), ("constant", (3 - 1) / 20)]
+)
+def test_the_loss_is_averaged_as_set(average, expected):
+    rollouts = [[call([1], 1)], [call([1], -1), call([1, 1], -1)]]
+    value, _ = total_loss(
+        rollouts, [[0.0], [0.0], [0.0, 0.0]], loss_average=average, loss_constant=10
+    )
+    assert value == pytest.approx(expected)
+
+
+def test_kl_and_entropy_terms():
+    half, quarter = [[math.log(0.5)]], [[math.log(0.25)]]
+    value, _ = total_loss([[call([0.5], 0)]], half, quarter, kl_coef=0.1, entropy_coef=0.01)
+    assert value == pytest.approx(0.1 * (0.5 + math.log(2) - 1) - 0.01 * 2, abs=1e-6)
+
+
+def test_every_task_is_drawn_once_an_epoch_whatever_the_step_size():
+    position = Position()
+    drawn = flat(position.draw(3, 7, seed=1) for _ in range(7))
+    assert [sorted(drawn[start : start + 7]) for start in (0, 7, 14)] == [list(range(7))] * 3
+    assert drawn[:7] != drawn[7:14]
+    assert Position(tasks_drawn=7).draw(5, 7, seed=1) == drawn[7:12]

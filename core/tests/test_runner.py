@@ -1,0 +1,281 @@
+import asyncio
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import psutil
+import pytest
+from harness import ask, evaluate, text_of, wait_until
+from opentelemetry import trace
+
+import agl
+from agl._sqlite.store import SQLiteStore
+
+
+def agent_file(folder, source):
+    (folder / "agent.py").write_text(f"import os, time, agl\nfrom pathlib import Path\n{source}")
+    return f"{folder}/agent.py:solve"
+
+
+def test_sync_and_async_agents_run_side_by_side(server, tmp_path):
+    threads, tasks = threading.Barrier(8, timeout=60), asyncio.Barrier(8)
+
+    def sync(task):
+        threads.wait()
+        return task["n"]
+
+    async def asynchronous(task):
+        await tasks.wait()
+        return task["n"]
+
+    for agent in (sync, asynchronous):
+        stored = evaluate(agent, server, tmp_path / agent.__name__, [{"n": n} for n in range(8)])
+        assert [rollout.reward for rollout in stored.rollouts] == list(range(8))
+
+
+def test_a_crash_is_retried_and_never_scores_zero(server, tmp_path):
+    def solve(task):
+        return 1 / task["n"]
+
+    stored = evaluate(solve, server, tmp_path, [{"n": 0}, {"n": 2}])
+    assert (stored.result.succeeded, stored.result.failed, stored.result.mean_reward) == (1, 1, 0.5)
+    assert (stored.rollouts[0].reward, stored.rollouts[0].dropped) == (None, "agent_error")
+    assert ["ZeroDivisionError" in attempt.error for attempt in stored.attempts[0]] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    "error", [SystemExit(3), TimeoutError("its own"), asyncio.CancelledError()]
+)
+def test_any_exception_of_an_async_agent_fails_its_attempt_alone(server, tmp_path, error):
+    async def solve(task):
+        if task:
+            raise error
+        await asyncio.sleep(0.3)
+        return 1
+
+    stored = evaluate(solve, server, tmp_path, [{"bad": 1}, {}])
+    assert [(r.reason, r.reward) for r in stored.rollouts] == [("agent_error", None), (None, 1)]
+
+
+def test_only_the_last_attempts_calls_and_rewards_count(server, tmp_path):
+    tries = iter(("first", "second"))
+
+    def solve(task, llm):
+        ask(llm, word := next(tries))
+        agl.emit_reward(0.25)
+        return 1 / (word == "second")
+
+    stored = evaluate(solve, server, tmp_path)
+    assert [(text_of(t), t.reward) for t in stored.triplets] == [("re: second", 1.25)]
+
+
+@pytest.mark.parametrize(
+    "hang",
+    ["def solve(task):\n while task: pass", "async def solve(task):\n while task: time.sleep(9)"],
+)
+def test_an_agent_that_hangs_times_out_and_its_runner_is_replaced(server, tmp_path, hang):
+    agent = agent_file(tmp_path, f"{hang}\n return 1")
+    stored = evaluate(agent, server, tmp_path, [{"hang": 1}] * 2, timeout=1.5, concurrency=1)
+    assert [[a.reason for a in attempts] for attempts in stored.attempts] == [["timeout"] * 3] * 2
+    assert len({attempt.runner for attempts in stored.attempts for attempt in attempts}) > 1
+    assert stored.result.mean_reward is None
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        (None, "reward_missing"),
+        (float("nan"), "reward_not_finite"),
+        (float("-inf"), "reward_not_finite"),
+        ("1.0", "reward_not_a_number"),
+        ([1], "reward_not_a_number"),
+    ],
+)
+def test_a_bad_reward_leaves_the_rollout_out_with_its_reason(server, tmp_path, value, reason):
+    stored = evaluate(
+        lambda task: value if task else numpy.bool_(True), server, tmp_path, [{"a": 1}, {}]
+    )
+    assert [(r.reward, r.dropped) for r in stored.rollouts] == [(None, reason), (1.0, None)]
+    assert len(stored.attempts[0]) == 1
+
+
+def test_a_bad_step_reward_does_too(server, tmp_path):
+    stored = evaluate(lambda task: agl.emit_reward(float("nan")) or 1.0, server, tmp_path)
+    assert stored.result.failures == {"reward_not_finite": 1}
+
+
+@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_runners_rollout_runs_again(server, tmp_path, death):
+    source = f"""
+def solve(task):
+    if not Path(task["mark"]).exists():
+        Path(task["mark"]).touch()
+        os.kill(os.getpid(), {int(death)})
+        time.sleep(60)
+    return 1
+"""
+    tasks = [{"mark": str(tmp_path / "mark")}]
+    stored = evaluate(agent_file(tmp_path, source), server, tmp_path, tasks, lease=2)
+    assert [attempt.status for attempt in stored.attempts[0]] == ["expired", "succeeded"]
+
+
+def test_a_slow_rollout_keeps_its_lease_even_if_it_blocks_its_loop(server, tmp_path):
+    async def solve(task):
+        time.sleep(4)
+        return 1
+
+    stored = evaluate(solve, server, tmp_path, lease=2)
+    assert [attempt.status for attempt in stored.attempts[0]] == ["succeeded"]
+
+
+def test_runners_are_spawned_and_inherit_no_state(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "only_in_the_parent", True, raising=False)
+    source = (
+        "import sys\ndef solve(task):\n time.sleep(1)\n return hasattr(sys, 'only_in_the_parent')"
+    )
+    stored = evaluate(
+        agent_file(tmp_path, source), server, tmp_path, [{}] * 4, runners=2, concurrency=1
+    )
+    assert (stored.result.succeeded, stored.result.mean_reward) == (4, 0)
+    assert len({attempts[0].runner for attempts in stored.attempts}) == 2
+
+
+def test_spans_from_threads_and_tasks_belong_to_their_own_attempt(server, tmp_path):
+    shared_pool = ThreadPoolExecutor(2)
+
+    @agl.span("tool")
+    def tool(n):
+        random.seed(0)  # must not make span ids repeat
+        agl.emit_object(n)
+
+    @agl.span("tool")
+    async def async_tool(n):
+        await asyncio.sleep(0.01)
+        agl.emit_object(n)
+
+    async def solve(task):
+        thread = threading.Thread(target=tool, args=[task["n"]])
+        thread.start()
+        pooled = asyncio.wrap_future(shared_pool.submit(tool, task["n"]))
+        await asyncio.gather(pooled, async_tool(task["n"]), async_tool(task["n"]))
+        await asyncio.to_thread(thread.join)
+        return 1
+
+    stored = evaluate(solve, server, tmp_path, [{"n": n} for n in range(20)])
+    for rollout, spans in zip(stored.rollouts, stored.spans, strict=True):
+        objects = [span for span in spans if span.kind == "object"]
+        assert [span.attributes["object"] for span in objects] == [rollout.task["n"]] * 4
+        assert {span.parent_id for span in objects} == {s.id for s in spans if s.name == "tool"}
+
+
+def test_a_hundred_rollouts_on_a_slow_store_lose_no_span(server, tmp_path, monkeypatch):
+    add_spans, batches = SQLiteStore.add_spans, []
+
+    async def slowly(self, attempt_id, spans):
+        batches.append(len(spans))
+        await asyncio.sleep(0.2)
+        await add_spans(self, attempt_id, spans)
+
+    monkeypatch.setattr(SQLiteStore, "add_spans", slowly)
+    monkeypatch.setattr("agl._tracing._MAX_BUFFERED", 10)
+
+    def solve(task, llm):
+        for n in range(35):
+            agl.emit_message(str(n))
+        return len(ask(llm, "hi"))
+
+    stored = evaluate(solve, server, tmp_path, [{}] * 100, concurrency=100)
+    assert len(stored.triplets) == 100
+    for spans in stored.spans:
+        messages = [span.attributes["message"] for span in spans if span.kind == "message"]
+        assert messages == [str(n) for n in range(35)]
+    assert max(batches) == 10  # producers waited
+
+
+def test_the_trace_holds_what_was_emitted_and_never_the_key(server, tmp_path):
+    keys = []
+
+    def solve(task, llm):
+        keys.append(llm.api_key)
+        agl.emit_message(f"key {llm.api_key}")
+        agl.emit_object({"set": {1}})
+        agl.emit_exception(ValueError("handled"))
+        with agl.span("ours"), trace.get_tracer("theirs").start_as_current_span("plain otel"):
+            agl.emit_reward(1, name="style", feedback="terse")
+        raise RuntimeError(llm.api_key)
+
+    spans = {s.name: s for s in evaluate(solve, server, tmp_path, attempts=1).spans[0]}
+    assert spans["message"].attributes == {"message": "key [key]"}
+    assert spans["object"].attributes == {"object": {"set": "{1}"}}
+    assert spans["exception"].error == "ValueError: handled"
+    assert spans["style"].attributes["feedback"] == "terse"
+    assert spans["plain otel"].parent_id == spans["ours"].id
+    assert not any(keys[0].encode() in path.read_bytes() for path in (tmp_path / "run").iterdir())
+
+
+def test_rewards_flow_when_opentelemetry_is_switched_off(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    stored = evaluate(agent_file(tmp_path, "def solve(task): agl.emit_reward(2)"), server, tmp_path)
+    assert stored.result.mean_reward == 2
+    assert [span.kind for span in stored.spans[0]] == ["reward", "rollout"]
+
+
+def test_outside_a_rollout_an_agent_is_a_plain_function():
+    @agl.rollout
+    @agl.span("outer")
+    def solve(task, prompt=agl.PromptTemplate("Answer: {question}")):  # noqa: B008
+        with agl.agent("write"):
+            agl.emit_reward(1.0)
+            agl.emit_message("unheard")
+            return prompt.format(**task)
+
+    assert solve({"question": "{why}"}) == "Answer: {why}"
+
+
+def test_a_command_gets_its_task_as_data_and_its_calls_are_recorded(server, tmp_path):
+    (tmp_path / "program.py").write_text(
+        "import json, sys, openai\n"
+        "messages = [{'role': 'user', 'content': json.load(sys.stdin)['q']}]\n"
+        "reply = openai.OpenAI().chat.completions.create(model='any', messages=messages)\n"
+        "print(reply.choices[0].message.content)\n"
+    )
+    text = f"'; touch {tmp_path}/ran; $(touch {tmp_path}/ran)"
+    stored = evaluate(
+        None,
+        server,
+        tmp_path,
+        [{"q": text}],
+        command=f"{sys.executable} {tmp_path}/program.py",
+        reward=lambda task, output: output == f"re: {task['q']}\n",
+    )
+    assert [(text_of(t), t.reward) for t in stored.triplets] == [(f"re: {text}", 1.0)]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_failing_command_reports_its_error_output(server, tmp_path):
+    stored = evaluate(
+        None, server, tmp_path, command="echo broken >&2; exit 7", reward=lambda t, o: 1
+    )
+    assert stored.rollouts[0].error.startswith("the command exited with 7: broken")
+
+
+def test_a_command_that_times_out_is_killed_with_its_children(server, tmp_path):
+    command = f"sleep 100 & echo $! > {tmp_path}/child; wait"
+    stored = evaluate(
+        None, server, tmp_path, command=command, reward=lambda t, o: 1, timeout=1, attempts=1
+    )
+    assert stored.result.failures == {"timeout": 1}
+    child = int((tmp_path / "child").read_text())
+    wait_until(
+        lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie", 10
+    )
+
+
+async def test_the_trainer_works_inside_a_running_loop(server):
+    trainer = agl.Trainer(model="scripted", endpoint=server.url)
+    assert trainer.evaluate(lambda task: os.getpid(), [{}]).mean_reward == os.getpid()

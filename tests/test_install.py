@@ -1,0 +1,61 @@
+"""The committed packages install outside the checkout, and train there."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from harness import SMOL, write_jsonl
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = [ROOT / "core", *(path.parent for path in ROOT.glob("[!.]*/*/pyproject.toml"))]
+AGENT = """
+from langchain_openai import ChatOpenAI
+from langgraph.graph import START, MessagesState, StateGraph
+
+model = ChatOpenAI()
+
+def answer(state):
+    return {"messages": [model.invoke(state["messages"])]}
+
+graph = StateGraph(MessagesState).add_node(answer).add_edge(START, "answer").compile()
+
+def solve(task):
+    return -len(graph.invoke({"messages": [task["q"]]})["messages"][-1].text)
+"""
+
+
+def git_urls():
+    for package in PACKAGES:
+        name = tomllib.loads((package / "pyproject.toml").read_text())["project"]["name"]
+        yield f"{name} @ git+{ROOT.as_uri()}#subdirectory={package.relative_to(ROOT)}"
+
+
+@pytest.mark.parametrize("source", ["wheels", "git"])
+def test_the_packages_install_elsewhere_and_train(source, tmp_path):
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    run(sys.executable, "-m", "venv", "env")
+    pip, agl = tmp_path / "env/bin/pip", tmp_path / "env/bin/agl"
+    requirements = list(git_urls())
+    if source == "wheels":
+        run(pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", "wheels", *PACKAGES)
+        requirements = list((tmp_path / "wheels").iterdir())
+    (torch,) = re.findall(r"^torch==.*", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)
+    run(pip, "install", "--quiet", "--no-compile", torch, *requirements)
+
+    (tmp_path / "agent.py").write_text(AGENT)
+    write_jsonl(tmp_path / "tasks.jsonl", [{"q": "Name a colour."}, {"q": "Name a fruit."}])
+    train = f"train agent.py:solve --train tasks.jsonl --model {SMOL} --steps 1 --run run"
+    run(agl, *train.split(), "--agent-match", "answer", "--set", "max_tokens=8")
+    status = json.loads(run(agl, "status", "run", "--json"))
+    assert (status["step"], status["rollouts"]["succeeded"]) == (1, 16)
+    assert status["metrics"]["grad_norm"] > 0
+    shutil.rmtree(tmp_path / "env")  # over a gigabyte
