@@ -95,7 +95,8 @@ def test_a_stop_string_ends_the_reply_and_stays_out_of_the_history(tokenizer):
         (template("<tool_call>\n{{ c.function | tojson }}\n</tool_call>"), HERMES_CALL, "TOOLS"),
         (
             template(
-                '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+                '{"name": "{{ c.function.name }}", '
+                '"parameters": {{ c.function.arguments | tojson }}}'
             ),
             '{"name":"add","parameters":{"a":1}}',
             "TOOLS",

@@ -40,6 +40,13 @@ class CoreOptions(Options):
     max_calls: int = Field(default=100, ge=1)
     val_temperature: float | None = Field(default=0.0, ge=0)
 
+    @field_validator("store")
+    @classmethod
+    def _is_absolute(cls, url: str | None) -> str | None:
+        """The run folder records it, to be read from anywhere."""
+        path = (url or "").removeprefix("sqlite:///")
+        return url if path in (url, "", ":memory:") else f"sqlite:///{Path(path).absolute()}"
+
     @field_validator("agent_match")
     @classmethod
     def _is_a_pattern(cls, pattern: str | None) -> str | None:

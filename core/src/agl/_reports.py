@@ -31,9 +31,8 @@ async def validation(store: Store, run: str, step: int, tasks: int) -> list[Roll
 @contextlib.asynccontextmanager
 async def _opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
     folder = RunFolder.existing(path)
-    if folder.record.get("started") and not folder.record.get("store"):
-        if not (path / "store.db").exists():
-            raise UsageError(f"{path}: its store.db is missing")
+    if not folder.record.get("store") and not (path / "store.db").exists():
+        raise UsageError(f"{path}: its store.db is missing")
     store: Store = make_store(folder.store_url)
     await store.open()
     try:

@@ -15,7 +15,7 @@ Credited = list[tuple[Triplet, float]]
 
 
 def advantages(rewards: Sequence[Sequence[float]], *, scale: bool = True) -> list[list[float]]:
-    """`rewards[i][j]` belongs to call j of rollout i. A rollout has one vote, however many calls."""
+    """`rewards[i][j]` belongs to call j of rollout i. Each rollout has one vote."""
     baseline = fmean(fmean(calls) for calls in rewards)
     squares = sum(fmean((reward - baseline) ** 2 for reward in calls) for calls in rewards)
     spread = math.sqrt(squares / (len(rewards) - 1)) + _EPSILON if scale else 1.0

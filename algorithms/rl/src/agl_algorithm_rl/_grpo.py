@@ -77,17 +77,14 @@ class GRPO:
         await run.account(batch.verdicts)
         if not batch.rollouts:
             position.idle_steps += 1
-            reasons = Counter(str(reason) for reason in batch.verdicts.values()).most_common()
-            counts = ", ".join(f"{count} {reason}" for reason, count in reasons)
-            logger.warning("Step %d is skipped: nothing to learn from (%s).", position.step, counts)
-            ever_learned = position.idle_steps < position.step
-            if position.idle_steps >= options.max_idle_steps or (
-                position.step == run.steps and not ever_learned and not metrics.get("calls")
-            ):
+            logger.warning("Step %d is skipped: %s.", position.step, _reasons(batch))
+            # A short run whose agent never got as far as a comparison must not end as a success.
+            never_worked = position.idle_steps == position.step == run.steps
+            broken = never_worked and "equal_rewards" not in batch.verdicts.values()
+            if broken or position.idle_steps >= options.max_idle_steps:
                 await self._end_step(run, engine, position, metrics, last=True)
-                advice = _ADVICE.get(reasons[0][0], "The warnings above give the errors.")
                 raise AGLError(
-                    f"{position.idle_steps} steps in a row had nothing to learn from ({counts}). {advice}"
+                    f"{position.idle_steps} steps in a row had {_reasons(batch)}. {_advice(batch)}"
                 )
         return metrics
 
@@ -132,6 +129,16 @@ class GRPO:
     def _out_of_patience(self, position: Position) -> bool:
         patience = self._options.patience
         return patience is not None and position.validations_since_best >= patience
+
+
+def _reasons(batch: Batch) -> str:
+    counts = Counter(batch.verdicts.values()).most_common()
+    return f"nothing to learn from ({', '.join(f'{n} {reason}' for reason, n in counts)})"
+
+
+def _advice(batch: Batch) -> str:
+    ((commonest, _),) = Counter(batch.verdicts.values()).most_common(1)
+    return _ADVICE.get(str(commonest), "The warnings above give the errors.")
 
 
 def _describe(trajectories: Sequence[Trajectory]) -> dict[str, float]:

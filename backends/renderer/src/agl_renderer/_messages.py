@@ -1,5 +1,6 @@
 """Brings OpenAI's messages into the plain form that chat templates expect."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -33,9 +34,7 @@ def _text(content: str | list[dict[str, Any]] | None) -> str:
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments") or {}
-    try:
+    with contextlib.suppress(ValueError):  # then the history is shown as the agent wrote it
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        pass  # the history is shown as the agent wrote it
     function = {"name": call["function"]["name"], "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}

@@ -2,10 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
 from urllib.parse import unquote
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from agl._errors import AGLError, RequestError, StaleAttemptError
 from agl._gateway import chat
@@ -76,11 +76,9 @@ class Gateway:
         return response
 
     @web.middleware
-    async def _errors(
-        self, http: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-    ) -> web.StreamResponse:
+    async def _errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            return await handler(http)
+            return await handler(request)
         except RequestError as error:
             refusal = error
         except StaleAttemptError:
@@ -92,7 +90,9 @@ class Gateway:
             refusal = RequestError(f"the body is over {_MAX_BODY_BYTES} bytes", status=413)
         except web.HTTPClientError as error:
             served = "the gateway serves POST /v1/chat/completions and GET /v1/models"
-            refusal = RequestError(f"no {http.method} {http.path}: {served}", status=error.status)
+            refusal = RequestError(
+                f"no {request.method} {request.path}: {served}", status=error.status
+            )
         kind = "invalid_request_error" if refusal.status < 500 else "server_error"
         error = {"message": str(refusal), "type": kind, "code": refusal.code, "param": None}
         return web.Response(

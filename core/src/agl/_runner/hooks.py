@@ -113,9 +113,8 @@ def _base_url(client: Any) -> str:
 
 
 def _has_no_base_url(client: Any) -> bool:
-    if from_environment := os.environ.get("OPENAI_BASE_URL"):
-        if _base_url(client) == from_environment.rstrip("/"):
-            return True
+    if _base_url(client) == os.environ.get("OPENAI_BASE_URL", "").rstrip("/"):
+        return True
     # Older clients do not record whether OpenAI's own address was asked for by name.
     is_openai = _base_url(client) == "https://api.openai.com/v1"
     return getattr(client, "_base_url_was_default", is_openai)
