@@ -95,9 +95,10 @@ def _train(args: argparse.Namespace) -> int:
     train, val = load_tasks(args.train), load_tasks(args.val) if args.val else None
     with contextlib.redirect_stdout(sys.stderr):
         result = _trainer(args).fit(args.agent, train, val)
-    evaluate = ["agl", "eval", *([args.agent] if args.agent else [])]
+    evaluate = [args.agent] if args.agent else []
     for name in ("command", "reward", "config"):
         evaluate += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
+    evaluate += [word for setting in args.set for word in ("--set", setting)]
     evaluate += ["--data", args.val or "TASKS.jsonl"]
     _show(args, dataclasses.asdict(result), _screens.trained(result, evaluate))
     return 0

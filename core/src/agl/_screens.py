@@ -1,6 +1,9 @@
 """Results as text for people."""
 
+import os
 import shlex
+import shutil
+import sysconfig
 from typing import Any
 
 from agl._progress import duration
@@ -33,23 +36,31 @@ def _change(change: Change | None) -> list[tuple[str, str]]:
     return [("change", f"{change.difference:+.3f} ({interval})")]
 
 
+def _program() -> str:
+    """How to call `agl` from here: `make demo` runs it from an environment that is not active."""
+    ours = shutil.which("agl", path=sysconfig.get_path("scripts"))
+    if ours in (None, shutil.which("agl")):
+        return "agl"
+    return str(ours).removeprefix(os.getcwd() + os.sep)
+
+
 def trained(result: TrainResult, evaluate: list[str]) -> str:
-    """`evaluate` is the start of the command that evaluates the same agent."""
+    """`evaluate` holds the arguments of `agl eval` for the same agent, but for the model."""
     run = str(result.run)
     rows = [("score", "not measured: pass --val")]
     if result.before and result.after:
         rows = [("before", _score(result.before)), ("after", _score(result.after))]
     commands = [
-        [*evaluate, "--model", run],
-        ["agl", "status", run],
-        ["agl", "export", run, f"{run}-model"],
+        ["eval", *evaluate, "--model", run],
+        ["status", run],
+        ["export", run, f"{run}-model"],
     ]
     return "\n".join(
         [
             f"\nTrained to step {result.step} in {duration(result.seconds)}.\n",
             table([*rows, *_change(result.change), ("model", run)]),
             "\nNext:",
-            *(f"  {shlex.join(command)}" for command in commands),
+            *(f"  {shlex.join([_program(), *command])}" for command in commands),
         ]
     )
 
