@@ -1,5 +1,5 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 30
+steps: 20
 tasks_per_step: 6
 group_size: 8
 learning_rate: 3e-4

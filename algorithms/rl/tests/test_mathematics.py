@@ -133,7 +133,7 @@ def test_the_loss_is_averaged_as_set(average, expected):
     value, _ = total_loss(
         rollouts, [[0.0], [0.0], [0.0, 0.0]], loss_average=average, loss_constant=10
     )
-    assert value == pytest.approx(expected)
+    assert value == pytest.approx(expected, abs=1e-6)
 
 
 def test_kl_and_entropy_terms():

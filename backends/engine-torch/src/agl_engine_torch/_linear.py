@@ -1,6 +1,8 @@
 """Faster linear layers, with the same results and no second copy of any weight."""
 
 import functools
+import platform
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,13 +12,45 @@ from peft.tuners import lora
 def streamline(model: torch.nn.Module) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear and not module.weight.requires_grad:
-            # Column-major: MKL multiplies the few rows of a decoding step up to twice as fast.
-            module.weight.data = module.weight.data.T.contiguous().T
+            # Column-major: the few rows of a decoding step multiply up to twice as fast.
+            weight = module.weight.data = module.weight.data.T.contiguous().T
+            if weight.is_cpu and weight.dtype == torch.float32 and _mkl_is_slow():
+                module.forward = functools.partial(_frozen_forward, module)
         elif type(module) is lora.Linear and not module.lora_variant:
             (name,) = module.active_adapters
             if not module.lora_bias[name]:
                 parts = (module.base_layer, module.lora_A[name], module.lora_B[name])
                 module.forward = functools.partial(_lora_forward, *parts, module.scaling[name])
+
+
+@functools.cache
+def _mkl_is_slow() -> bool:
+    """On AMD's processors MKL leaves the widest instructions unused, and oneDNN does not."""
+    info = Path("/proc/cpuinfo")
+    processor = info.read_text() if info.exists() else platform.processor()
+    return "AuthenticAMD" in processor and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    linear: Any = torch.ops.mkldnn._linear_pointwise
+    return linear(x, weight, bias, "none", [], "")
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, layer: torch.nn.Linear) -> torch.Tensor:
+        ctx.layer = layer
+        return _onednn(x, layer.weight, layer.bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _onednn(gradients[0], ctx.layer.weight.T, None), None
+
+
+def _frozen_forward(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    return (
+        _FrozenLinear.apply(x, layer) if x.requires_grad else _onednn(x, layer.weight, layer.bias)
+    )
 
 
 def _lora_forward(base: Any, down: Any, up: Any, scaling: float, x: torch.Tensor) -> torch.Tensor:

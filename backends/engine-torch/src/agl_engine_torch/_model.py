@@ -58,11 +58,9 @@ class Source:
 
     def load(self, options: TorchOptions, dtype: torch.dtype, *, training: bool) -> Any:
         if not training:
-            return (
-                self.merged(torch.float32 if self.adapter else dtype)
-                .to(dtype)
-                .requires_grad_(False)
-            )
+            if self.adapter and dtype != torch.float32:  # merging would round much of it away
+                return peft.PeftModel.from_pretrained(self._base_model(dtype), self.adapter)
+            return self.merged(dtype).requires_grad_(False)
         if not options.lora:
             # Small updates vanish in bfloat16, so what is trained stays float32.
             return self.merged(torch.float32).requires_grad_(True)
