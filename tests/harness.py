@@ -18,10 +18,6 @@ from agl._triplets import read_trajectory
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGL = [sys.executable, "-m", "agl"]
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{{ '\n' }}{% endif %}"
-)
 
 
 def vllm_reply(body, text=None, tool_calls=None):
@@ -155,34 +151,6 @@ def wait_until(condition, seconds=120):
 
 def save_tiny_model(folder, architecture, **config):
     """A real architecture with random weights, whose tokens are bytes."""
-    import tokenizers
-    import torch
-    import transformers
-    from tokenizers.pre_tokenizers import ByteLevel
+    from agl_engine_torch._conformance import model
 
-    vocabulary = {piece: index for index, piece in enumerate(sorted(ByteLevel.alphabet()))}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    backend.pre_tokenizer = ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHATML
-    )
-    sizes = {
-        "vocab_size": len(tokenizer),
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "initializer_range": 0.2,
-        "eos_token_id": tokenizer.eos_token_id,
-        "bos_token_id": None,
-        "pad_token_id": None,
-    }
-    torch.manual_seed(0)
-    settings = transformers.AutoConfig.for_model(architecture, **sizes | config)
-    transformers.AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return model(folder, architecture, **config)

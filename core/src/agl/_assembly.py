@@ -155,6 +155,8 @@ async def assembled(
             gateway=await gateway.start(),
             concurrency=options.concurrency,
             lease=options.lease,
+            adapters=options.adapters,
+            python=options.python,
             **vars(program),
         )
         executor: Executor = executor_class(spec, options.runners, path / "runner.log")

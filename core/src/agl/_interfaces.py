@@ -218,6 +218,10 @@ class RunnerSpec:
     reward: str | Callable[..., Any] | None = None
     concurrency: int = 64
     lease: float = 30.0
+    adapters: list[str] | None = None
+    """None means all that are installed."""
+    python: str | None = None
+    """The interpreter of the agent's environment, if it is not this one."""
 
 
 class Executor(Protocol):

@@ -24,6 +24,8 @@ class CoreOptions(Options):
     algorithm: str = Field(default="grpo", frozen=True)
     engine: str | None = None
     executor: str | None = None
+    python: str | None = None
+    adapters: list[str] | None = None
     endpoint: str | None = None
     store: str | None = Field(default=None, frozen=True)
     run: str | None = None
@@ -39,6 +41,11 @@ class CoreOptions(Options):
     max_tokens: int | None = Field(default=None, ge=1)
     max_calls: int = Field(default=100, ge=1)
     val_temperature: float | None = Field(default=0.0, ge=0)
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _split(cls, names: Any) -> Any:
+        return names.replace(",", " ").split() if isinstance(names, str) else names
 
     @field_validator("store")
     @classmethod

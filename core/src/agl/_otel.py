@@ -3,6 +3,7 @@
 import functools
 import os
 from typing import cast
+from weakref import WeakValueDictionary
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -12,6 +13,7 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from agl import _tracing
+from agl._genai import GenAIAdapter, role_of
 
 
 class _SystemIds(RandomIdGenerator):
@@ -38,20 +40,40 @@ def start(name: str, attempt_id: str, parent: Span | None) -> Span:
 
 
 class _OwnSpans(SpanProcessor):
-    """Copies the spans that the agent makes with OpenTelemetry's API into its attempt."""
+    """Takes the spans that the agent or its framework makes with OpenTelemetry into its attempt."""
 
     def __init__(self) -> None:
-        self._owners: dict[int, _tracing.OpenSpan] = {}
+        # Weak, since a span may never end. Its trace holds it for as long as the attempt lasts.
+        self._open: WeakValueDictionary[int, _tracing.OpenSpan] = WeakValueDictionary()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if span.context and (owner := _tracing.current_span()):
-            self._owners[span.context.span_id] = owner
+        if not (span.context and (parent := _tracing.current_span())):
+            return
+        claimed = span.instrumentation_scope and any(
+            isinstance(adapter, GenAIAdapter)
+            and span.instrumentation_scope.name.startswith(adapter.scopes)
+            for adapter in _tracing.adapters
+        )
+        role = role_of(span) if claimed else ("span", span.name)
+        if role:
+            kind, name = role
+            agent = name if kind == "agent" else None
+            opened = _tracing.OpenSpan(parent._trace, name, kind, agent, parent, span)
+        else:
+            opened = parent  # left out of the trace, but what runs inside must find its way
+        self._open[span.context.span_id] = opened
 
     def on_end(self, span: ReadableSpan) -> None:
-        if span.context and (owner := self._owners.pop(span.context.span_id, None)):
-            parent_id = f"{span.parent.span_id:016x}" if span.parent else owner._id
-            error = None if span.status.is_ok else span.status.description or "error"
-            owner._record(span, "span", parent_id, None, error)
+        opened = span.context and self._open.pop(span.context.span_id, None)
+        if opened and opened._otel.context == span.context:
+            opened._record(None, None if span.status.is_ok else span.status.description or "error")
+
+    def current(self) -> _tracing.OpenSpan | None:
+        return self._open.get(trace.get_current_span().get_span_context().span_id)
+
+
+_own_spans = _OwnSpans()
+current_span = _own_spans.current
 
 
 @functools.cache
@@ -60,4 +82,4 @@ def capture_global_spans() -> None:
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         trace.set_tracer_provider(_provider())
     if isinstance(provider := trace.get_tracer_provider(), TracerProvider):
-        provider.add_span_processor(_OwnSpans())
+        provider.add_span_processor(_own_spans)

@@ -18,6 +18,7 @@ _hookspec = pluggy.HookspecMarker("agl")
 
 _PACKAGES = {
     ("engine", "torch"): "agl-engine-torch",
+    ("engine", "scripted"): "agl-conformance",
     ("algorithm", "grpo"): "agl-algorithm-rl",
 }
 
@@ -77,14 +78,14 @@ def registry() -> Registry:
 
 
 def load_plugin(kind: str, name: str) -> Any:
-    """The class that a plugin announced under this name."""
+    """The class that a plugin announced under this name, or the one at "module:Class"."""
     targets = registry().targets[kind]
-    if name not in targets:
+    if name not in targets and ":" not in name:
         package = _PACKAGES.get((kind, name))
         fix = f"install {package}" if package else suggest(name, targets)
         raise UsageError(f"unknown {kind} {name!r}: {fix}")
     try:
-        return pkgutil.resolve_name(targets[name])
+        return pkgutil.resolve_name(targets.get(name, name))
     except Exception as error:
         raise UsageError(f"the {kind} {name!r} fails to import ({describe(error)})") from error
 

@@ -10,7 +10,7 @@ from agl._folder import RunFolder
 from agl._interfaces import Store
 from agl._plugins import make_store
 from agl._triplets import read_trajectory
-from agl._types import Mode, Rollout, RolloutStatus
+from agl._types import Mode, Rollout, RolloutStatus, Trajectory
 
 
 async def _scan(
@@ -39,6 +39,12 @@ async def _opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
         yield folder, store
     finally:
         await store.close()
+
+
+async def read_run(path: Path) -> list[Trajectory]:
+    """Every rollout in a run folder, in the order asked for."""
+    async with _opened(path) as (folder, store):
+        return [await read_trajectory(store, rollout) async for rollout in _scan(store, folder.id)]
 
 
 async def status(path: Path) -> dict[str, Any]:

@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import math
+import os
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -11,7 +14,7 @@ from agl._errors import describe
 from agl._types import LLM, Span
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import ReadableSpan
+    from opentelemetry.sdk.trace import Span as SDKSpan
 
     from agl._interfaces import Adapter
 
@@ -29,21 +32,27 @@ class Trace:
         self.llm = llm
         self.rewards: list[tuple[Any, str | None]] = []
         """Each emitted (value, agent), unchecked."""
+        self.open: dict[str, OpenSpan] = {}
+        self.closed = False
         self._spans: list[Span] = []
-        self._closed = False
+        self._limit: float = _MAX_BUFFERED
         self._room = threading.Condition()
 
     def add(self, span: Span) -> None:
         """Waits while the store is behind."""
         with self._room:
-            self._room.wait_for(lambda: self._closed or len(self._spans) < _MAX_BUFFERED)
-            if not self._closed:
+            self._room.wait_for(lambda: self.closed or len(self._spans) < self._limit)
+            if not self.closed:
                 self._spans.append(span)
 
     def take(self, *, close: bool = False) -> list[Span]:
+        if close:
+            self._limit = math.inf  # our caller is the one who makes room
+            for span in list(self.open.values()):
+                span.end({"unfinished": True})
         with self._room:
             spans, self._spans = self._spans, []
-            self._closed |= close
+            self.closed |= close
             self._room.notify_all()
         return spans
 
@@ -52,43 +61,45 @@ class OpenSpan:
     """A span that has started. Its agent is its parent's, unless it names its own."""
 
     def __init__(
-        self, trace: Trace, name: str, kind: str, agent: str | None, parent: "OpenSpan | None"
+        self,
+        trace: Trace,
+        name: str,
+        kind: str,
+        agent: str | None,
+        parent: "OpenSpan | None",
+        adopted: "SDKSpan | None" = None,
     ) -> None:
         from agl import _otel
 
         self._trace = trace
+        self._name = name
         self._kind = kind
         self._agent = agent or (parent._agent if parent else None)
         self._parent_id = parent._id if parent else None
-        self._otel = _otel.start(name, trace.attempt_id, parent._otel if parent else None)
-        self._id = f"{self._otel.get_span_context().span_id:016x}"
+        self._otel = adopted or _otel.start(name, trace.attempt_id, parent and parent._otel)
+        # An adopted span's own id comes from `random`, which the agent may have seeded.
+        self._id = os.urandom(8).hex() if adopted else f"{self._otel.get_span_context().span_id:016x}"
+        trace.open[self._id] = self
 
     def end(
-        self, attributes: Mapping[str, Any] | None = None, error: BaseException | None = None
+        self, attributes: Mapping[str, Any] | None = None, error: BaseException | str | None = None
     ) -> None:
-        """Attribute values that are not JSON are stored as their repr."""
-        self._otel.end()
-        self._record(self._otel, self._kind, self._parent_id, attributes, error and describe(error))
+        """Attribute values that are not JSON are stored as their repr. Ending again does nothing."""
+        self._record(attributes, describe(error) if isinstance(error, BaseException) else error)
 
-    def _record(
-        self,
-        ended: "ReadableSpan",
-        kind: str,
-        parent_id: str | None,
-        attributes: Mapping[str, Any] | None,
-        error: str | None,
-    ) -> None:
-        assert ended.context and ended.start_time and ended.end_time
-        values = {**(ended.attributes or {}), **(attributes or {})}
+    def _record(self, attributes: Mapping[str, Any] | None, error: str | None) -> None:
+        if not self._trace.open.pop(self._id, None):
+            return
+        values = {**(self._otel.attributes or {}), **(attributes or {})}
         key = self._trace.llm.api_key
         span = Span(
-            id=f"{ended.context.span_id:016x}",
+            id=self._id,
             attempt_id=self._trace.attempt_id,
-            name=ended.name,
-            kind=kind,
-            start=ended.start_time / 1e9,
-            end=ended.end_time / 1e9,
-            parent_id=parent_id,
+            name=self._name,
+            kind=self._kind,
+            start=(self._otel.start_time or 0) / 1e9,
+            end=(self._otel.end_time or time.time_ns()) / 1e9,
+            parent_id=self._parent_id,
             agent=self._agent,
             attributes={k: json.loads(redact(_to_json(v), key)) for k, v in values.items()},
             error=error and redact(error, key),
@@ -108,11 +119,13 @@ def _to_json(value: Any) -> str:
 
 
 def current_span() -> OpenSpan | None:
-    """The innermost span around the calling code, whether ours or an adapter's."""
+    """The innermost span around the calling code, whether ours, OpenTelemetry's or an adapter's."""
     own = _current.get()
     if own is None:
         return None
-    spans = [own, *(adapter.current_span() for adapter in adapters)]
+    from agl import _otel
+
+    spans = [own, _otel.current_span(), *(adapter.current_span() for adapter in adapters)]
     return max(
         (span for span in spans if span and span._trace is own._trace),
         key=lambda span: span._otel.start_time or 0,
@@ -128,8 +141,8 @@ def start_span(
 
 
 @contextlib.contextmanager
-def inside(span: OpenSpan | None) -> Iterator[None]:
-    """Make a span current, and end it on the way out."""
+def inside(span: OpenSpan | None, *, ends: bool = True) -> Iterator[None]:
+    """Make a span current. On the way out an error ends it, and so does `ends`."""
     if span is None:
         yield
         return
@@ -145,4 +158,5 @@ def inside(span: OpenSpan | None) -> Iterator[None]:
         raise
     finally:
         _current.reset(token)
-        span.end(error=failure)
+        if ends or failure:
+            span.end(error=failure)

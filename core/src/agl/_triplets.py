@@ -18,7 +18,7 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
     agent_spans = [span for span in spans if span.kind == "agent"]
     agents = {call.id: _agent_of(call, agent_spans) for call in calls}
     step_rewards = _step_rewards(spans, calls, agents)
-    trajectory = Trajectory(rollout, [])
+    trajectory = Trajectory(rollout, [], spans=list(spans))
     for call in calls:
         fields = call.attributes
         if fields["token_error"]:

@@ -160,6 +160,7 @@ class Trajectory:
     triplets: list[Triplet]
     token_errors: list[str] = field(default_factory=list)
     """One for each reply that came without usable token ids, and so has no triplet."""
+    spans: list[Span] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from agl._errors import EngineError, RequestError, StaleAttemptError
 from agl._folder import Checkpoints
+from agl._genai import GenAIAdapter
 from agl._interfaces import (
     Adapter,
     Algorithm,
@@ -15,7 +16,9 @@ from agl._interfaces import (
     TrainableEngine,
 )
 from agl._options import Options
+from agl._patching import exclusive, traced
 from agl._plugins import find_device, hookimpl, load_plugin
+from agl._reports import read_run
 from agl._run import Run
 from agl._runner.loop import run_runner
 from agl._tracing import OpenSpan, start_span
@@ -48,6 +51,7 @@ __all__ = [
     "EngineError",
     "EngineSpec",
     "Executor",
+    "GenAIAdapter",
     "OpenSpan",
     "Options",
     "Outcome",
@@ -64,9 +68,12 @@ __all__ = [
     "TrainableEngine",
     "Trajectory",
     "Triplet",
+    "exclusive",
     "find_device",
     "hookimpl",
     "load_plugin",
+    "read_run",
     "run_runner",
     "start_span",
+    "traced",
 ]

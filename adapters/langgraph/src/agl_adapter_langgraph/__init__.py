@@ -1,4 +1,4 @@
-"""Traces LangGraph: each node is an agent, named as in its graph."""
+"""Traces LangGraph and LangChain: a node, a named agent or a named chain goes by its name."""
 
 from agl.plugin import hookimpl
 

@@ -35,6 +35,7 @@ _DEFAULT_MAX_TOKENS = 512
 
 class TorchEngine:
     Options = TorchOptions
+    conformance = "agl_engine_torch._conformance"
 
     def __init__(self, spec: EngineSpec, options: TorchOptions) -> None:
         self._spec = spec

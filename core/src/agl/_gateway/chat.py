@@ -1,54 +1,51 @@
-"""OpenAI's chat completions format: requests in, replies and stream chunks out."""
+"""OpenAI's chat completions API."""
 
 import json
 import time
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field
 
 from agl._errors import RequestError
+from agl._gateway.dialect import Asked, Json, Open, Recall, validated
 from agl._types import ChatRequest, Completion
 
 
-class _Open(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-
-class _Function(_Open):
+class _Function(Open):
     name: str
 
 
-class _Tool(_Open):
+class _Tool(Open):
     type: Literal["function"] = "function"
     function: _Function
 
 
-class _Part(_Open):
+class _Part(Open):
     type: str
     text: str | None = None
 
 
-class _Message(_Open):
+class _Message(Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
     tool_calls: list[_Tool] | None = None
 
 
-class _JsonSchema(_Open):
-    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+class _JsonSchema(Open):
+    schema_: Json | None = Field(default=None, alias="schema")
 
 
-class _ResponseFormat(_Open):
+class _ResponseFormat(Open):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 
 
-class _StreamOptions(_Open):
+class _StreamOptions(Open):
     include_usage: bool | None = None
 
 
-class ChatBody(_Open):
+class ChatBody(Open):
     model: str | None = None
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] | None = None
@@ -65,19 +62,14 @@ class ChatBody(_Open):
     stream_options: _StreamOptions | None = None
 
 
-def parse_request(raw: bytes) -> tuple[ChatBody, ChatRequest]:
-    try:
-        body = ChatBody.model_validate_json(raw)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"])) or "the request body"
-        raise RequestError(f"{where}: {problem['msg']}") from None
+async def parse(raw: bytes, recall: Recall) -> Asked:
+    body = validated(ChatBody, raw)
     fields = json.loads(raw)  # as written: a template renders keys in the order given
     extra = body.model_extra or {}
     if extra.get("functions"):
         raise RequestError("`functions` is the retired form of `tools`: send `tools`")
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
-    return body, ChatRequest(
+    request = ChatRequest(
         messages=fields["messages"],
         tools=fields.get("tools") or [],
         tool_choice=fields.get("tool_choice") or "auto",
@@ -89,14 +81,15 @@ def parse_request(raw: bytes) -> tuple[ChatBody, ChatRequest]:
         top_p=body.top_p,
         extra=extra,
     )
+    return Asked(request, fields, body.seed)
 
 
-def reply(completion: Completion, call_id: str, model: str) -> dict[str, Any]:
+def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
     return {
         "id": f"chatcmpl-{call_id}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": model,
+        "model": asked.fields.get("model") or "agl",
         "choices": [
             {"index": i, "message": c.message, "finish_reason": c.finish_reason, "logprobs": None}
             for i, c in enumerate(completion.choices)
@@ -109,11 +102,10 @@ def reply(completion: Completion, call_id: str, model: str) -> dict[str, Any]:
     }
 
 
-def stream(whole: dict[str, Any], body: ChatBody) -> Iterator[str]:
-    """A finished reply as server-sent events."""
+def events(asked: Asked, whole: Json) -> Iterator[str]:
     head = {key: whole[key] for key in ("id", "created", "model")}
 
-    def event(choices: list[dict[str, Any]], **more: Any) -> str:
+    def event(choices: list[Json], **more: Any) -> str:
         chunk = {**head, "object": "chat.completion.chunk", "choices": choices, **more}
         return f"data: {json.dumps(chunk)}\n\n"
 
@@ -125,6 +117,11 @@ def stream(whole: dict[str, Any], body: ChatBody) -> Iterator[str]:
         yield event(
             [{"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}]
         )
-    if body.stream_options and body.stream_options.include_usage:
+    if (asked.fields.get("stream_options") or {}).get("include_usage"):
         yield event([], usage=whole["usage"])
     yield "data: [DONE]\n\n"
+
+
+def error(refusal: RequestError) -> Json:
+    kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+    return {"error": {"message": str(refusal), "type": kind, "code": refusal.code, "param": None}}

@@ -39,6 +39,9 @@ class Call:
     idempotency_key: str | None = None
     is_retry: bool = False
     seed: int | None = None
+    model: str | None = None
+    """The one that the agent asked for."""
+    notes: dict[str, Any] = field(default_factory=dict)
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     start: float = field(default_factory=time.time)
     digest: str = ""
@@ -67,10 +70,12 @@ class Recorder:
         self._ledgers: dict[str, _Ledger] = {}
         self._engine_failures = 0
         self._warned: set[str] = set()
+        self._first_model: str | None = None
 
     def forget_attempts(self) -> None:
         """Call when no attempt is running."""
         self._ledgers.clear()
+        self._first_model = None
 
     async def answer(self, call: Call) -> Completion:
         call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
@@ -81,6 +86,7 @@ class Recorder:
         ledger.latest[identity] = call.id
         ledger.repeats[call.digest] += 1
         ledger.calls += replaces is None
+        self._note_model(call.model)
         if replaces:
             await self._record(call, "undelivered", {"call": replaces})
         try:
@@ -95,6 +101,7 @@ class Recorder:
         self.calls += 1
         self.tokens += completion.completion_tokens
         attributes = {
+            **call.notes,
             **vars(completion),
             "choices": [vars(choice) for choice in completion.choices],
             "messages": request.messages,
@@ -179,6 +186,14 @@ class Recorder:
             error=error,
         )
         await self._store.add_spans(span.attempt_id, [span])
+
+    def _note_model(self, model: str | None) -> None:
+        self._first_model = self._first_model or model
+        if model and model != self._first_model:
+            self._warn_once(
+                "The agent asks for several models, and this run's model answers for them all. "
+                "To keep one apart, such as a judge, give its client a base_url."
+            )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

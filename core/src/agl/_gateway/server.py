@@ -1,20 +1,27 @@
 """The gateway's HTTP server, on a free loopback port. An attempt's key is its only credential."""
 
 import asyncio
-import json
+import functools
 from urllib.parse import unquote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agl._errors import AGLError, RequestError, StaleAttemptError
-from agl._gateway import chat
+from agl._gateway import chat, messages, responses
+from agl._gateway.dialect import Dialect
 from agl._gateway.recorder import Call, Recorder
 from agl._interfaces import Store
-from agl._types import Claim
+from agl._types import Claim, Span
 
 _MAX_BODY_BYTES = 32 * 2**20
 _NO_ATTEMPT = "this API key opens no running attempt: use llm.api_key, during its own rollout"
+_DIALECTS: dict[str, Dialect] = {
+    "/v1/chat/completions": chat,
+    "/v1/responses": responses,
+    "/v1/messages": messages,
+    "/v1/v1/messages": messages,  # Anthropic's clients add /v1 to the base URL
+}
 
 
 class Gateway:
@@ -22,7 +29,8 @@ class Gateway:
         self._store = store
         self._recorder = recorder
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[self._errors])
-        app.router.add_post("/v1/chat/completions", self._chat)
+        for path in _DIALECTS:
+            app.router.add_post(path, self._answer)
         app.router.add_get("/v1/models", self._models)
         self._server = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=1
@@ -39,8 +47,9 @@ class Gateway:
 
     async def _authorize(self, http: web.Request) -> Claim:
         key = http.headers.get("Authorization", "").partition(" ")[2]
-        if claim := await self._store.authorize(key):
-            return claim
+        for candidate in filter(None, (key, http.headers.get("X-Api-Key"))):
+            if claim := await self._store.authorize(candidate):
+                return claim
         raise RequestError(_NO_ATTEMPT, "invalid_api_key", 401)
 
     async def _models(self, http: web.Request) -> web.Response:
@@ -49,21 +58,27 @@ class Gateway:
         entry = {"id": model.value, "object": "model", "created": 0, "owned_by": "agl"}
         return web.json_response({"object": "list", "data": [entry]})
 
-    async def _chat(self, http: web.Request) -> web.StreamResponse:
-        claim = await self._authorize(http)
-        body, request = chat.parse_request(await http.read())
+    async def _recall(self, claim: Claim, call_id: str) -> Span | None:
+        calls = await self._store.spans(claim.attempt.id, "model")
+        return next((call for call in calls if call.id == call_id), None)
+
+    async def _answer(self, http: web.Request) -> web.StreamResponse:
+        claim, dialect = await self._authorize(http), _DIALECTS[http.path]
+        asked = await dialect.parse(await http.read(), functools.partial(self._recall, claim))
         call = Call(
             claim,
-            request,
+            asked.request,
             agent=unquote(http.headers.get("AGL-Agent", "")) or None,
             parent_id=http.headers.get("AGL-Parent"),
             idempotency_key=http.headers.get("Idempotency-Key"),
             is_retry=http.headers.get("X-Stainless-Retry-Count", "0") != "0",
-            seed=body.seed,
+            seed=asked.seed,
+            model=asked.fields.get("model"),
+            notes=asked.notes,
         )
-        reply = chat.reply(await self._recorder.answer(call), call.id, body.model or "agl")
-        if body.stream:
-            events = "".join(chat.stream(reply, body))
+        reply = dialect.reply(asked, await self._recorder.answer(call), call.id)
+        if asked.fields.get("stream"):
+            events = "".join(dialect.events(asked, reply))
             response = web.Response(text=events, content_type="text/event-stream")
         else:
             response = web.json_response(reply)
@@ -89,15 +104,12 @@ class Gateway:
         except web.HTTPRequestEntityTooLarge:
             refusal = RequestError(f"the body is over {_MAX_BODY_BYTES} bytes", status=413)
         except web.HTTPClientError as error:
-            served = "the gateway serves POST /v1/chat/completions and GET /v1/models"
+            served = "the gateway serves /v1/chat/completions, /responses, /messages and /models"
             refusal = RequestError(
                 f"no {request.method} {request.path}: {served}", status=error.status
             )
-        kind = "invalid_request_error" if refusal.status < 500 else "server_error"
-        error = {"message": str(refusal), "type": kind, "code": refusal.code, "param": None}
-        return web.Response(
-            text=json.dumps({"error": error}),
+        return web.json_response(
+            _DIALECTS.get(request.path, chat).error(refusal),
             status=refusal.status,
-            content_type="application/json",
             headers={"X-Should-Retry": "false"},  # the engine has retried already
         )

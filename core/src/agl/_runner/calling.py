@@ -19,6 +19,7 @@ from agl._errors import UsageError, describe
 from agl._interfaces import RunnerSpec
 from agl._types import LLM, Task
 
+SHARED_LOOP_THREAD = "agl-agents"
 _GRACE_SECONDS = 2.0
 
 
@@ -44,7 +45,7 @@ class Agent:
         self._abandoned: dict[threading.Thread, float] = {}
         # One loop for every async rollout: a module-level async client binds to the first it meets.
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._run_loop, name="agl-agents", daemon=True).start()
+        threading.Thread(target=self._run_loop, name=SHARED_LOOP_THREAD, daemon=True).start()
 
     @property
     def stuck(self) -> bool:
@@ -115,6 +116,8 @@ async def _run_command(command: str, task: Task, llm: LLM) -> str:
         "OPENAI_API_BASE": llm.base_url,
         "OPENAI_API_KEY": llm.api_key,
         "OPENAI_MODEL": llm.model,
+        "ANTHROPIC_BASE_URL": llm.base_url.removesuffix("/v1"),
+        "ANTHROPIC_API_KEY": llm.api_key,
     }
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_shell(

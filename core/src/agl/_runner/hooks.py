@@ -3,75 +3,83 @@
 import contextlib
 import contextvars
 import functools
-import importlib.util
 import logging
-import os
-import secrets
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
-from urllib.parse import quote
 
 from agl import _otel, _plugins, _tracing
-from agl._errors import describe
+from agl._errors import UsageError, describe
+from agl._patching import patched
+from agl._runner import clients
 
 logger = logging.getLogger("agl")
 
-# Other routes, such as embeddings, stay with the provider that the client was built for.
-_MODEL_ROUTES = ("/chat/completions", "/responses")
-
 _lock = threading.Lock()
-_users = 0
-_undo = contextlib.ExitStack()
+_users: Counter[str] = Counter()
+_undo: dict[str, contextlib.ExitStack] = {}
 
 
 @contextlib.contextmanager
-def installed() -> Iterator[None]:
+def installed(adapters: Sequence[str] | None) -> Iterator[None]:
+    """Install these adapters. None means all that are there, and then a broken one is skipped."""
+    _otel.capture_global_spans()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_shared("threads", _threads))
+        stack.enter_context(_shared("clients", clients.routed))
+        for name in _plugins.registry().targets["adapter"] if adapters is None else adapters:
+            try:
+                stack.enter_context(_shared(f"adapter {name}", functools.partial(_adapter, name)))
+            except UsageError as error:
+                if adapters is not None:
+                    raise
+                logger.warning("An adapter is off, and names no calls: %s", error)
+        yield
+
+
+@contextlib.contextmanager
+def _shared(key: str, hook: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
     """Runners that share a process share one installation."""
-    global _users
     with _lock:
-        if not _users:
-            _install()
-        _users += 1
+        if not _users[key]:
+            _undo[key] = contextlib.ExitStack()
+            _undo[key].enter_context(hook())
+        _users[key] += 1
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()
+            _users[key] -= 1
+            if not _users[key]:
+                _undo.pop(key).close()
 
 
-def _install() -> None:
-    _otel.capture_global_spans()
-    _wrap(threading.Thread, "start", _start_in_context)
-    _wrap(ThreadPoolExecutor, "submit", _submit_in_context)
-    if importlib.util.find_spec("openai"):
-        openai = importlib.import_module("openai")
-        _wrap(openai.OpenAI, "request", _request_from_attempt)
-        _wrap(openai.AsyncOpenAI, "request", _request_from_attempt)
-    for name in _plugins.registry().targets["adapter"]:
-        try:
-            adapter = _plugins.load_plugin("adapter", name)()
-            adapter.install()
-        except Exception as error:
-            logger.warning("The %s adapter is off, and names no calls: %s", name, describe(error))
-            continue
-        _tracing.adapters.append(adapter)
-        _undo.callback(adapter.uninstall)
-        _undo.callback(_tracing.adapters.remove, adapter)
+@contextlib.contextmanager
+def _adapter(name: str) -> Iterator[None]:
+    adapter_class = _plugins.load_plugin("adapter", name)
+    try:
+        adapter = adapter_class()
+        adapter.install()
+    except Exception as error:
+        raise UsageError(f"the adapter {name!r} fails to install ({describe(error)})") from error
+    _tracing.adapters.append(adapter)
+    try:
+        yield
+    finally:
+        _tracing.adapters.remove(adapter)
+        adapter.uninstall()
 
 
-def _wrap(owner: type, name: str, around: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
-    _undo.callback(setattr, owner, name, original)
+@contextlib.contextmanager
+def _threads() -> Iterator[None]:
+    with (
+        patched(threading.Thread, "start", _start_in_context),
+        patched(ThreadPoolExecutor, "submit", _submit_in_context),
+    ):
+        yield
 
 
 def _start_in_context(start: Callable[..., None], thread: threading.Thread) -> None:
@@ -86,35 +94,3 @@ def _submit_in_context(
     # A pool's threads outlive the attempt that started them, so they start with an empty context.
     context = contextvars.copy_context()
     return contextvars.Context().run(submit, pool, context.run, work, *args, **kwargs)
-
-
-def _request_from_attempt(
-    request: Callable[..., Any], client: Any, cast_to: Any, options: Any, *args: Any, **kwargs: Any
-) -> Any:
-    span = _tracing.current_span()
-    if span and options.url in _MODEL_ROUTES:
-        llm = span._trace.llm
-        if _base_url(client) == llm.base_url or _has_no_base_url(client):
-            headers = {
-                **(options.headers or {}),
-                "Authorization": f"Bearer {llm.api_key}",
-                "Idempotency-Key": secrets.token_hex(8),  # the client's retries keep it
-                "AGL-Parent": span._id,
-                "AGL-Agent": quote(span._agent or "", errors="replace"),
-            }
-            options = options.model_copy(
-                update={"url": llm.base_url + options.url, "headers": headers}
-            )
-    return request(client, cast_to, options, *args, **kwargs)
-
-
-def _base_url(client: Any) -> str:
-    return str(client.base_url).rstrip("/")
-
-
-def _has_no_base_url(client: Any) -> bool:
-    if _base_url(client) == os.environ.get("OPENAI_BASE_URL", "").rstrip("/"):
-        return True
-    # Older clients do not record whether OpenAI's own address was asked for by name.
-    is_openai = _base_url(client) == "https://api.openai.com/v1"
-    return getattr(client, "_base_url_was_default", is_openai)

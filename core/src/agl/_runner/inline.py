@@ -4,7 +4,9 @@ import asyncio
 import dataclasses
 import logging
 from pathlib import Path
+from typing import ClassVar
 
+from agl._errors import UsageError
 from agl._interfaces import RunnerSpec
 from agl._runner.loop import run_runner
 
@@ -12,7 +14,11 @@ logger = logging.getLogger("agl")
 
 
 class InlineExecutor:
+    unsupported: ClassVar = {"replacement": "it has no process but the caller's"}
+
     def __init__(self, spec: RunnerSpec, runners: int, log_file: Path) -> None:
+        if spec.python:
+            raise UsageError("python= runs the agent in a process of its own: pass 'file.py:function'")
         self._spec = dataclasses.replace(spec, concurrency=spec.concurrency * runners)
         self._task: asyncio.Task[None] | None = None
 

@@ -25,7 +25,7 @@ async def run_runner(spec: RunnerSpec, alive: Callable[[], None]) -> None:
         agent = Agent(spec)
         stack.callback(agent.close)
         if not spec.command:
-            stack.enter_context(hooks.installed())
+            stack.enter_context(hooks.installed(spec.adapters))
         store: Store = make_store(spec.store)
         await store.open()
         stack.push_async_callback(store.close)

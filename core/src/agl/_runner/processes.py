@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import shutil
 import sys
 from asyncio.subprocess import PIPE, Process
 from pathlib import Path
@@ -18,6 +19,8 @@ class ProcessExecutor:
     def __init__(self, spec: RunnerSpec, runners: int, log_file: Path) -> None:
         if callable(spec.agent) or callable(spec.reward):
             raise UsageError("the local executor imports its functions: pass 'file.py:function'")
+        if spec.python and not shutil.which(spec.python):
+            raise UsageError(f"python={spec.python}: no such program; name an environment's python")
         self._spec = spec
         self._runners = runners
         self._log_file = log_file
@@ -42,7 +45,7 @@ class ProcessExecutor:
 
     async def _start(self, slot: int) -> None:
         # -P keeps the user's files from shadowing the modules that the runner itself imports.
-        command = (sys.executable, "-P", "-u", "-m", "agl._runner")
+        command = (self._spec.python or sys.executable, "-P", "-u", "-m", "agl._runner")
         with self._log_file.open("ab") as log:
             process = self._processes[slot] = await asyncio.create_subprocess_exec(
                 *command, stdin=PIPE, stdout=PIPE, stderr=log, start_new_session=True, limit=2**24
@@ -53,6 +56,8 @@ class ProcessExecutor:
         if not line:
             code = await process.wait()
             last = self._log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+            if self._spec.python and "No module named 'agl'" in last:
+                raise UsageError(f"{self._spec.python} lacks AGL: install agl-core there")
             raise UsageError(f"the runner exited with {code} while loading the agent: {last}")
         if error := json.loads(line)["error"]:
             raise UsageError(error)

@@ -1,0 +1,133 @@
+"""The rules for an executor. Its runners work through a queue in a real store."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from agl import UsageError
+from agl.plugin import Executor, Resource, Rollout, RunnerSpec, Store, load_plugin
+from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
+
+suite = Suite()
+
+_RUN = "conformance"
+_AGENT = """
+import os, pathlib, time
+
+def solve(task):
+    mark = pathlib.Path(task["mark"])
+    if task.get("dies") and not mark.exists() and os.getpid() != task["checker"]:
+        mark.touch()
+        os._exit(1)
+    time.sleep(task.get("seconds", 0))
+    return task["n"]
+"""
+
+
+@dataclass(frozen=True)
+class _Rig:
+    subject: Subject
+    store: Store
+    executor: Executor
+
+    async def enqueue(self, count: int, **task: Any) -> list[str]:
+        task |= {"mark": str(self.subject.folder / "mark"), "checker": os.getpid()}
+        rollouts = [
+            Rollout(os.urandom(8).hex(), _RUN, task | {"n": n}, resources={"llm": 0})
+            for n in range(count)
+        ]
+        await self.store.enqueue(rollouts)
+        return [rollout.id for rollout in rollouts]
+
+    async def drain(self) -> int:
+        """Wait for the queue, and return the most rollouts that ran at once."""
+        most, patience = 0, float(self.subject.settings.get("patience", 90))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while await self.store.unfinished(_RUN):
+                    most = max(most, (await self.store.count(_RUN, "status")).get("running", 0))
+                    await self.store.expire(_RUN)
+                    await asyncio.sleep(0.02)
+                return most
+        raise Broken(f"after {patience:g} s: {await self.store.count(_RUN, 'status')}")
+
+
+@contextlib.asynccontextmanager
+async def _running(
+    subject: Subject, source: str = _AGENT, runners: int = 1, **limits: Any
+) -> AsyncIterator[_Rig]:
+    path = subject.folder / f"agent_{os.urandom(4).hex()}.py"
+    path.write_text(source)
+    url = f"sqlite:///{subject.folder / 'store.db'}"
+    spec = RunnerSpec(_RUN, url, "http://unused.invalid/v1", f"{path}:solve", adapters=[], **limits)
+    async with contextlib.AsyncExitStack() as stack:
+        store = load_plugin("store", "sqlite")(url)
+        await store.open()
+        stack.push_async_callback(store.close)
+        await store.put_resource(_RUN, Resource("llm", "model", "none"))
+        executor = subject.plugin(spec, runners, subject.folder / "runner.log")
+        stack.push_async_callback(executor.stop)
+        await executor.start()
+        watching = asyncio.create_task(executor.watch())
+        try:
+            yield _Rig(subject, store, executor)
+        finally:
+            watching.cancel()
+            await asyncio.gather(watching, return_exceptions=True)
+
+
+@suite.rule(fix="Have each runner call agl.plugin.run_runner with the spec.")
+async def rollouts(subject: Subject) -> None:
+    """Every queued rollout runs once."""
+    async with _running(subject, runners=2) as rig:
+        ids = await rig.enqueue(20)
+        await rig.drain()
+        rewards = [rollout.reward for rollout in await rig.store.rollouts(ids)]
+        expect_equal(rewards, list(range(20)), "the rewards")
+        expect_equal({len(await rig.store.attempts(id)) for id in ids}, {1}, "attempts at each")
+
+
+@suite.rule(fix="Pass the spec's `concurrency` on unchanged, to as many runners as were asked for.")
+async def concurrency(subject: Subject) -> None:
+    """Rollouts run side by side, up to the limit."""
+    async with _running(subject, runners=2, concurrency=2) as rig:
+        await rig.enqueue(8, seconds=0.7)
+        expect_equal(await rig.drain(), 4, "the most at once, with 2 runners of 2")
+
+
+@suite.rule(fix="Wait in `start` until the agent is loaded, and raise the runner's UsageError.")
+async def bad_agent(subject: Subject) -> None:
+    """An agent that fails to import is reported by `start`, with its error."""
+    try:
+        async with _running(subject, "import a_module_that_is_missing"):
+            raise Broken("`start` returned")
+    except UsageError as error:
+        expect("a_module_that_is_missing" in str(error), f"the error hides the cause: {error}")
+
+
+@suite.rule(fix="In `watch`, start a new runner for each that dies.", optional=True)
+async def replacement(subject: Subject) -> None:
+    """A runner that dies is replaced, and its rollout runs again."""
+    async with _running(subject, lease=2.0) as rig:
+        (id,) = await rig.enqueue(1, dies=True)
+        await rig.drain()
+        statuses = [attempt.status for attempt in await rig.store.attempts(id)]
+        expect_equal(statuses, ["expired", "succeeded"], "the attempts")
+
+
+@suite.rule(fix="End every runner in `stop`, and let it be called twice.")
+async def stopping(subject: Subject) -> None:
+    """Once stopped, it claims nothing more."""
+    async with _running(subject) as rig:
+        await rig.enqueue(1)
+        await rig.drain()
+    async with contextlib.AsyncExitStack() as stack:
+        await rig.store.open()
+        stack.push_async_callback(rig.store.close)
+        await rig.executor.stop()
+        (id,) = await rig.enqueue(1)
+        await asyncio.sleep(1)
+        expect(not await rig.store.attempts(id), "a runner claimed a rollout after `stop`")

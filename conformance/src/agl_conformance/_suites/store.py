@@ -1,0 +1,271 @@
+"""The rules for a store. Give it an address with `--set url=`. Each rule adds a run of its own."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import AsyncIterator, Awaitable
+from dataclasses import dataclass
+from typing import Any
+
+from agl.plugin import Claim, Outcome, Resource, Rollout, Sampling, Span, StaleAttemptError, Store
+from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
+
+suite = Suite()
+
+_AWKWARD = {"$where": "'; --", "a.b": [2**70, 1e-300, None, True], "": "\0 \ud800 é 😀", "z": {}}
+
+
+def url_of(subject: Subject) -> str:
+    return subject.settings.get("url") or f"{subject.name}:///{subject.folder / 'store.db'}"
+
+
+@dataclass(frozen=True)
+class _Run:
+    store: Store
+    id: str
+
+    async def add(self, count: int = 1, **fields: Any) -> list[str]:
+        rollouts = [Rollout(secrets.token_hex(8), self.id, {"n": n}, **fields) for n in range(count)]
+        await self.store.enqueue(rollouts)
+        return [rollout.id for rollout in rollouts]
+
+    async def claim(self, lease: float = 60) -> Claim:
+        claims = await self.store.claim(self.id, "runner", 1, lease)
+        expect_equal(len(claims), 1, "the number of claims")
+        return claims[0]
+
+    async def begin(self, lease: float = 60, **fields: Any) -> Claim:
+        await self.add(**fields)
+        return await self.claim(lease)
+
+    async def read(self, claim: Claim) -> Rollout:
+        return (await self.store.rollouts([claim.rollout.id]))[0]
+
+
+@contextlib.asynccontextmanager
+async def opened(subject: Subject, run: str | None = None) -> AsyncIterator[_Run]:
+    store = subject.plugin(url_of(subject))
+    await store.open()
+    try:
+        yield _Run(store, run or secrets.token_hex(8))
+    finally:
+        await store.close()
+
+
+def _span(claim: Claim, id: str = "s", kind: str = "span") -> Span:
+    return Span(id, claim.attempt.id, "name", kind, 1.5, 2.5, "parent", "agent", _AWKWARD, "error")
+
+
+async def _expect_stale(write: Awaitable[None], what: str) -> None:
+    with contextlib.suppress(StaleAttemptError):
+        await write
+        raise Broken(f"it accepted {what}")
+
+
+@suite.rule(fix="Keep tasks, spans and resources as JSON text, which holds any key and any number.")
+async def fidelity(subject: Subject) -> None:
+    """What was written reads back the same, with its keys in order."""
+    async with opened(subject) as run:
+        store, prompt = run.store, Resource("$a.b", "prompt", _AWKWARD[""], 3)
+        rollout = Rollout(
+            secrets.token_hex(8), run.id, _AWKWARD, "val", 2, 5, Sampling(0.5, 2**47), {"$a.b": 3}, 9.5, 4
+        )
+        await store.enqueue([rollout])
+        expect_equal(repr(await store.rollouts([rollout.id])), repr([rollout]), "the rollout")
+        claim = await run.claim()
+        spans = [_span(claim, "z"), _span(claim, "a", "model"), _span(claim, "m")]
+        await store.add_spans(claim.attempt.id, spans)
+        expect_equal(repr(await store.spans(claim.attempt.id)), repr(spans), "the spans")
+        expect_equal(await store.spans(claim.attempt.id, "model"), spans[1:2], "those of one kind")
+        await store.put_resource(run.id, prompt)
+        await store.put_resource(run.id, dataclasses.replace(prompt, value="later", version=4))
+        expect_equal(await store.resource(run.id, prompt.name, 3), prompt, "the resource")
+        for step, values in ((10, {"a.b": 0.1}), (2, {"x": 1.0}), (10, {"c": -2.0})):
+            await store.put_metrics(run.id, step, values)
+        wanted = [(2, {"x": 1.0}), (10, {"a.b": 0.1, "c": -2.0})]
+        expect_equal(list((await store.metrics(run.id)).items()), wanted, "the metrics")
+
+
+@suite.rule(fix="Commit each write before it returns.")
+async def durability(subject: Subject) -> None:
+    """An acknowledged write is there for another connection, while the first is still open."""
+    async with opened(subject) as run, opened(subject, run.id) as other:
+        claim = await run.begin()
+        await run.store.add_spans(claim.attempt.id, [_span(claim)])
+        expect_equal(await other.store.spans(claim.attempt.id), [_span(claim)], "the spans")
+        await run.store.finish(claim.attempt.id, Outcome(reward=0.5))
+        expect_equal((await other.read(claim)).reward, 0.5, "the reward")
+
+
+@suite.rule(fix="Key rollouts and spans by id, and let `finish` repeat with the same outcome.")
+async def idempotence(subject: Subject) -> None:
+    """A write that is repeated counts once."""
+    async with opened(subject) as run:
+        claim = await run.begin()
+        await run.store.enqueue([Rollout(claim.rollout.id, run.id, claim.rollout.task)])
+        for _ in range(2):
+            await run.store.add_spans(claim.attempt.id, [_span(claim), _span(claim)])
+        for _ in range(2):
+            await run.store.finish(claim.attempt.id, Outcome(reward=1.0))
+        expect_equal(await run.store.spans(claim.attempt.id), [_span(claim)], "the spans")
+        expect_equal(await run.store.count(run.id, "status"), {"succeeded": 1}, "the rollouts")
+
+
+@suite.rule(fix="Claim the oldest queued rollouts, and no more than `limit`.")
+async def order(subject: Subject) -> None:
+    """Rollouts are claimed in the order enqueued."""
+    async with opened(subject) as run:
+        ids = await run.add(4) + await run.add(3)
+        for wanted in (ids[:5], ids[5:], []):
+            claims = await run.store.claim(run.id, "runner", 5, 60)
+            expect_equal([claim.rollout.id for claim in claims], wanted, "the claims")
+
+
+@suite.rule(fix="Find and take a rollout in one atomic step.")
+async def exclusion(subject: Subject) -> None:
+    """Connections that race claim each rollout once."""
+
+    async def race(run_id: str) -> list[str]:
+        async with opened(subject, run_id) as racer:
+            won: list[str] = []
+            while len(won) < 200 and (claims := await racer.store.claim(run_id, "racer", 3, 60)):
+                won += [claim.rollout.id for claim in claims]
+            return won
+
+    async with opened(subject) as run:
+        ids = await run.add(120)
+        won = [id for each in await asyncio.gather(*(race(run.id) for _ in range(4))) for id in each]
+        expect(sorted(won) == sorted(ids), f"{len(won)} claims on {len(set(won))} of 120 rollouts")
+
+
+@suite.rule(fix="Move the lease's end in `renew`, and requeue in `expire` what has passed it.")
+async def leases(subject: Subject) -> None:
+    """A lease lasts while it is renewed. When it runs out, the rollout runs again."""
+    async with opened(subject) as run:
+        kept, lost = await run.begin(lease=2), await run.begin(lease=0.1)
+        expect_equal(await run.store.renew([kept.attempt.id], 60), [kept.attempt.id], "renewed")
+        await asyncio.sleep(2.1)
+        await run.store.expire(run.id)
+        statuses = [(await run.read(claim)).status for claim in (kept, lost)]
+        expect_equal(statuses, ["running", "queued"], "the renewed rollout and the other")
+        again = await run.claim()
+        expect_equal((again.rollout.id, again.attempt.number), (lost.rollout.id, 2), "the retry")
+
+
+@suite.rule(fix="Check that the attempt is live in the same atomic step as its write.")
+async def fencing(subject: Subject) -> None:
+    """An attempt that has ended or lost its lease can write nothing more."""
+    async with opened(subject) as run:
+        store, late = run.store, await run.begin(lease=0.01)
+        await asyncio.sleep(0.1)
+        for when in ("before `expire`", "after `expire`"):
+            expect_equal(await store.renew([late.attempt.id], 60), [], f"renewed {when}")
+            await _expect_stale(store.add_spans(late.attempt.id, [_span(late)]), f"a span {when}")
+            await _expect_stale(store.finish(late.attempt.id, Outcome(9.0)), f"a reward {when}")
+            await store.expire(run.id)
+        second = await run.claim()
+        await store.finish(second.attempt.id, Outcome(1.0))
+        await _expect_stale(store.finish(second.attempt.id, Outcome(0.0)), "a second outcome")
+        await _expect_stale(store.add_spans(second.attempt.id, [_span(second)]), "a late span")
+        rollout = await run.read(late)
+        expect_equal((rollout.reward, rollout.attempt_id), (1.0, second.attempt.id), "what counts")
+        expect_equal(await store.spans(late.attempt.id), [], "the expired attempt's spans")
+
+
+@suite.rule(fix="Requeue only if `outcome.retry` is set and attempts are left.")
+async def retries(subject: Subject) -> None:
+    """A rollout is tried a set number of times, and then fails with its reason."""
+    async with opened(subject) as run:
+        first = await run.begin(max_attempts=2)
+        await run.store.finish(first.attempt.id, Outcome(None, "timeout", "one", retry=True))
+        last = await run.claim()
+        await run.store.finish(last.attempt.id, Outcome(None, "agent_error", "two", retry=True))
+        final = await run.begin()
+        await run.store.finish(final.attempt.id, Outcome(None, "reward_missing", "none"))
+        seen = [(r.status, r.reward, r.reason, r.dropped) for r in await run.store.scan(run.id)]
+        wanted = [("failed", None, reason, reason) for reason in ("agent_error", "reward_missing")]
+        expect_equal(seen, wanted, "the rollouts")
+        tries = [(a.number, a.status, a.error) for a in await run.store.attempts(first.rollout.id)]
+        expect_equal(tries, [(1, "failed", "one"), (2, "failed", "two")], "the attempts")
+        expect_equal(await run.store.unfinished(run.id), 0, "unfinished")
+
+
+@suite.rule(fix="Give each attempt a random key, store its hash, and check the lease with it.")
+async def keys(subject: Subject) -> None:
+    """A key opens its own attempt, and only while that lasts."""
+    async with opened(subject) as run:
+        claims = [await run.begin(), await run.begin(), await run.begin(lease=0.01)]
+        await run.store.finish(claims[1].attempt.id, Outcome(1.0))
+        await asyncio.sleep(0.1)
+        tried = [*(claim.key for claim in claims), claims[0].key[:-1], ""]
+        found = [await run.store.authorize(key) for key in tried]
+        wanted = [claims[0].attempt.id, None, None, None, None]
+        expect_equal([claim and claim.attempt.id for claim in found], wanted, "what the keys open")
+
+
+@suite.rule(fix="Set `trained` and `dropped` from each verdict, and count over the whole run.")
+async def accounting(subject: Subject) -> None:
+    """It keeps and counts why each rollout was left out."""
+    async with opened(subject) as run:
+        ids = await run.add(4)
+        for claim in await run.store.claim(run.id, "runner", 3, 60):
+            await run.store.finish(claim.attempt.id, Outcome(0.0))
+        await run.store.account({ids[0]: None, ids[1]: "equal_rewards", ids[2]: "equal_rewards"})
+        trained = [rollout.trained for rollout in await run.store.rollouts(ids[::-1])]
+        expect_equal(trained, [False, False, False, True], "trained, in the order asked for")
+        counts = [await run.store.count(run.id, by) for by in ("status", "dropped", "reason")]
+        expect_equal(counts, [{"succeeded": 3, "queued": 1}, {"equal_rewards": 2}, {}], "counts")
+
+
+@suite.rule(fix="Page by the order enqueued, and filter before the limit.")
+async def paging(subject: Subject) -> None:
+    """A scan returns each rollout once, page by page."""
+    async with opened(subject) as run:
+        ids = await run.add(3, step=1) + await run.add(3, step=1, mode="val") + await run.add(2)
+        cases: list[tuple[dict[str, Any], list[str]]] = [
+            ({"limit": 4}, ids[:4]),
+            ({"after": ids[3], "limit": 3}, ids[4:7]),
+            ({"after": ids[-1]}, []),
+            ({"mode": "val", "limit": 2}, ids[3:5]),
+            ({"mode": "train", "step": 0}, ids[6:]),
+        ]
+        for query, wanted in cases:
+            page = await run.store.scan(run.id, **query)
+            expect_equal([rollout.id for rollout in page], wanted, f"the page for {query}")
+
+
+@suite.rule(fix="Cancel what is unfinished, and disown the rollouts and metrics after the step.")
+async def rewinding(subject: Subject) -> None:
+    """Resuming forgets the training that came after the checkpoint."""
+    async with opened(subject) as run:
+        for step in (1, 2):
+            claim = await run.begin(step=step)
+            await run.store.finish(claim.attempt.id, Outcome(1.0))
+            await run.store.account({claim.rollout.id: None})
+            await run.store.put_metrics(run.id, step, {"reward": 1.0})
+        running = await run.begin(step=3)
+        await run.add(step=3)
+        await run.store.rewind(run.id, 1)
+        seen = [(r.status, r.trained, r.dropped) for r in await run.store.scan(run.id)]
+        later = [(status, False, "interrupted") for status in ("succeeded", *["cancelled"] * 2)]
+        expect_equal(seen, [("succeeded", True, None), *later], "the rollouts")
+        expect_equal(await run.store.metrics(run.id), {1: {"reward": 1.0}}, "the metrics")
+        await _expect_stale(run.store.finish(running.attempt.id, Outcome(1.0)), "a cancelled one")
+
+
+@suite.rule(fix="Filter every query by its run.")
+async def separation(subject: Subject) -> None:
+    """Runs that share a store do not see each other."""
+    async with opened(subject) as ours, opened(subject) as theirs:
+        await theirs.add()
+        await theirs.store.put_resource(theirs.id, Resource("llm", "model", "theirs"))
+        await theirs.store.put_metrics(theirs.id, 1, {"reward": 1.0})
+        store, run = ours.store, ours.id
+        await store.rewind(run, 0)
+        seen = [await store.claim(run, "runner", 9, 60), await store.scan(run)]
+        seen += [await store.metrics(run), await store.unfinished(run)]
+        expect_equal(seen, [[], [], {}, 0], "what an empty run sees")
+        expect_equal(await store.count(theirs.id, "status"), {"queued": 1}, "the other run")
+        with contextlib.suppress(KeyError):
+            raise Broken(f"it returned {await store.resource(run, 'llm', 0)}")

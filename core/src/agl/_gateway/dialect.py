@@ -1,0 +1,78 @@
+"""What the gateway needs of each API that it speaks, and what they share."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from agl._errors import RequestError
+from agl._types import ChatRequest, Completion, Span
+
+Json = dict[str, Any]
+Recall = Callable[[str], Awaitable[Span | None]]
+"""Finds an earlier call of the same attempt by its id."""
+
+
+@dataclass(frozen=True)
+class Asked:
+    request: ChatRequest
+    fields: Json
+    """The body as it was sent."""
+    seed: int | None = None
+    notes: Json = field(default_factory=dict)
+    """Stored with the call, for a later one to recall."""
+
+
+class Dialect(Protocol):
+    async def parse(self, raw: bytes, recall: Recall) -> Asked: ...
+
+    def reply(self, asked: Asked, completion: Completion, call_id: str) -> Json: ...
+
+    def events(self, asked: Asked, whole: Json) -> Iterator[str]:
+        """A finished reply as server-sent events."""
+        ...
+
+    def error(self, refusal: RequestError) -> Json: ...
+
+
+class Open(BaseModel):
+    """Providers add fields all the time, so unknown ones pass."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+
+Body = TypeVar("Body", bound=Open)
+
+
+def validated(kind: type[Body], raw: bytes) -> Body:
+    try:
+        return kind.model_validate_json(raw)
+    except ValidationError as error:
+        # A union fails once for each member, and the deepest failure is the telling one.
+        problem = max(error.errors(), key=lambda each: len(each["loc"]))
+        where = ".".join(str(key) for key in problem["loc"] if "[" not in str(key))
+        raise RequestError(f"{where or 'the request body'}: {problem['msg']}") from None
+
+
+def present(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    function = present(name=name, description=description, parameters=parameters)
+    return {"type": "function", "function": function}
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def simplest(parts: list[Json]) -> str | list[Json]:
+    """One text part as plain text, which is how the model gave it."""
+    return parts[0]["text"] if [part["type"] for part in parts] == ["text"] else parts or ""
+
+
+def named_event(kind: str, **fields: Any) -> str:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"

@@ -1,0 +1,243 @@
+"""OpenAI's Responses API, translated to and from chat messages."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from agl._errors import RequestError
+from agl._gateway import chat
+from agl._gateway.dialect import (
+    Asked,
+    Json,
+    Open,
+    Recall,
+    function_tool,
+    named_event,
+    present,
+    simplest,
+    tool_call,
+    validated,
+)
+from agl._types import ChatRequest, Completion, Message
+
+error = chat.error
+
+# Each needs state or tools that live on OpenAI's own servers.
+_UNSUPPORTED = {
+    "conversation": "use previous_response_id, or send the history in `input`",
+    "prompt": "send the prompt's text in `instructions`",
+    "background": "leave it out",
+}
+
+
+class _Text(Open):
+    type: Literal["input_text", "output_text"]
+    text: str
+
+
+class _Image(Open):
+    type: Literal["input_image"]
+    image_url: str
+
+
+_Content = str | list[Annotated[_Text | _Image, Field(discriminator="type")]]
+
+
+class _Message(Open):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Content
+
+
+class _Call(Open):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _Output(Open):
+    call_id: str
+    output: _Content
+
+
+_Item = Annotated[
+    Annotated[_Message, Tag("message")]
+    | Annotated[_Call, Tag("function_call")]
+    | Annotated[_Output, Tag("function_call_output")],
+    Discriminator(lambda item: str(item.get("type", "message")) if type(item) is dict else None),
+]
+
+
+class _Function(Open):
+    type: Literal["function"]
+    name: str
+
+
+class _Tool(_Function):
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class _Format(Open):
+    type: Literal["text", "json_object", "json_schema"]
+    schema_: Json | None = Field(default=None, alias="schema")
+
+
+class _TextOptions(Open):
+    format: _Format | None = None
+
+
+class ResponsesBody(Open):
+    model: str | None = None
+    input: str | list[_Item] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Function | None = None
+    parallel_tool_calls: bool | None = None
+    text: _TextOptions | None = None
+    max_output_tokens: int | None = Field(default=None, ge=1)
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    stream: bool | None = None
+
+
+async def parse(raw: bytes, recall: Recall) -> Asked:
+    body, fields = validated(ResponsesBody, raw), json.loads(raw)
+    for name, fix in _UNSUPPORTED.items():
+        if fields.get(name):
+            raise RequestError(f"the gateway has no `{name}`: {fix}")
+    messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    if body.previous_response_id:
+        messages += await _history(body.previous_response_id, recall)
+    if not (messages := messages + _messages(body.input)):
+        raise RequestError("input: there is nothing to answer")
+    choice = body.tool_choice or "auto"
+    request = ChatRequest(
+        messages=messages,
+        tools=[function_tool(t.name, t.description, t.parameters) for t in body.tools or ()],
+        tool_choice=choice if isinstance(choice, str) else function_tool(choice.name, None, None),
+        response_format=_response_format(body.text.format if body.text else None),
+        max_tokens=body.max_output_tokens,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        extra=present(parallel_tool_calls=body.parallel_tool_calls) if body.tools else {},
+    )
+    return Asked(request, fields, notes={"instructions": bool(body.instructions)})
+
+
+async def _history(response_id: str, recall: Recall) -> list[Message]:
+    earlier = await recall(response_id.removeprefix("resp_"))
+    if earlier is None:
+        message = f"previous_response_id {response_id!r} is no response of this rollout"
+        raise RequestError(message, "previous_response_not_found")
+    stored = earlier.attributes
+    # Instructions are not carried over to the next response.
+    asked = stored["messages"][1:] if stored.get("instructions") else stored["messages"]
+    return [*asked, stored["choices"][0]["message"]]
+
+
+def _messages(items: str | list[_Item]) -> list[Message]:
+    if isinstance(items, str):
+        return [{"role": "user", "content": items}]
+    messages: list[Message] = []
+    for item in items:
+        if isinstance(item, _Message):
+            messages.append({"role": item.role, "content": _content(item.content)})
+        elif isinstance(item, _Output):
+            content = _content(item.output)
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+        else:
+            # One reply's text and calls are separate items, and must be one turn again.
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": None})
+            call = tool_call(item.call_id, item.name, item.arguments)
+            messages[-1].setdefault("tool_calls", []).append(call)
+    return messages
+
+
+def _content(content: _Content) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    return simplest(
+        [
+            {"type": "text", "text": part.text}
+            if isinstance(part, _Text)
+            else {"type": "image_url", "image_url": {"url": part.image_url}}
+            for part in content
+        ]
+    )
+
+
+def _response_format(wanted: _Format | None) -> Json | None:
+    if wanted and wanted.type == "json_schema":
+        schema = wanted.model_dump(by_alias=True, exclude={"type"})
+        return {"type": "json_schema", "json_schema": schema}
+    return wanted and {"type": wanted.type}
+
+
+def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
+    (choice,), fields = completion.choices, asked.fields
+    status = "incomplete" if choice.finish_reason == "length" else "completed"
+    calls, text = choice.message.get("tool_calls") or [], choice.message.get("content") or ""
+    output: list[Json] = []
+    if text or not calls:
+        part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+        message = {"type": "message", "id": f"msg_{call_id}", "role": "assistant"}
+        output.append(message | {"status": status, "content": [part]})
+    for index, call in enumerate(calls):
+        item = {"type": "function_call", "id": f"fc_{call_id}_{index}", "call_id": call["id"]}
+        output.append(item | {"status": "completed", **call["function"]})
+    echoed = ("instructions", "max_output_tokens", "previous_response_id", "text", "metadata")
+    return {
+        "id": f"resp_{call_id}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": fields.get("model") or "agl",
+        "status": status,
+        "error": None,
+        "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+        "output": output,
+        "tools": fields.get("tools") or [],
+        "tool_choice": fields.get("tool_choice") or "auto",
+        "parallel_tool_calls": fields.get("parallel_tool_calls") is not False,
+        **{name: fields.get(name) for name in echoed},
+        "usage": {
+            "input_tokens": completion.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": completion.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": completion.prompt_tokens + completion.completion_tokens,
+        },
+    }
+
+
+def events(asked: Asked, whole: Json) -> Iterator[str]:
+    numbers = itertools.count()
+
+    def event(kind: str, **fields: Any) -> str:
+        return named_event(f"response.{kind}", sequence_number=next(numbers), **fields)
+
+    begun = whole | {"status": "in_progress", "output": [], "usage": None}
+    for kind in ("created", "in_progress"):
+        yield event(kind, response=begun | {"incomplete_details": None})
+    for index, item in enumerate(whole["output"]):
+        empty = {"content": []} if item["type"] == "message" else {"arguments": ""}
+        opened = item | empty | {"status": "in_progress"}
+        yield event("output_item.added", output_index=index, item=opened)
+        at: Json = {"item_id": item["id"], "output_index": index}
+        if item["type"] == "message":
+            (part,), at["content_index"] = item["content"], 0
+            yield event("content_part.added", **at, part=part | {"text": ""})
+            yield event("output_text.delta", **at, delta=part["text"], logprobs=[])
+            yield event("output_text.done", **at, text=part["text"], logprobs=[])
+            yield event("content_part.done", **at, part=part)
+        else:
+            name, written = item["name"], item["arguments"]
+            yield event("function_call_arguments.delta", **at, delta=written)
+            yield event("function_call_arguments.done", **at, name=name, arguments=written)
+        yield event("output_item.done", output_index=index, item=item)
+    yield event(whole["status"], response=whole)
