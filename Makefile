@@ -2,9 +2,14 @@ PYTHON ?= python3
 SEED ?= 0
 RUN ?= runs/demo-$(SEED)
 BIN := .venv/bin
-PACKAGES := $(patsubst %/pyproject.toml,%,$(wildcard core/pyproject.toml */*/pyproject.toml))
+# These frameworks cannot share an environment with the rest, so each has its own under .envs.
+APART := crewai semantic-kernel metagpt
+ALL := $(patsubst %/pyproject.toml,%,$(wildcard */pyproject.toml */*/pyproject.toml))
+PACKAGES := $(filter-out examples/% $(addprefix adapters/,$(APART)),$(ALL))
+ENVS := $(APART) pydantic-ai
+source = $(if $(filter pydantic-ai,$1),examples/plugin-template,adapters/$1)
 
-.PHONY: setup demo test test-install lint
+.PHONY: setup envs demo test test-apart test-install lint
 
 setup: .venv/installed
 
@@ -14,17 +19,34 @@ setup: .venv/installed
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt $(addprefix -e ./,$(PACKAGES))
 	@touch $@
 
+envs: $(ENVS:%=.envs/%/installed)
+
+.envs/%/installed: $(addsuffix /pyproject.toml,$(ALL)) | setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .envs/$*
+	$(BIN)/uv pip install --quiet --python .envs/$* -e core -e conformance -e $(call source,$*) \
+		$(addprefix --override ,$(wildcard adapters/$*/overrides.txt))
+	@touch $@
+
 demo: setup
 	$(BIN)/python examples/sql/train.py --seed $(SEED) --run $(RUN)
 
+# One thread each: two workers whose thread pools both spin are slower than one.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
 test: setup
-	$(BIN)/python -m pytest -m "not install"
+	$(PYTEST) -m "not install and not apart"
 
-# Builds two new environments from the committed tree, which takes minutes.
+# MetaGPT needs Python 3.11.
+test-apart: envs
+	$(PYTEST) -m apart
+
+# Builds new environments from the committed tree, which takes minutes.
 test-install: setup
-	$(BIN)/python -m pytest -m install
+	$(PYTEST) -m install
 
-lint: setup
+lint: envs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/pyright
+	$(BIN)/pyright --pythonpath $(BIN)/python $(PACKAGES:=/src) benchmarks docs examples/sql examples/teams/autogen_team.py examples/teams/agents_team.py
+	$(BIN)/pyright --pythonpath .envs/crewai/bin/python examples/teams/crewai_team.py
+	$(foreach name,$(ENVS),$(BIN)/pyright --pythonpath .envs/$(name)/bin/python $(call source,$(name))/src &&) true

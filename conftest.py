@@ -9,9 +9,12 @@ os.environ |= {
     "LANGSMITH_TRACING": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
+    "CREWAI_DISABLE_TELEMETRY": "true",
+    "CREWAI_TRACING_ENABLED": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OPENAI_API_KEY": "not-a-key",
 }
-for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE", "AGL_ENDPOINT_KEY"):
+for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL", "AGL_ENDPOINT_KEY"):
     os.environ.pop(name, None)
 
 

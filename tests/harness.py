@@ -16,6 +16,8 @@ from agl._folder import RunFolder
 from agl._plugins import make_store
 from agl._triplets import read_trajectory
 
+ROOT = Path(__file__).parents[1]
+APART = ("crewai", "semantic-kernel", "metagpt")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGL = [sys.executable, "-m", "agl"]
 
@@ -135,6 +137,11 @@ def evaluate(agent, server, run, tasks=({},), **settings):
 def run_agl(*args, cwd=None, env=None):
     command = [*AGL, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=280, cwd=cwd, env=env)
+
+
+def python_of(adapter):
+    """The interpreter of the environment that holds this adapter."""
+    return str(ROOT / ".envs" / adapter / "bin/python") if adapter in APART else sys.executable
 
 
 def write_jsonl(path, rows):

@@ -47,8 +47,7 @@ class Plan:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
         self.core = parse(CoreOptions, values)
-        self.engine_name = self.core.engine or ("endpoint" if self.core.endpoint else "torch")
-        self.engine_class = _plugins.load_plugin("engine", self.engine_name)
+        self.engine_class = _plugins.load_plugin("engine", self.core.engine_name)
         self.engine_options = parse(options_of(self.engine_class), values)
         kinds = [CoreOptions, type(self.engine_options)]
         # Evaluation needs no algorithm installed, unless the settings speak of one.

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from agl import _plugins, _reports, _screens
+from agl import _doctor, _plugins, _reports, _screens
 from agl._datasets import load_tasks
 from agl._errors import AGLError, UsageError
 from agl._export import export
@@ -56,6 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", _train, "improve an agent's model from its reward")
     train.add_argument("--train", required=True, metavar="FILE", help="the tasks to learn from")
     train.add_argument("--val", metavar="FILE", help="held-out tasks to measure on")
+    train.add_argument(
+        "--dry-run", action="store_true", help="try a few tasks on a scripted model, and keep nothing"
+    )
     evaluate = command("eval", _eval, "score an agent and a model on a dataset")
     evaluate.add_argument("--data", required=True, metavar="FILE", help="the tasks")
     evaluate.add_argument("--baseline", metavar="MODEL", help="compare with this model")
@@ -79,7 +82,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     exporter.add_argument("out", type=Path, metavar="OUT", help="a new folder")
     plugins = command("plugins", _list_plugins, "list the installed plugins")
-    for sub in (train, evaluate, status, plugins):
+    doctor = command("doctor", _examine, "check the installation, and say how to mend it")
+    for sub in (train, evaluate, status, plugins, doctor):
         sub.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
@@ -87,7 +91,10 @@ def _parser() -> argparse.ArgumentParser:
 def _trainer(args: argparse.Namespace) -> Trainer:
     flags = {name: getattr(args, name, None) for name in (*_SHARED_FLAGS, *_TRAIN_FLAGS, "config")}
     given = {name: value for name, value in flags.items() if value is not None}
-    return Trainer(**dict(map(parse_assignment, args.set)) | given)
+    settings = dict(map(parse_assignment, args.set)) | given
+    if "dry_run" in settings:
+        raise UsageError("dry_run is a flag, and no setting: pass --dry-run to agl train")
+    return Trainer(**settings, dry_run=getattr(args, "dry_run", False))
 
 
 def _train(args: argparse.Namespace) -> int:
@@ -95,6 +102,9 @@ def _train(args: argparse.Namespace) -> int:
     train, val = load_tasks(args.train), load_tasks(args.val) if args.val else None
     with contextlib.redirect_stdout(sys.stderr):
         result = _trainer(args).fit(args.agent, train, val)
+    if result.dry_run:
+        _show(args, dataclasses.asdict(result), _screens.rehearsed(result.dry_run))
+        return 0
     evaluate = [args.agent] if args.agent else []
     for name in ("command", "reward", "config"):
         evaluate += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
@@ -148,6 +158,13 @@ def _list_plugins(args: argparse.Namespace) -> int:
             except UsageError as error:
                 print(f"Broken: {error}", file=sys.stderr)
     return 0
+
+
+def _examine(args: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr):
+        report = _doctor.examine()
+    _show(args, dataclasses.asdict(report), _screens.examined(report))
+    return 1 if any(gap.broken for gap in report.gaps) else 0
 
 
 def _show(args: argparse.Namespace, fields: dict[str, Any], text: str) -> None:

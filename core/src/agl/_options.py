@@ -42,6 +42,10 @@ class CoreOptions(Options):
     max_calls: int = Field(default=100, ge=1)
     val_temperature: float | None = Field(default=0.0, ge=0)
 
+    @property
+    def engine_name(self) -> str:
+        return self.engine or ("endpoint" if self.endpoint else "torch")
+
     @field_validator("adapters", mode="before")
     @classmethod
     def _split(cls, names: Any) -> Any:

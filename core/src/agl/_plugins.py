@@ -77,11 +77,16 @@ def registry() -> Registry:
     return found
 
 
+def missing_package(kind: str, name: str) -> str | None:
+    """The package of ours that would bring this plugin, if it is not installed."""
+    return None if name in registry().targets[kind] else _PACKAGES.get((kind, name))
+
+
 def load_plugin(kind: str, name: str) -> Any:
     """The class that a plugin announced under this name, or the one at "module:Class"."""
     targets = registry().targets[kind]
     if name not in targets and ":" not in name:
-        package = _PACKAGES.get((kind, name))
+        package = missing_package(kind, name)
         fix = f"install {package}" if package else suggest(name, targets)
         raise UsageError(f"unknown {kind} {name!r}: {fix}")
     try:

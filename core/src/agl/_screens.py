@@ -6,7 +6,9 @@ import shutil
 import sysconfig
 from typing import Any
 
+from agl._doctor import Report
 from agl._progress import duration
+from agl._rehearsal import Rehearsal
 from agl._scores import Change, Score
 from agl._trainer import EvalResult, TrainResult
 
@@ -63,6 +65,28 @@ def trained(result: TrainResult, evaluate: list[str]) -> str:
             *(f"  {shlex.join([_program(), *command])}" for command in commands),
         ]
     )
+
+
+def rehearsed(result: Rehearsal) -> str:
+    rows = [("reward", _score(result.score).replace(" tasks", " rollouts"))]
+    for name, count in result.calls.items():
+        fate = "would be trained" if name in result.selected else "left out by --agent-match"
+        rows.append((f"agent {name}", f"{count} calls, {fate}"))
+    if result.missing:
+        rows.append(("to train", f"install {' and '.join(result.missing)}, which check the rest"))
+    head = "Dry run: the replies were scripted, so the reward says nothing about a model."
+    return f"{head}\n\n{table(rows)}"
+
+
+def examined(report: Report) -> str:
+    sections = {
+        "Installed": [("python", report.python), *report.packages.items()],
+        "Frameworks": list(report.frameworks.items()),
+        "Devices": list(report.devices.items()),
+    }
+    parts = [f"{title}\n{table(rows) if rows else '  none'}" for title, rows in sections.items()]
+    gaps = "\n".join(f"  {gap.problem}\n    {gap.fix}" for gap in report.gaps)
+    return "\n\n".join([*parts, f"To mend\n{gaps}" if gaps else "Nothing to mend."])
 
 
 def evaluated(result: EvalResult) -> str:

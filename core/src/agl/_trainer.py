@@ -19,6 +19,7 @@ from agl._datasets import Dataset, load_tasks
 from agl._errors import UsageError
 from agl._interfaces import TrainableEngine
 from agl._options import read_config
+from agl._rehearsal import DryRun, Rehearsal
 from agl._reports import validation
 from agl._run import Parts, Run
 from agl._scores import Change, Score, change, score
@@ -37,6 +38,7 @@ class TrainResult:
     before: Score | None
     after: Score | None
     change: Change | None
+    dry_run: Rehearsal | None = None
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,20 @@ class EvalResult(Score):
 class Trainer:
     """Takes the command line's options, and every setting, as keywords."""
 
-    def __init__(self, *, config: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+    def __init__(self, *, config: str | os.PathLike[str] | None = None, dry_run: bool = False, **settings: Any) -> None:
         values = read_config(Path(config)) if config else {}
         values |= {
             k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()
         }
         self._command, self._reward = values.pop("command", None), values.pop("reward", None)
-        self._plan = Plan(values)
+        self._chosen = DryRun(values) if dry_run else Plan(values)
+        self._run = Path(str(values.get("run") or ""))
+
+    @property
+    def _plan(self) -> Plan:
+        if isinstance(self._chosen, DryRun):
+            raise UsageError("dry_run is for `fit`: to evaluate with no model, set engine=scripted")
+        return self._chosen
 
     def fit(
         self, agent: Function | None, train_dataset: Dataset, val_dataset: Dataset | None = None
@@ -65,6 +74,9 @@ class Trainer:
         program = Program(agent, self._command, self._reward)
         train = load_tasks(train_dataset, "the training data")
         val = [] if val_dataset is None else load_tasks(val_dataset, "the validation data")
+        if isinstance(self._chosen, DryRun):
+            rehearsal = _run_to_end(self._chosen.rehearse(program, train, val))
+            return TrainResult(self._run, 0, 0.0, None, None, None, rehearsal)
         return _run_to_end(self._fit(program, train, val))
 
     def evaluate(
@@ -85,7 +97,7 @@ class Trainer:
         engine = plan.engine(core.model, training=algorithm.needs == "gradients")
         if algorithm.needs == "gradients" and not isinstance(engine, TrainableEngine):
             raise UsageError(
-                f"{core.algorithm} changes weights, and the {plan.engine_name} engine cannot: "
+                f"{core.algorithm} changes weights, and the {core.engine_name} engine cannot: "
                 "leave out --endpoint to train the model here, or use it with agl eval"
             )
         path = Path(core.run or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")

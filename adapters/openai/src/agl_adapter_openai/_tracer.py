@@ -23,6 +23,9 @@ class _Provider(DefaultTraceProvider):
     def create_trace(self, *args: Any, **kwargs: Any) -> tracing.Trace:
         return super().create_trace(*args, **kwargs | {"disabled": False})
 
+    def create_span(self, *args: Any, **kwargs: Any) -> tracing.Span[Any]:
+        return super().create_span(*args, **kwargs | {"disabled": False})
+
     def _ignore(self, *args: Any, **kwargs: Any) -> None:
         pass
 

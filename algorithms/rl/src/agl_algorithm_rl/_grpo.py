@@ -104,7 +104,8 @@ class GRPO:
                     "was not saved: try precision=float32, or raise max_logprob_gap"
                 )
         means = {name: fmean(result[name] for result in results) for name in results[0]}
-        return means | {"logprob_gap": results[0]["logprob_gap"]}
+        tokens = sum(len(call.response_ids) for calls in batch.rollouts for call, _ in calls)
+        return means | {"logprob_gap": results[0]["logprob_gap"], "trained_tokens": tokens}
 
     async def _end_step(
         self,
