@@ -56,7 +56,10 @@ def _table(report: dict[str, Any]) -> str:
         for rule in kit["rules"]:
             status = "FAILED" if rule["status"] == "failed" else rule["status"]
             lines.append(f"  {rule['rule']:<{width}}  {status:<11}  {rule['promise']}")
-            notes = {"why" if status == "unsupported" else "seen": rule["detail"], "fix": rule["fix"]}
+            notes = {
+                "why" if status == "unsupported" else "seen": rule["detail"],
+                "fix": rule["fix"],
+            }
             lines += [f"  {'':<{width}}  {label:>11}: {x}" for label, x in notes.items() if x]
         lines.append("")
     return "\n".join([*lines, "Conforms." if report["passed"] else "Does not conform."])

@@ -29,7 +29,11 @@ class _RuleItem(pytest.Item):
         if result.status == "unsupported":
             pytest.skip(result.detail)
         if result.status == "failed":
-            lines = (f"{result.rule}: {result.promise}", f"seen: {result.detail}", f"fix: {result.fix}")
+            lines = (
+                f"{result.rule}: {result.promise}",
+                f"seen: {result.detail}",
+                f"fix: {result.fix}",
+            )
             pytest.fail("\n".join(lines), pytrace=False)
 
     def reportinfo(self) -> tuple[str, int, str]:

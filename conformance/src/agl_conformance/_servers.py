@@ -45,7 +45,9 @@ class _Chat(_Handler):
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        known = {key: body[key] for key in ChatRequest.__dataclass_fields__ if body.get(key) is not None}
+        known = {
+            key: body[key] for key in ChatRequest.__dataclass_fields__ if body.get(key) is not None
+        }
         engine = ScriptedEngine(EngineSpec("scripted"), Options())
         try:
             completion = asyncio.run(engine.complete(ChatRequest(**known)))

@@ -57,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--train", required=True, metavar="FILE", help="the tasks to learn from")
     train.add_argument("--val", metavar="FILE", help="held-out tasks to measure on")
     train.add_argument(
-        "--dry-run", action="store_true", help="try a few tasks on a scripted model, and keep nothing"
+        "--dry-run",
+        action="store_true",
+        help="try a few tasks on a scripted model, and keep nothing",
     )
     evaluate = command("eval", _eval, "score an agent and a model on a dataset")
     evaluate.add_argument("--data", required=True, metavar="FILE", help="the tasks")

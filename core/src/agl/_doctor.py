@@ -61,7 +61,9 @@ def examine() -> Report:
         if not (version := _version(library)):
             continue
         present = adapter in registry.targets["adapter"]
-        report.frameworks[library] = f"{version}, {f'adapter {adapter}' if present else 'no adapter'}"
+        report.frameworks[library] = (
+            f"{version}, {f'adapter {adapter}' if present else 'no adapter'}"
+        )
         fix = _install({f"agl-adapter-{adapter}": f"adapters/{adapter}"})
         if not present and all(gap.fix != fix for gap in report.gaps):
             report.gaps.append(Gap(f"{library} lacks its adapter, so its calls have no names", fix))
@@ -124,7 +126,9 @@ def _requirement(name: str, like: metadata.Distribution, folder: str | None = No
     if "vcs_info" in origin:
         inner = folder or origin.get("subdirectory")
         commit = origin["vcs_info"]["commit_id"]
-        return f"{name} @ git+{origin['url']}@{commit}" + (f"#subdirectory={inner}" if inner else "")
+        return f"{name} @ git+{origin['url']}@{commit}" + (
+            f"#subdirectory={inner}" if inner else ""
+        )
     if "dir_info" in origin:
         own = Path(url2pathname(urlsplit(origin["url"]).path))
         if (path := own.parent / folder if folder else own).is_dir():

@@ -54,7 +54,9 @@ class DryRun:
             rollouts = [trajectory.rollout for trajectory in trajectories]
             triplets = [triplet for each in trajectories for triplet in each.triplets]
             if not score(rollouts).succeeded:
-                raise AGLError(f"every rollout of the dry run failed. {commonest_failure(rollouts)}")
+                raise AGLError(
+                    f"every rollout of the dry run failed. {commonest_failure(rollouts)}"
+                )
             if not triplets:
                 raise AGLError(
                     "no call reached the model: build the client from the agent's `llm` "

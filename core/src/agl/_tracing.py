@@ -78,7 +78,9 @@ class OpenSpan:
         self._parent_id = parent._id if parent else None
         self._otel = adopted or _otel.start(name, trace.attempt_id, parent and parent._otel)
         # An adopted span's own id comes from `random`, which the agent may have seeded.
-        self._id = os.urandom(8).hex() if adopted else f"{self._otel.get_span_context().span_id:016x}"
+        self._id = (
+            os.urandom(8).hex() if adopted else f"{self._otel.get_span_context().span_id:016x}"
+        )
         trace.open[self._id] = self
 
     def end(

@@ -52,7 +52,13 @@ class EvalResult(Score):
 class Trainer:
     """Takes the command line's options, and every setting, as keywords."""
 
-    def __init__(self, *, config: str | os.PathLike[str] | None = None, dry_run: bool = False, **settings: Any) -> None:
+    def __init__(
+        self,
+        *,
+        config: str | os.PathLike[str] | None = None,
+        dry_run: bool = False,
+        **settings: Any,
+    ) -> None:
         values = read_config(Path(config)) if config else {}
         values |= {
             k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()

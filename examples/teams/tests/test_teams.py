@@ -9,7 +9,11 @@ HERE = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     ("team", "adapter"),
-    [("autogen", "autogen"), ("agents", "openai"), pytest.param("crewai", "crewai", marks=pytest.mark.apart)],
+    [
+        ("autogen", "autogen"),
+        ("agents", "openai"),
+        pytest.param("crewai", "crewai", marks=pytest.mark.apart),
+    ],
 )
 def test_a_team_takes_real_steps_on_one_of_its_agents(team, adapter, tmp_path):
     small = ["tasks_per_step=1", "group_size=4", "max_tokens=20", f"python={python_of(adapter)}"]
@@ -27,7 +31,9 @@ def test_a_team_takes_real_steps_on_one_of_its_agents(team, adapter, tmp_path):
     stepped = {step: m for step, m in stored.metrics.items() if m.get("trained")}
     assert stepped
     for step, metrics in stepped.items():
-        calls = [t for each in stored.trajectories if each.rollout.step == step for t in each.triplets]
+        calls = [
+            t for each in stored.trajectories if each.rollout.step == step for t in each.triplets
+        ]
         edited = sum(len(call.response_ids) for call in calls if call.agent == "editor")
         assert metrics["trained_tokens"] == edited < metrics["response_tokens"]
         assert metrics["grad_norm"] > 0

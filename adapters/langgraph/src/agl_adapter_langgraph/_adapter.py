@@ -43,7 +43,10 @@ class _Tracer(BaseCallbackHandler):
         self.runs: dict[UUID | None, _Run] = {}
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **run: Any) -> None:
-        outer, metadata = self.runs.get(run.get("parent_run_id"), _NO_RUN), run.get("metadata") or {}
+        outer, metadata = (
+            self.runs.get(run.get("parent_run_id"), _NO_RUN),
+            run.get("metadata") or {},
+        )
         name, agent = run.get("name") or "", metadata.get("lc_agent_name")
         # All that runs inside a node inherits its metadata, but only the node has the step's tag.
         is_node = any(tag.startswith("graph:step:") for tag in run.get("tags") or ())

@@ -23,7 +23,9 @@ def _node(model: Runnable[Any, Any]) -> Runnable[MessagesState, Any]:
     async def speak_async(state: MessagesState) -> dict[str, Any]:
         return {"messages": [await model.ainvoke(state["messages"])]}
 
-    return RunnableLambda(lambda state: {"messages": [model.invoke(state["messages"])]}, speak_async)
+    return RunnableLambda(
+        lambda state: {"messages": [model.invoke(state["messages"])]}, speak_async
+    )
 
 
 def _writer(model: Runnable[Any, Any]) -> Any:

@@ -137,6 +137,8 @@ def resuming(subject: Subject) -> None:
     unbroken = _fit(subject, name="unbroken", steps=3).journal.logits
     _fit(subject, steps=2)
     resumed = _fit(subject, steps=3)
-    again = {r.step for r in resumed.rollouts if r.id in {t.rollout_id for t in resumed.journal.trained}}
+    again = {
+        r.step for r in resumed.rollouts if r.id in {t.rollout_id for t in resumed.journal.trained}
+    }
     expect(again <= {3}, f"resuming after step 2, it trained steps {sorted(again)}")
     expect(math.dist(resumed.journal.logits, unbroken) < 1e-6, "the weights differ")

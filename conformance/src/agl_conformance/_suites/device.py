@@ -7,7 +7,9 @@ from agl_conformance._rules import Subject, Suite, expect
 suite = Suite()
 
 
-@suite.rule(fix="Follow agl.plugin.Device: each answer must be plain data of the type that it names.")
+@suite.rule(
+    fix="Follow agl.plugin.Device: each answer must be plain data of the type that it names."
+)
 def description(subject: Subject) -> None:
     """It states its priority, type, memory and collective backend, and its libraries' settings."""
     device = subject.plugin()
@@ -34,6 +36,9 @@ def arithmetic(subject: Subject) -> None:
         return values.grad.cpu().double()
 
     device = subject.plugin()
-    seen, wanted = gradient(device.setup(), getattr(torch, device.dtype())), gradient("cpu", torch.float64)
+    seen, wanted = (
+        gradient(device.setup(), getattr(torch, device.dtype())),
+        gradient("cpu", torch.float64),
+    )
     error = float((seen - wanted).norm() / wanted.norm())
     expect(error < (0.05 if device.dtype() == "bfloat16" else 0.005), f"the error is {error:.1%}")

@@ -93,7 +93,9 @@ class Played:
 
 def sample(subject: Subject, name: str) -> Callable[..., Any]:
     if not callable(function := getattr(subject.kit, name, None)):
-        raise Broken(f"the kit has no `{name}`: add it, or give this rule a reason in `unsupported`")
+        raise Broken(
+            f"the kit has no `{name}`: add it, or give this rule a reason in `unsupported`"
+        )
     return function
 
 
@@ -131,7 +133,9 @@ def play(
         timeout=120,
         max_calls=12,
     )
-    trainer.evaluate(agent, [{"sample": s, "case": f"case-{n}-{mode}"} for n, s in enumerate(samples)])
+    trainer.evaluate(
+        agent, [{"sample": s, "case": f"case-{n}-{mode}"} for n, s in enumerate(samples)]
+    )
     return [Played(trajectory) for trajectory in asyncio.run(read_run(run))]
 
 

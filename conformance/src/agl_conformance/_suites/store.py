@@ -26,7 +26,9 @@ class _Run:
     id: str
 
     async def add(self, count: int = 1, **fields: Any) -> list[str]:
-        rollouts = [Rollout(secrets.token_hex(8), self.id, {"n": n}, **fields) for n in range(count)]
+        rollouts = [
+            Rollout(secrets.token_hex(8), self.id, {"n": n}, **fields) for n in range(count)
+        ]
         await self.store.enqueue(rollouts)
         return [rollout.id for rollout in rollouts]
 
@@ -69,7 +71,16 @@ async def fidelity(subject: Subject) -> None:
     async with opened(subject) as run:
         store, prompt = run.store, Resource("$a.b", "prompt", _AWKWARD[""], 3)
         rollout = Rollout(
-            secrets.token_hex(8), run.id, _AWKWARD, "val", 2, 5, Sampling(0.5, 2**47), {"$a.b": 3}, 9.5, 4
+            secrets.token_hex(8),
+            run.id,
+            _AWKWARD,
+            "val",
+            2,
+            5,
+            Sampling(0.5, 2**47),
+            {"$a.b": 3},
+            9.5,
+            4,
         )
         await store.enqueue([rollout])
         expect_equal(repr(await store.rollouts([rollout.id])), repr([rollout]), "the rollout")
@@ -135,7 +146,9 @@ async def exclusion(subject: Subject) -> None:
 
     async with opened(subject) as run:
         ids = await run.add(120)
-        won = [id for each in await asyncio.gather(*(race(run.id) for _ in range(4))) for id in each]
+        won = [
+            id for each in await asyncio.gather(*(race(run.id) for _ in range(4))) for id in each
+        ]
         expect(sorted(won) == sorted(ids), f"{len(won)} claims on {len(set(won))} of 120 rollouts")
 
 

@@ -18,7 +18,9 @@ class InlineExecutor:
 
     def __init__(self, spec: RunnerSpec, runners: int, log_file: Path) -> None:
         if spec.python:
-            raise UsageError("python= runs the agent in a process of its own: pass 'file.py:function'")
+            raise UsageError(
+                "python= runs the agent in a process of its own: pass 'file.py:function'"
+            )
         self._spec = dataclasses.replace(spec, concurrency=spec.concurrency * runners)
         self._task: asyncio.Task[None] | None = None
 

@@ -1,0 +1,45 @@
+"""The core's executors, with one rule broken in each subclass."""
+
+import asyncio
+import contextlib
+import dataclasses
+
+from agl import UsageError
+from agl._runner.inline import InlineExecutor
+from agl._runner.processes import ProcessExecutor
+
+
+class Rollouts(InlineExecutor):
+    seen = "'queued': 20"
+
+    def __init__(self, spec, *args):
+        super().__init__(dataclasses.replace(spec, run="another"), *args)
+
+
+class Concurrency(InlineExecutor):
+    seen = "expected 4, got 2"
+
+    def __init__(self, spec, runners, log_file):
+        super().__init__(spec, 1, log_file)
+
+
+class BadAgent(InlineExecutor):
+    seen = "`start` returned"
+
+    async def start(self):
+        with contextlib.suppress(UsageError):
+            await super().start()
+
+
+class Replacement(ProcessExecutor):
+    seen = "after 5 s"
+
+    async def watch(self):
+        await asyncio.Event().wait()
+
+
+class Stopping(InlineExecutor):
+    seen = "after `stop`"
+
+    async def stop(self):
+        pass

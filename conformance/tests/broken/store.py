@@ -1,0 +1,124 @@
+"""The SQLite store, with one rule broken in each subclass."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+
+from agl._sqlite.store import SQLiteStore
+from agl.plugin import StaleAttemptError
+
+
+class Sound(SQLiteStore):
+    def __init__(self, url):
+        super().__init__("sqlite:///" + url.partition(":///")[2])
+
+
+class Fidelity(Sound):
+    seen = "the rollout"
+
+    async def enqueue(self, rollouts):
+        ordered = [dataclasses.replace(r, task=dict(sorted(r.task.items()))) for r in rollouts]
+        await super().enqueue(ordered)
+
+
+class Durability(Sound):
+    seen = "the spans"
+    held = ()
+
+    async def add_spans(self, attempt_id, spans):
+        self.held = (*self.held, *spans)
+
+    async def finish(self, attempt_id, outcome):
+        await super().add_spans(attempt_id, self.held)
+        await super().finish(attempt_id, outcome)
+
+
+class Idempotence(Sound):
+    seen = "the spans"
+
+    async def add_spans(self, attempt_id, spans):
+        fresh = [dataclasses.replace(span, id=secrets.token_hex(4)) for span in spans]
+        await super().add_spans(attempt_id, fresh)
+
+
+class Order(Sound):
+    seen = "the claims"
+
+    async def claim(self, *args):
+        return (await super().claim(*args))[::-1]
+
+
+class Exclusion(Sound):
+    seen = "of 120 rollouts"
+
+    async def claim(self, run, runner, limit, lease):
+        queued = [rollout for rollout in await self.scan(run) if rollout.status == "queued"]
+        await asyncio.sleep(0.01)
+        claims = await super().claim(run, runner, limit, lease)
+        return [dataclasses.replace(c, rollout=r) for c, r in zip(claims, queued, strict=False)]
+
+
+class Leases(Sound):
+    seen = "got ['queued', 'queued']"
+
+    async def renew(self, attempt_ids, lease):
+        return list(attempt_ids)
+
+
+class Fencing(Sound):
+    seen = "it accepted a reward"
+
+    async def finish(self, attempt_id, outcome):
+        with contextlib.suppress(StaleAttemptError):
+            await super().finish(attempt_id, outcome)
+
+
+class Retries(Sound):
+    seen = "the rollouts"
+
+    async def finish(self, attempt_id, outcome):
+        await super().finish(attempt_id, dataclasses.replace(outcome, retry=True))
+
+
+class Keys(Sound):
+    seen = "what the keys open"
+
+    async def claim(self, *args):
+        claims = await super().claim(*args)
+        vars(self).setdefault("known", {}).update({claim.key: claim for claim in claims})
+        return claims
+
+    async def authorize(self, key):
+        return self.known.get(key)
+
+
+class Accounting(Sound):
+    seen = "trained"
+
+    async def account(self, verdicts):
+        await super().account(dict.fromkeys(verdicts))
+
+
+class Paging(Sound):
+    seen = "the page for {'after'"
+
+    async def scan(self, run, after=None, **query):
+        return await super().scan(run, **query)
+
+
+class Rewinding(Sound):
+    seen = "the rollouts"
+
+    async def rewind(self, run, step):
+        await super().rewind(run, None)
+
+
+class Separation(Sound):
+    seen = "what an empty run sees"
+
+    async def put_metrics(self, run, step, values):
+        await super().put_metrics("all", step, values)
+
+    async def metrics(self, run):
+        return await super().metrics("all")

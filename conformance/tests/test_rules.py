@@ -1,0 +1,30 @@
+"""The suite can fail: each rule catches the plugin that was broken for it."""
+
+import importlib
+
+import pytest
+
+from agl_conformance._checking import KINDS, check, rules_of, subjects
+
+RULES = {f"{kind} {rule.name}": (kind, rule) for kind in KINDS for rule in rules_of(kind)}
+
+
+@pytest.mark.parametrize(("kind", "rule"), RULES.values(), ids=RULES)
+def test_a_broken_plugin_is_caught_by_its_rule(kind, rule, tmp_path):
+    name = f"broken.{kind}:{rule.name.title().replace('-', '')}"
+    settings = {"patience": 5} if kind == "executor" else {}
+    (subject,) = subjects(kind, name, settings, None)
+    try:
+        result = check(kind, rule, subject)
+    finally:
+        if kind == "adapter":
+            importlib.import_module("broken.adapter").left_behind.close()
+    assert result.status == "failed"
+    assert subject.plugin.seen in result.detail
+    assert result.fix == rule.fix != ""
+
+
+def test_the_adapter_that_they_were_made_from_passes():
+    (subject,) = subjects("adapter", "broken.adapter:Sound", {}, None)
+    results = [check("adapter", rule, subject) for rule in rules_of("adapter")]
+    assert [result for result in results if result.status != "passed"] == []
