@@ -9,12 +9,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from harness import SMOL, write_jsonl
+from harness import ROOT, SMOL, write_jsonl
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
-ROOT = Path(__file__).parents[1]
-PACKAGES = [ROOT / "core", *(path.parent for path in ROOT.glob("[!.]*/*/pyproject.toml"))]
+FOLDERS = "core adapters/langgraph algorithms/rl backends/renderer backends/engine-torch"
+PACKAGES = [ROOT / folder for folder in FOLDERS.split()]
 AGENT = """
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
@@ -59,3 +59,35 @@ def test_the_packages_install_elsewhere_and_train(source, tmp_path):
     assert (status["step"], status["rollouts"]["succeeded"]) == (1, 16)
     assert status["metrics"]["grad_norm"] > 0
     shutil.rmtree(tmp_path / "env")  # over a gigabyte
+
+
+def test_the_template_installs_outside_the_workspace_with_no_torch_and_conforms(tmp_path):
+    def run(*command):
+        return subprocess.check_output(command, cwd=project, text=True)
+
+    project = shutil.copytree(ROOT / "examples/plugin-template", tmp_path / "project")
+    uv, python = Path(sys.executable).with_name("uv"), tmp_path / "env/bin/python"
+    run(uv, "venv", "--quiet", "--python", sys.executable, tmp_path / "env")
+    run(
+        uv,
+        "pip",
+        "install",
+        "--quiet",
+        "--python",
+        python,
+        ROOT / "core",
+        ROOT / "conformance",
+        ".[test]",
+    )
+    assert "torch" not in run(uv, "pip", "freeze", "--python", python)
+    assert re.search(r"= 13 passed", run(python, "-m", "pytest"))
+
+
+@pytest.mark.parametrize("adapter", sorted(path.name for path in ROOT.glob("adapters/*")))
+def test_the_core_and_one_adapter_need_no_torch(adapter):
+    folder = ROOT / "adapters" / adapter
+    overrides = [f"--override={path}" for path in folder.glob("overrides.txt")]
+    command = [Path(sys.executable).with_name("uv"), "pip", "compile", "--quiet", "-", *overrides]
+    resolved = subprocess.check_output(command, input=f"{ROOT / 'core'}\n{folder}\n", text=True)
+    names = re.findall(r"^([\w-]+)==", resolved, re.MULTILINE)
+    assert "openai" in names and "torch" not in names

@@ -1,3 +1,5 @@
+"""What is SQLite's own. The conformance suite checks the rest."""
+
 import asyncio
 import sqlite3
 import subprocess
@@ -7,7 +9,7 @@ import pytest
 
 from agl import UsageError
 from agl._sqlite.store import SQLiteStore
-from agl.plugin import Outcome, Resource, Rollout, Span, StaleAttemptError
+from agl.plugin import Rollout, Span, StaleAttemptError
 
 
 @pytest.fixture
@@ -26,36 +28,6 @@ async def claim_one(store, lease=30, **fields):
     await store.enqueue([Rollout("r", "run", {"q": 1}, **fields)])
     (claim,) = await store.claim("run", "runner", 5, lease)
     return claim
-
-
-async def test_repeated_writes_count_once(store):
-    claim = await claim_one(store)
-    await store.enqueue([claim.rollout])
-    for _ in range(2):
-        await store.add_spans(claim.attempt.id, [span(claim)])
-    for _ in range(2):
-        await store.finish(claim.attempt.id, Outcome(reward=1.0))
-    assert await store.spans(claim.attempt.id) == [span(claim)]
-    assert await store.count("run", "status") == {"succeeded": 1}
-    with pytest.raises(StaleAttemptError):
-        await store.finish(claim.attempt.id, Outcome(reward=0.0))
-
-
-async def test_an_expired_attempt_that_reports_late_is_refused(store):
-    late = await claim_one(store, lease=-1)
-    for _ in ("before anyone has noticed", "after it was requeued"):
-        assert await store.authorize(late.key) is None
-        assert await store.renew([late.attempt.id], 30) == []
-        with pytest.raises(StaleAttemptError):
-            await store.add_spans(late.attempt.id, [span(late)])
-        with pytest.raises(StaleAttemptError):
-            await store.finish(late.attempt.id, Outcome(reward=9.0))
-        await store.expire("run")
-    (second,) = await store.claim("run", "other", 5, 30)
-    await store.finish(second.attempt.id, Outcome(reward=1.0))
-    (rollout,) = await store.rollouts(["r"])
-    assert (rollout.reward, rollout.attempt_id) == (1.0, second.attempt.id)
-    assert [attempt.status for attempt in await store.attempts("r")] == ["expired", "succeeded"]
 
 
 async def test_a_rollout_fails_once_its_attempts_are_used_up(store):
@@ -103,35 +75,6 @@ asyncio.run(main())
         print(file=racer.stdin, flush=True)
     claimed = [int(id) for racer in racers for id in racer.communicate()[0].split()]
     assert sorted(claimed) == list(range(300))
-
-
-async def test_rewinding_disowns_what_came_after_the_checkpoint(store):
-    await store.enqueue([Rollout(str(step), "run", {}, step=step) for step in (1, 2, 3)])
-    for claim in await store.claim("run", "runner", 2, 30):
-        await store.finish(claim.attempt.id, Outcome(reward=1.0))
-        await store.account({claim.rollout.id: None})
-        await store.put_metrics("run", claim.rollout.step, {"reward": 1.0})
-    await store.rewind("run", 1)
-    assert [(r.status, r.trained, r.dropped) for r in await store.scan("run")] == [
-        ("succeeded", True, None),
-        ("succeeded", False, "interrupted"),
-        ("cancelled", False, "interrupted"),
-    ]
-    assert await store.metrics("run") == {1: {"reward": 1.0}}
-
-
-async def test_runs_that_share_a_store_do_not_see_each_other(store):
-    await store.enqueue([Rollout(f"{run}{n}", run, {}) for n in range(3) for run in "ab"])
-    await store.put_resource("a", Resource("prompt", "prompt", "text", 2))
-    assert [r.id for r in await store.scan("a", after="a0", limit=1)] == ["a1"]
-    assert [claim.rollout.id for claim in await store.claim("b", "runner", 9, 30)] == [
-        "b0",
-        "b1",
-        "b2",
-    ]
-    assert (await store.resource("a", "prompt", 2)).value == "text"
-    with pytest.raises(KeyError):
-        await store.resource("b", "prompt", 2)
 
 
 async def test_the_store_has_a_format_version_and_refuses_others(store, tmp_path):

@@ -4,6 +4,9 @@ from typing import Annotated, TypedDict
 
 import pytest
 from harness import ModelServer, Stored, evaluate, text_of, vllm_reply
+from langchain.agents import create_agent
+from langchain_core.output_parsers import StrOutputParser
+from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, MessagesState, StateGraph
@@ -134,3 +137,29 @@ def test_one_node_of_a_graph_is_trained(tiny, tmp_path):
     assert (stored.metrics[1]["trained"], stored.metrics[1]["grad_norm"] > 0) == (4, True)
     left = [triplet for triplet in stored.triplets if triplet.agent == "left"]
     assert stored.metrics[1]["tokens_computed"] <= len(left[0].prompt_ids) + 4 * 2
+
+
+def test_subgraphs_and_named_agents_keep_their_calls_apart(server, tmp_path):
+    def speak(state):
+        return {"messages": [model.invoke(state["messages"])]}
+
+    inner = StateGraph(MessagesState).add_node(speak).add_edge(START, "speak").compile(name="inner")
+    outer = StateGraph(MessagesState).add_sequence(
+        [
+            ("first", inner),
+            ("second", lambda state: inner.invoke(state)),
+            ("third", create_agent(model, name="expert")),
+            ("fourth", create_agent(model)),
+        ]
+    )
+    graph = outer.add_edge(START, "first").compile()
+    stored = evaluate(lambda task: bool(graph.invoke({"messages": ["go"]})), server, tmp_path)
+    names = [triplet.agent for triplet in stored.triplets]
+    assert names == ["first/speak", "second/speak", "expert", "fourth/model"]
+
+
+def test_a_chain_that_nobody_named_is_no_agent(server, tmp_path):
+    chain = ChatPromptTemplate([("user", "{q}")]) | model | StrOutputParser()
+    stored = evaluate(lambda task: len(chain.invoke(task)), server, tmp_path, [{"q": "?"}])
+    assert [triplet.agent for triplet in stored.triplets] == [None]
+    assert {span.kind for span in stored.spans[0]} == {"model", "rollout"}
