@@ -260,7 +260,8 @@ def test_a_judge_that_the_policy_answers_for_gets_a_warning(server, tmp_path, ca
 def test_a_command_on_anthropics_client_needs_no_change(server, tmp_path):
     (tmp_path / "program.py").write_text(
         "import anthropic\n"
-        f"reply = anthropic.Anthropic().messages.create(model='m', max_tokens=9, messages={json.dumps(say('hi'))})\n"
+        f"fields = dict(model='m', max_tokens=9, messages={json.dumps(say('hi'))})\n"
+        "reply = anthropic.Anthropic().messages.create(**fields)\n"
         "print(reply.content[0].text)\n"
     )
     command = f"{sys.executable} {tmp_path / 'program.py'}"

@@ -8,7 +8,8 @@ import time
 from crewai import Agent, Crew, Task
 
 expert = Agent(role="{topic} expert\\n", goal="Know.", backstory="Wise.", llm="gpt-4.1-mini")
-crew = Crew(agents=[expert], tasks=[Task(description="On {topic}", expected_output="?", agent=expert)])
+talk = Task(description="On {topic}", expected_output="?", agent=expert)
+crew = Crew(agents=[expert], tasks=[talk])
 
 def solve(task):
     (crew if task["shared"] else crew.copy()).kickoff(inputs=task)

@@ -109,7 +109,7 @@ def check(kind: str, rule: Rule, subject: Subject) -> Result:
 
 @contextlib.contextmanager
 def _surroundings(kind: str) -> Iterator[list[str]]:
-    """Quiet, and for an adapter offline: a call that it fails to route must not reach a provider."""
+    """Quiet, and for an adapter offline: a call that escapes must not reach a provider."""
     with (
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),

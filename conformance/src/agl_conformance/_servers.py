@@ -1,4 +1,4 @@
-"""Loopback servers for the suites: the scripted engine over HTTP, and a proxy that leads nowhere."""
+"""Loopback servers for the suites: the scripted engine over HTTP, and a dead-end proxy."""
 
 import asyncio
 import contextlib

@@ -86,7 +86,7 @@ class OpenSpan:
     def end(
         self, attributes: Mapping[str, Any] | None = None, error: BaseException | str | None = None
     ) -> None:
-        """Attribute values that are not JSON are stored as their repr. Ending again does nothing."""
+        """Values that are not JSON are stored as their repr. Ending again does nothing."""
         self._record(attributes, describe(error) if isinstance(error, BaseException) else error)
 
     def _record(self, attributes: Mapping[str, Any] | None, error: str | None) -> None:

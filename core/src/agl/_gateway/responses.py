@@ -92,7 +92,7 @@ class _TextOptions(Open):
 
 class ResponsesBody(Open):
     model: str | None = None
-    input: str | list[_Item] = []
+    input: str | list[_Item] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[_Tool] | None = None
