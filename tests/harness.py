@@ -13,7 +13,7 @@ from pathlib import Path
 
 import agl
 from agl._folder import RunFolder
-from agl._plugins import make_store
+from agl._stores import make_store
 from agl._triplets import read_trajectory
 
 ROOT = Path(__file__).parents[1]

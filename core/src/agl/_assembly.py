@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mappin
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from agl import _plugins
 from agl._errors import UsageError
@@ -16,9 +15,12 @@ from agl._folder import RunFolder, resolve_model
 from agl._gateway.recorder import Recorder
 from agl._gateway.server import Gateway
 from agl._interfaces import Algorithm, Engine, EngineSpec, Executor, RunnerSpec, Store
-from agl._options import CoreOptions, Options, options_of, parse, reject_unknown
+from agl._options import CoreOptions, Options, RunnerOptions, options_of, parse, reject_unknown
 from agl._progress import Progress
+from agl._remote.client import Address
+from agl._remote.tunnel import attached
 from agl._run import Parts
+from agl._stores import is_server, open_store, patient, with_password, without_password
 from agl._types import Resource
 
 logger = logging.getLogger("agl")
@@ -69,9 +71,11 @@ class Plan:
         return self.engine_class(spec, self.engine_options)
 
 
-def without_password(url: str | None) -> str | None:
-    password = url and urlsplit(url).password
-    return url.replace(f":{password}@", "@", 1) if url and password else url
+def runner_spec(
+    options: RunnerOptions, program: Program, run: str, store: str, gateway: str
+) -> RunnerSpec:
+    shared = options.model_dump(include={"concurrency", "lease", "adapters", "python"})
+    return RunnerSpec(run, with_password(store), gateway, **shared, **vars(program))
 
 
 @contextlib.contextmanager
@@ -94,7 +98,7 @@ class Machinery:
     store: Store
     recorder: Recorder
     progress: Progress
-    executor: Executor
+    executor: Executor | None
 
     async def using(
         self, engine: Engine, model: str, work: Callable[[Parts], Coroutine[Any, Any, T]]
@@ -110,7 +114,11 @@ class Machinery:
             await parts.publish(Resource("llm", "model", model))
             return await work(parts)
 
-        tasks = [asyncio.create_task(load_and_work()), asyncio.create_task(self.executor.watch())]
+        watching = self.executor.watch() if self.executor else asyncio.Event().wait()
+        tasks: list[asyncio.Task[Any]] = [
+            asyncio.create_task(load_and_work()),
+            asyncio.create_task(watching),
+        ]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             return await (tasks[0] if tasks[0] in done else tasks[1])
@@ -118,47 +126,52 @@ class Machinery:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            await self.store.rewind(self.folder.id, None)
+            # Only tidying, which the next start does too: a store that is away must not hold us.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.store.rewind(self.folder.id, None), 10)
             await engine.close()
 
 
 @contextlib.asynccontextmanager
 async def assembled(
-    options: CoreOptions, program: Program, path: Path, check: Callable[[RunFolder], None]
+    options: CoreOptions, program: Program | None, path: Path, check: Callable[[RunFolder], None]
 ) -> AsyncIterator[Machinery]:
-    """`check` may refuse the folder, before anything in it has changed."""
-    is_object = callable(program.agent) or callable(program.reward)
+    """With no program, runners come through a server. `check` may refuse the unchanged folder."""
+    is_object = program and (callable(program.agent) or callable(program.reward))
     executor_class = _plugins.load_plugin(
         "executor", options.executor or ("inline" if is_object else "local")
     )
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(_held(path))
         check(folder)
+        recorded = options.store and without_password(options.store)
         if not folder.record.get("started"):
-            folder.update(store=without_password(options.store))
-        elif options.store and without_password(options.store) != folder.record.get("store"):
+            folder.update(store=recorded)
+        elif recorded and recorded != folder.record.get("store"):
             raise UsageError(f"{path} keeps its rollouts in another store: leave --store out")
         url = options.store or folder.store_url
-        store: Store = _plugins.make_store(url)
-        await store.open()
+        if not is_server(url) and (options.queue or not program):
+            raise UsageError("runners elsewhere need a server: start agl serve, and pass --server")
+        store = patient(await open_store(url))
         stack.push_async_callback(store.close)
         await store.rewind(folder.id, None)
         recorder = Recorder(store, options.max_tokens, options.max_calls)
         progress = Progress(lambda: recorder.tokens)
         stack.enter_context(progress.shown(path / "run.log"))
-        gateway = Gateway(store, recorder)
-        stack.push_async_callback(gateway.close)
-        spec = RunnerSpec(
-            run=folder.id,
-            store=url,
-            gateway=await gateway.start(),
-            concurrency=options.concurrency,
-            lease=options.lease,
-            adapters=options.adapters,
-            python=options.python,
-            **vars(program),
-        )
-        executor: Executor = executor_class(spec, options.runners, path / "runner.log")
-        stack.push_async_callback(executor.stop)
-        await executor.start()
+        gateway = await stack.enter_async_context(Gateway(store, recorder).serving())
+        if is_server(url):
+            queue, server = options.queue or (None if program else "default"), Address(url).url
+            await stack.enter_async_context(attached(url, folder.id, queue, gateway, recorder.fail))
+            gateway = f"{server}/v1"
+            if queue:
+                logger.info(
+                    "Runners join with: agl run AGENT --server %s --queue %s", server, queue
+                )
+        executor: Executor | None = None
+        if program:
+            spec = runner_spec(options, program, folder.id, url, gateway)
+            executor = executor_class(spec, options.bounds, path / "runner.log")
+            assert executor
+            stack.push_async_callback(executor.stop)
+            await executor.start()
         yield Machinery(options, folder, store, recorder, progress, executor)

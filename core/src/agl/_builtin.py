@@ -5,7 +5,8 @@ from agl._plugins import hookimpl
 
 @hookimpl
 def agl_stores() -> dict[str, str]:
-    return {"sqlite": "agl._sqlite.store:SQLiteStore"}
+    client = "agl._remote.client:HTTPStore"
+    return {"sqlite": "agl._sqlite.store:SQLiteStore", "http": client, "https": client}
 
 
 @hookimpl

@@ -12,21 +12,29 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from agl import _doctor, _plugins, _reports, _screens
+from agl._assembly import Program
 from agl._datasets import load_tasks
 from agl._errors import AGLError, UsageError
 from agl._export import export
-from agl._options import parse_assignment
+from agl._options import RunnerOptions, parse, parse_assignment, read_config, reject_unknown
+from agl._stores import TOKEN_VARIABLE, is_server, without_password
 from agl._trainer import Trainer
 
 # Each is a setting too, and so may stand in a config.
+_RUNNER_FLAGS = {
+    "command": ("PROGRAM", "a program to run as the agent; it reads the task on standard input"),
+    "reward": ("FILE:FUNCTION", "scores the command's output: function(task, output); or otlp"),
+    "runners": ("N", "runner processes (default: 1)"),
+    "max_runners": ("N", "add runners up to this many while rollouts wait"),
+    "queue": ("NAME", "pairs a run with its runners on a server (default: default)"),
+}
 _SHARED_FLAGS = {
     "model": ("MODEL", "a hub name, a model folder or a run folder"),
-    "command": ("PROGRAM", "a program to run as the agent; it reads the task on standard input"),
-    "reward": ("FILE:FUNCTION", "scores the command's output: function(task, output)"),
     "run": ("DIR", "the run folder; training again in it resumes"),
     "endpoint": ("URL", "an OpenAI-compatible server that has MODEL"),
     "store": ("URL", "where rollouts are kept (default: SQLite in the run folder)"),
-    "runners": ("N", "runner processes (default: 1)"),
+    "server": ("URL", "an `agl serve` to keep rollouts in; with no AGENT, runners come through it"),
+    **_RUNNER_FLAGS,
     "timeout": ("SECONDS", "for one attempt (default: 600)"),
     "attempts": ("N", "tries at a rollout that crashes or times out (default: 3)"),
     "device": ("NAME", "the hardware to use (default: auto)"),
@@ -64,7 +72,13 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = command("eval", _eval, "score an agent and a model on a dataset")
     evaluate.add_argument("--data", required=True, metavar="FILE", help="the tasks")
     evaluate.add_argument("--baseline", metavar="MODEL", help="compare with this model")
-    for sub, flags in ((train, _SHARED_FLAGS | _TRAIN_FLAGS), (evaluate, _SHARED_FLAGS)):
+    runner = command("run", _run, "run an agent on the rollouts that a server hands out")
+    runner.add_argument("--server", required=True, metavar="URL", help="its token is in AGL_TOKEN")
+    for sub, flags in (
+        (train, _SHARED_FLAGS | _TRAIN_FLAGS),
+        (evaluate, _SHARED_FLAGS),
+        (runner, _RUNNER_FLAGS),
+    ):
         sub.add_argument(
             "agent", nargs="?", metavar="AGENT", help="file.py:function or module:function"
         )
@@ -74,6 +88,18 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="one setting"
         )
+
+    server = command("serve", _serve, "serve a store and the gateway to trainers and runners")
+    server.add_argument(
+        "--store", default="sqlite:///runs/server.db", metavar="URL", help="default: %(default)s"
+    )
+    server.add_argument("--host", default="127.0.0.1", help="any but loopback needs AGL_TOKEN")
+    server.add_argument("--port", type=int, default=4747, metavar="N", help="default: %(default)s")
+    server.add_argument("--grpc-port", type=int, metavar="N", help="also take OTLP over gRPC")
+    server.add_argument(
+        "--alert-webhook", metavar="URL", help="told of each rollout that is given up"
+    )
+    server.add_argument("--otlp-export", metavar="URL", help="an OTLP/HTTP collector for the spans")
 
     status = command("status", _status, "show how far a run is, and what became of its rollouts")
     triplets = command("triplets", _triplets, "print a run's model calls as JSONL")
@@ -110,7 +136,11 @@ def _train(args: argparse.Namespace) -> int:
     evaluate = [args.agent] if args.agent else []
     for name in ("command", "reward", "config"):
         evaluate += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
-    evaluate += [word for setting in args.set for word in ("--set", setting)]
+    for setting in args.set:
+        key, _, value = setting.partition("=")
+        evaluate += ["--set", f"{key}={without_password(value)}"]
+    if args.server or is_server(args.store):
+        evaluate += ["--server", without_password(args.server or args.store)]
     evaluate += ["--data", args.val or "TASKS.jsonl"]
     _show(args, dataclasses.asdict(result), _screens.trained(result, evaluate))
     return 0
@@ -124,6 +154,27 @@ def _eval(args: argparse.Namespace) -> int:
     if result.error:
         raise AGLError(result.error)
     return 0 if result.succeeded else 1
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from agl import _daemons
+
+    flags = {name: value for name, value in vars(args).items() if name != "handler"}
+    service = _daemons.Service(**flags, token=os.environ.get(TOKEN_VARIABLE))
+    _daemons.until_stopped(_daemons.serve(service))
+    return 0
+
+
+def _run(args: argparse.Namespace) -> int:
+    from agl import _daemons
+
+    values = read_config(Path(args.config)) if args.config else {}
+    values |= dict(map(parse_assignment, args.set))
+    values |= {name: value for name in _RUNNER_FLAGS if (value := getattr(args, name)) is not None}
+    program = Program(args.agent, values.pop("command", None), values.pop("reward", None))
+    reject_unknown(values, [RunnerOptions])
+    _daemons.until_stopped(_daemons.run(program, args.server, parse(RunnerOptions, values)))
+    return 0
 
 
 def _status(args: argparse.Namespace) -> int:

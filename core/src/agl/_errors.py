@@ -16,6 +16,10 @@ class StaleAttemptError(AGLError):
     """The attempt has ended or lost its lease, so the store refuses its writes."""
 
 
+class StoreUnavailableError(AGLError):
+    """The store cannot be reached for now. The call may or may not have taken effect."""
+
+
 class EngineError(AGLError):
     """The engine failed through no fault of the request."""
 

@@ -1,9 +1,7 @@
 """The adapter for any framework that follows OpenTelemetry's conventions for generative AI."""
 
-from typing import TYPE_CHECKING, ClassVar
-
-if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import ReadableSpan
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 _OPERATIONS = {
     "invoke_agent": ("agent", "gen_ai.agent.name"),
@@ -31,10 +29,9 @@ class GenAIAdapter:
         """The core follows OpenTelemetry's own context."""
 
 
-def role_of(span: "ReadableSpan") -> tuple[str, str] | None:
+def role_of(name: str, attributes: Mapping[str, Any]) -> tuple[str, str] | None:
     """The kind and the name. Some frameworks set attributes only after the span has started."""
-    attributes = span.attributes or {}
-    operation, _, subject = span.name.partition(" ")
+    operation, _, subject = name.partition(" ")
     if found := _OPERATIONS.get(str(attributes.get("gen_ai.operation.name", operation))):
         kind, name_key = found
         return kind, str(attributes.get(name_key) or subject or kind)

@@ -37,7 +37,10 @@ class Adapter(Protocol):
 
 
 class Store(Protocol):
-    """Durable state, built from its URL. A write returns once committed, and may be repeated."""
+    """Durable state, built from its URL. A write returns once committed, and may be repeated.
+
+    Calls raise StoreUnavailableError while the database is away, and work again once it is back.
+    """
 
     async def open(self) -> None: ...
 
@@ -53,8 +56,8 @@ class Store(Protocol):
         """Extend leases, and return the attempts that are still live."""
         ...
 
-    async def expire(self, run: str) -> None:
-        """End the attempts whose lease ran out, and requeue or fail their rollouts."""
+    async def expire(self, run: str) -> list[str]:
+        """End the attempts whose lease ran out. Returns the rollouts that have no try left."""
         ...
 
     async def authorize(self, key: str) -> Claim | None:
@@ -65,8 +68,11 @@ class Store(Protocol):
         """Raises StaleAttemptError unless the attempt is live."""
         ...
 
-    async def finish(self, attempt_id: str, outcome: Outcome) -> None:
-        """Raises StaleAttemptError unless the attempt is live, or already ended this way."""
+    async def finish(self, attempt_id: str, outcome: Outcome) -> str | None:
+        """Returns the rollout's id if this very call ended it.
+
+        Raises StaleAttemptError unless the attempt is live, or already ended this way.
+        """
         ...
 
     async def account(self, verdicts: Mapping[str, str | None]) -> None:
@@ -99,6 +105,14 @@ class Store(Protocol):
 
     async def count(self, run: str, by: Literal["status", "reason", "dropped"]) -> dict[str, int]:
         """Rollouts for each value of one field."""
+        ...
+
+    async def runs(self, limit: int) -> list[str]:
+        """Their ids, starting with the one that enqueued last."""
+        ...
+
+    async def rewards(self, run: str, limit: int) -> list[float]:
+        """Those of the rollouts that succeeded, starting with the one enqueued last."""
         ...
 
     async def put_resource(self, run: str, resource: Resource) -> None: ...
@@ -225,14 +239,17 @@ class RunnerSpec:
 
 
 class Executor(Protocol):
-    """Keeps runners alive. Built as `Executor(spec, runners, log_file)`."""
+    """Keeps runners alive. Built as `Executor(spec, (fewest, most), log_file)`.
+
+    With no log file, what the agent prints goes to standard error.
+    """
 
     async def start(self) -> None:
         """Return once the agent is loaded. Raises UsageError if it cannot be."""
         ...
 
     async def watch(self) -> None:
-        """Replace dead runners until cancelled. Raises AGLError if they cannot be kept alive."""
+        """Scale and replace runners until cancelled. Raises AGLError if they keep failing."""
         ...
 
     async def stop(self) -> None: ...

@@ -4,10 +4,10 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from agl._errors import UsageError, suggest
 from agl._textfiles import read_text
@@ -19,13 +19,36 @@ class Options(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class CoreOptions(Options):
-    model: str = Field(min_length=1, frozen=True)
-    algorithm: str = Field(default="grpo", frozen=True)
-    engine: str | None = None
+class RunnerOptions(Options):
     executor: str | None = None
     python: str | None = None
     adapters: list[str] | None = None
+    runners: int = Field(default=1, ge=0)
+    max_runners: int | None = Field(default=None, ge=1)
+    concurrency: int = Field(default=64, ge=1)
+    lease: float = Field(default=30.0, ge=1)
+    queue: str | None = Field(default=None, pattern=r"^[\w.-]{1,100}$")
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.runners, self.max_runners or self.runners
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _split(cls, names: Any) -> Any:
+        return names.replace(",", " ").split() if isinstance(names, str) else names
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        if self.runners > self.bounds[1]:
+            raise ValueError("max_runners is below runners, which is the fewest to keep")
+        return self
+
+
+class CoreOptions(RunnerOptions):
+    model: str = Field(min_length=1, frozen=True)
+    algorithm: str = Field(default="grpo", frozen=True)
+    engine: str | None = None
     endpoint: str | None = None
     store: str | None = Field(default=None, frozen=True)
     run: str | None = None
@@ -33,11 +56,8 @@ class CoreOptions(Options):
     seed: int = Field(default=0, ge=0, lt=2**63, frozen=True)
     steps: int = Field(default=100, ge=1)
     agent_match: str | None = None
-    runners: int = Field(default=1, ge=1)
-    concurrency: int = Field(default=64, ge=1)
     timeout: float = Field(default=600.0, gt=0)
     attempts: int = Field(default=3, ge=1)
-    lease: float = Field(default=30.0, ge=1)
     max_tokens: int | None = Field(default=None, ge=1)
     max_calls: int = Field(default=100, ge=1)
     val_temperature: float | None = Field(default=0.0, ge=0)
@@ -45,11 +65,6 @@ class CoreOptions(Options):
     @property
     def engine_name(self) -> str:
         return self.engine or ("endpoint" if self.endpoint else "torch")
-
-    @field_validator("adapters", mode="before")
-    @classmethod
-    def _split(cls, names: Any) -> Any:
-        return names.replace(",", " ").split() if isinstance(names, str) else names
 
     @field_validator("store")
     @classmethod

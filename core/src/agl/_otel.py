@@ -54,7 +54,7 @@ class _OwnSpans(SpanProcessor):
             and span.instrumentation_scope.name.startswith(adapter.scopes)
             for adapter in _tracing.adapters
         )
-        role = role_of(span) if claimed else ("span", span.name)
+        role = role_of(span.name, span.attributes or {}) if claimed else ("span", span.name)
         if role:
             kind, name = role
             agent = name if kind == "agent" else None

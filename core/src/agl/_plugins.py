@@ -20,6 +20,11 @@ _PACKAGES = {
     ("engine", "torch"): "agl-engine-torch",
     ("engine", "scripted"): "agl-conformance",
     ("algorithm", "grpo"): "agl-algorithm-rl",
+    ("store", "postgres"): "agl-store-postgres",
+    ("store", "postgresql"): "agl-store-postgres",
+    ("store", "mongodb"): "agl-store-mongo",
+    ("store", "mongodb+srv"): "agl-store-mongo",
+    ("executor", "ray"): "agl-executor-ray",
 }
 
 
@@ -93,13 +98,6 @@ def load_plugin(kind: str, name: str) -> Any:
         return pkgutil.resolve_name(targets.get(name, name))
     except Exception as error:
         raise UsageError(f"the {kind} {name!r} fails to import ({describe(error)})") from error
-
-
-def make_store(url: str) -> Any:
-    scheme, separator, _ = url.partition("://")
-    if not separator:
-        raise UsageError("the store must be a URL, such as sqlite:///runs/store.db")
-    return load_plugin("store", scheme)(url)
 
 
 def find_device(name: str) -> Device:

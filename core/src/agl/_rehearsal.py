@@ -38,7 +38,8 @@ class DryRun:
         self._missing = [package for each in chosen if (package := _plugins.missing_package(*each))]
         self._plan = None if self._missing else Plan(values)
         self._engine = _plugins.load_plugin("engine", "scripted")(EngineSpec(core.model), Options())
-        self._options = core.model_copy(update={"store": None, "attempts": 1})
+        here = {"store": None, "queue": None, "runners": 1, "max_runners": None, "attempts": 1}
+        self._options = core.model_copy(update=here)
 
     async def rehearse(self, program: Program, train: list[Task], val: list[Task]) -> Rehearsal:
         if self._plan:

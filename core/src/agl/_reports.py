@@ -8,7 +8,7 @@ from typing import Any, get_args
 from agl._errors import AGLError, UsageError
 from agl._folder import RunFolder
 from agl._interfaces import Store
-from agl._plugins import make_store
+from agl._stores import open_store
 from agl._triplets import read_trajectory
 from agl._types import Mode, Rollout, RolloutStatus, Trajectory
 
@@ -33,8 +33,7 @@ async def _opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
     folder = RunFolder.existing(path)
     if not folder.record.get("store") and not (path / "store.db").exists():
         raise UsageError(f"{path}: its store.db is missing")
-    store: Store = make_store(folder.store_url)
-    await store.open()
+    store = await open_store(folder.store_url)
     try:
         yield folder, store
     finally:

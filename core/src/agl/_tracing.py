@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from agl._bodies import MAX_DEPTH, nests_deeper
 from agl._errors import describe
 from agl._types import LLM, Span
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from agl._interfaces import Adapter
 
 _MAX_BUFFERED = 1000
+_MAX_VALUE = 2**20
 
 _current: ContextVar["OpenSpan | None"] = ContextVar("agl_span", default=None)
 adapters: list["Adapter"] = []
@@ -38,10 +40,11 @@ class Trace:
         self._limit: float = _MAX_BUFFERED
         self._room = threading.Condition()
 
-    def add(self, span: Span) -> None:
+    def add(self, span: Span, *, wait: bool = True) -> None:
         """Waits while the store is behind."""
         with self._room:
-            self._room.wait_for(lambda: self.closed or len(self._spans) < self._limit)
+            if wait:
+                self._room.wait_for(lambda: self.closed or len(self._spans) < self._limit)
             if not self.closed:
                 self._spans.append(span)
 
@@ -97,13 +100,13 @@ class OpenSpan:
         span = Span(
             id=self._id,
             attempt_id=self._trace.attempt_id,
-            name=self._name,
+            name=redact(self._name, key),
             kind=self._kind,
             start=(self._otel.start_time or 0) / 1e9,
             end=(self._otel.end_time or time.time_ns()) / 1e9,
             parent_id=self._parent_id,
             agent=self._agent,
-            attributes={k: json.loads(redact(_to_json(v), key)) for k, v in values.items()},
+            attributes={k: storable(v, key) for k, v in values.items()},
             error=error and redact(error, key),
         )
         self._trace.add(span)
@@ -113,11 +116,17 @@ def redact(text: str, key: str) -> str:
     return text.replace(key, "[key]")
 
 
-def _to_json(value: Any) -> str:
+def storable(value: Any, key: str) -> Any:
+    """As plain JSON with no key in it, of a size and depth that every store takes."""
     try:
-        return json.dumps(value, default=repr, allow_nan=False)
+        text = redact(json.dumps(value, default=repr, allow_nan=False), key)
     except (TypeError, ValueError):  # a cycle, a NaN or a key that is not text
-        return json.dumps(repr(value))
+        text = redact(json.dumps(repr(value)), key)
+    except RecursionError:
+        return "[too deeply nested]"
+    if len(text) > _MAX_VALUE:
+        return f"{text[:_MAX_VALUE]} [cut from {len(text)} characters]"
+    return text if nests_deeper(text.encode(), MAX_DEPTH // 2) else json.loads(text)
 
 
 def current_span() -> OpenSpan | None:

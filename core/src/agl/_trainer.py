@@ -23,6 +23,7 @@ from agl._rehearsal import DryRun, Rehearsal
 from agl._reports import validation
 from agl._run import Parts, Run
 from agl._scores import Change, Score, change, score
+from agl._stores import is_server
 from agl._types import Rollout, Task
 
 logger = logging.getLogger("agl")
@@ -63,6 +64,12 @@ class Trainer:
         values |= {
             k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()
         }
+        if server := values.pop("server", None):
+            if values.get("store") or not is_server(str(server)):
+                raise UsageError(
+                    "--server takes the place of --store, with the http URL of agl serve"
+                )
+            values["store"] = server
         self._command, self._reward = values.pop("command", None), values.pop("reward", None)
         self._chosen = DryRun(values) if dry_run else Plan(values)
         self._run = Path(str(values.get("run") or ""))
@@ -77,10 +84,11 @@ class Trainer:
         self, agent: Function | None, train_dataset: Dataset, val_dataset: Dataset | None = None
     ) -> TrainResult:
         """Train, or resume the run in `run`. With `command=` and `reward=`, the agent is None."""
-        program = Program(agent, self._command, self._reward)
+        program = self._program(agent)
         train = load_tasks(train_dataset, "the training data")
         val = [] if val_dataset is None else load_tasks(val_dataset, "the validation data")
         if isinstance(self._chosen, DryRun):
+            assert program
             rehearsal = _run_to_end(self._chosen.rehearse(program, train, val))
             return TrainResult(self._run, 0, 0.0, None, None, None, rehearsal)
         return _run_to_end(self._fit(program, train, val))
@@ -89,13 +97,23 @@ class Trainer:
         self, agent: Function | None, dataset: Dataset, *, baseline: str | None = None
     ) -> EvalResult:
         """Run each task once, and once more on the `baseline` model if one is given."""
-        program = Program(agent, self._command, self._reward)
+        program = self._program(agent)
         tasks = load_tasks(dataset)
         with contextlib.ExitStack() as stack:
             path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
             return _run_to_end(self._evaluate(program, tasks, Path(path), baseline))
 
-    async def _fit(self, program: Program, train: list[Task], val: list[Task]) -> TrainResult:
+    def _program(self, agent: Function | None) -> Program | None:
+        """None if every runner comes through a server."""
+        if isinstance(self._chosen, Plan):
+            core, named = self._chosen.core, agent or self._command or self._reward
+            if not core.bounds[1] or (is_server(core.store) and not named):
+                return None
+        return Program(agent, self._command, self._reward)
+
+    async def _fit(
+        self, program: Program | None, train: list[Task], val: list[Task]
+    ) -> TrainResult:
         plan, core = self._plan, self._plan.core
         algorithm, algorithm_options = plan.algorithm()
         algorithm.check(train, val)
@@ -140,7 +158,7 @@ class Trainer:
             return await machinery.using(engine, core.model, work)
 
     async def _evaluate(
-        self, program: Program, tasks: list[Task], path: Path, baseline: str | None
+        self, program: Program | None, tasks: list[Task], path: Path, baseline: str | None
     ) -> EvalResult:
         core = self._plan.core
         models = [core.model, baseline] if baseline else [core.model]

@@ -1,5 +1,6 @@
 """Turns an attempt's spans into triplets."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,8 +14,7 @@ async def read_trajectory(store: Store, rollout: Rollout) -> Trajectory:
 
 
 def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
-    lost = {span.attributes["call"] for span in spans if span.kind == "undelivered"}
-    calls = sorted((s for s in spans if s.kind == "model" and s.id not in lost), key=_end)
+    calls = sorted(_delivered(spans), key=_end)
     agent_spans = [span for span in spans if span.kind == "agent"]
     agents = {call.id: _agent_of(call, agent_spans) for call in calls}
     step_rewards = _step_rewards(spans, calls, agents)
@@ -51,6 +51,19 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
     return trajectory
 
 
+def _delivered(spans: Sequence[Span]) -> list[Span]:
+    lost = {span.attributes["call"] for span in spans if span.kind == "undelivered"}
+    calls = [span for span in spans if span.kind == "model" and span.id not in lost]
+    if relayed := {span.attributes["call"]: span for span in spans if span.kind == "relay"}:
+        # The runner was on another machine, and its word and its clock are the ones that count.
+        return [
+            dataclasses.replace(call, start=relayed[call.id].start, end=relayed[call.id].end)
+            for call in calls
+            if call.id in relayed
+        ]
+    return calls
+
+
 def _end(span: Span) -> float:
     return span.end
 
@@ -76,6 +89,7 @@ def _step_rewards(
     totals: dict[str, float] = defaultdict(float)
     root = next((span for span in spans if span.kind == "rollout"), None)
     rewards = [s for s in spans if s.kind == "reward" and s.attributes["value"] is not None]
+    rewards.sort(key=_end)
     unnamed = [reward for reward in rewards if not reward.attributes["agent"]]
     if unnamed and root and root.attributes.get("returned_none"):
         rewards.remove(unnamed[-1])  # it became the rollout's own reward

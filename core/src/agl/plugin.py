@@ -1,6 +1,6 @@
 """Every name of the core that a plugin may use."""
 
-from agl._errors import EngineError, RequestError, StaleAttemptError
+from agl._errors import EngineError, RequestError, StaleAttemptError, StoreUnavailableError
 from agl._folder import Checkpoints
 from agl._genai import GenAIAdapter
 from agl._interfaces import (
@@ -20,7 +20,9 @@ from agl._patching import exclusive, traced
 from agl._plugins import find_device, hookimpl, load_plugin
 from agl._reports import read_run
 from agl._run import Run
+from agl._runner.fleet import Fleet, RunnerHandle
 from agl._runner.loop import run_runner
+from agl._stores import without_password
 from agl._tracing import OpenSpan, start_span
 from agl._types import (
     Attempt,
@@ -51,6 +53,7 @@ __all__ = [
     "EngineError",
     "EngineSpec",
     "Executor",
+    "Fleet",
     "GenAIAdapter",
     "OpenSpan",
     "Options",
@@ -59,11 +62,13 @@ __all__ = [
     "Resource",
     "Rollout",
     "Run",
+    "RunnerHandle",
     "RunnerSpec",
     "Sampling",
     "Span",
     "StaleAttemptError",
     "Store",
+    "StoreUnavailableError",
     "TokenLoss",
     "TrainableEngine",
     "Trajectory",
@@ -76,4 +81,5 @@ __all__ = [
     "run_runner",
     "start_span",
     "traced",
+    "without_password",
 ]

@@ -72,6 +72,9 @@ class Recorder:
         self._warned: set[str] = set()
         self._first_model: str | None = None
 
+    def fail(self, error: AGLError) -> None:
+        self.failure = error
+
     def forget_attempts(self) -> None:
         """Call when no attempt is running."""
         self._ledgers.clear()

@@ -1,4 +1,4 @@
-"""A runner's process. It reads its spec from standard input, and ends when that closes."""
+"""A runner's process. On standard input: its spec, a line to drain it, and the end to stop it."""
 
 import asyncio
 import contextlib
@@ -23,9 +23,11 @@ async def _main() -> None:
     os.environ["OPENAI_API_KEY"] = os.environ.get("OPENAI_API_KEY") or "set-by-agl"
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
+    draining = threading.Event()
 
     def end_with_parent() -> None:
-        orders.read()
+        for _ in orders:
+            draining.set()
         with contextlib.suppress(RuntimeError):
             loop.call_soon_threadsafe(task.cancel)
         threading.Event().wait(3)
@@ -38,7 +40,7 @@ async def _main() -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     try:
-        await run_runner(spec, report)
+        await run_runner(spec, report, draining.is_set)
     except AGLError as error:
         report(str(error))
     except asyncio.CancelledError:

@@ -12,17 +12,21 @@ from agl._tracing import Trace, redact
 from agl._types import EXHAUSTED, LLM, Claim, Outcome, PromptTemplate
 
 _FLUSH_SECONDS = 0.5
+_MAX_ERROR = 100_000
 
 
-async def run_attempt(store: Store, agent: Agent, claim: Claim, gateway: str) -> None:
+async def run_attempt(
+    store: Store, agent: Agent, gateway: str, traces: dict[str, Trace], claim: Claim
+) -> None:
+    """While it runs, `traces` holds its trace under its key."""
     rollout, attempt_id = claim.rollout, claim.attempt.id
     resources = {
         name: await store.resource(rollout.run, name, version)
         for name, version in rollout.resources.items()
     }
     prompts = {name: PromptTemplate(r.value) for name, r in resources.items() if r.kind == "prompt"}
-    trace = Trace(attempt_id, LLM(gateway, claim.key, resources["llm"].value))
-    running = asyncio.create_task(_outcome(agent, claim, trace, prompts))
+    trace = traces[claim.key] = Trace(attempt_id, LLM(gateway, claim.key, resources["llm"].value))
+    running = asyncio.create_task(_outcome(store, agent, claim, trace, prompts))
     try:
         with contextlib.suppress(StaleAttemptError):  # another attempt has taken over
             done = False
@@ -31,16 +35,16 @@ async def run_attempt(store: Store, agent: Agent, claim: Claim, gateway: str) ->
                 if spans := trace.take(close=done):
                     await store.add_spans(attempt_id, spans)
             outcome = await _gateway_verdict(store, attempt_id) or running.result()
-            error = outcome.error and redact(outcome.error, claim.key)
+            error = outcome.error and redact(outcome.error, claim.key)[:_MAX_ERROR]
             await store.finish(attempt_id, dataclasses.replace(outcome, error=error))
     finally:
-        trace.take(close=True)
+        traces.pop(claim.key).take(close=True)
         running.cancel()
         await asyncio.wait([running])
 
 
 async def _outcome(
-    agent: Agent, claim: Claim, trace: Trace, prompts: dict[str, PromptTemplate]
+    store: Store, agent: Agent, claim: Claim, trace: Trace, prompts: dict[str, PromptTemplate]
 ) -> Outcome:
     try:
         async with asyncio.timeout(claim.rollout.timeout):
@@ -50,7 +54,14 @@ async def _outcome(
         return Outcome(reason="timeout", error=error, retry=True)
     except AgentError as error:
         return Outcome(reason="agent_error", error=str(error), retry=True)
-    return judge(returned, trace.rewards)
+    sent = await store.spans(claim.attempt.id, "reward") if agent.is_command else []
+    # Those that came over OTLP, whose values are as they were sent.
+    reported = [
+        (span.attributes["agl.reward"], span.attributes["agent"])
+        for span in sorted(sent, key=lambda span: span.end)
+        if "agl.reward" in span.attributes
+    ]
+    return judge(returned, [*reported, *trace.rewards])
 
 
 async def _gateway_verdict(store: Store, attempt_id: str) -> Outcome | None:

@@ -17,6 +17,7 @@ from agl import _tracing
 from agl._agent import arguments_for, load_function, name_of
 from agl._errors import UsageError, describe
 from agl._interfaces import RunnerSpec
+from agl._stores import SECRET_VARIABLES
 from agl._types import LLM, Task
 
 SHARED_LOOP_THREAD = "agl-agents"
@@ -34,7 +35,9 @@ class Agent:
         self._command = spec.command
         target = spec.reward if spec.command else spec.agent
         assert target
-        self._function = load_function(target)
+        self.is_command = bool(spec.command)
+        by_otlp = self.is_command and target == "otlp"
+        self._function = (lambda task, output: None) if by_otlp else load_function(target)
         if spec.command:
             try:
                 inspect.signature(self._function).bind("task", "output")
@@ -111,14 +114,23 @@ def _agent_error(error: BaseException) -> AgentError:
 
 
 async def _run_command(command: str, task: Task, llm: LLM) -> str:
-    environment = os.environ | {
-        "OPENAI_BASE_URL": llm.base_url,
-        "OPENAI_API_BASE": llm.base_url,
-        "OPENAI_API_KEY": llm.api_key,
-        "OPENAI_MODEL": llm.model,
-        "ANTHROPIC_BASE_URL": llm.base_url.removesuffix("/v1"),
-        "ANTHROPIC_API_KEY": llm.api_key,
+    tracing = {
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{llm.base_url}/traces",
+        "OTEL_EXPORTER_OTLP_TRACES_HEADERS": f"authorization=Bearer%20{llm.api_key}",
     }
+    inherited = {k: v for k, v in os.environ.items() if k not in SECRET_VARIABLES}
+    environment = (
+        tracing
+        | inherited
+        | {
+            "OPENAI_BASE_URL": llm.base_url,
+            "OPENAI_API_BASE": llm.base_url,
+            "OPENAI_API_KEY": llm.api_key,
+            "OPENAI_MODEL": llm.model,
+            "ANTHROPIC_BASE_URL": llm.base_url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": llm.api_key,
+        }
+    )
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_shell(
         command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True

@@ -14,14 +14,16 @@ logger = logging.getLogger("agl")
 
 
 class InlineExecutor:
-    unsupported: ClassVar = {"replacement": "it has no process but the caller's"}
+    unsupported: ClassVar = dict.fromkeys(
+        ("replacement", "scaling"), "it has no process of its own"
+    )
 
-    def __init__(self, spec: RunnerSpec, runners: int, log_file: Path) -> None:
+    def __init__(self, spec: RunnerSpec, bounds: tuple[int, int], log_file: Path | None) -> None:
         if spec.python:
             raise UsageError(
                 "python= runs the agent in a process of its own: pass 'file.py:function'"
             )
-        self._spec = dataclasses.replace(spec, concurrency=spec.concurrency * runners)
+        self._spec = dataclasses.replace(spec, concurrency=spec.concurrency * bounds[1])
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:

@@ -75,14 +75,13 @@ def require_live(db: Connection, attempt_id: str) -> Row:
     return row
 
 
-def finish(db: Connection, attempt_id: str, outcome: Outcome) -> None:
+def finish(db: Connection, attempt_id: str, outcome: Outcome) -> str | None:
     status = "failed" if outcome.reason else "succeeded"
     repeated = db.execute(
         "SELECT 1 FROM attempts WHERE id = ? AND status = ? AND reward IS ? AND reason IS ?",
         (attempt_id, status, outcome.reward, outcome.reason),
     ).fetchone()
-    if not repeated:
-        _end(db, require_live(db, attempt_id), status, outcome)
+    return None if repeated else _end(db, require_live(db, attempt_id), status, outcome)
 
 
 def overdue(db: Connection, run: str) -> list[Row]:
@@ -93,10 +92,13 @@ def overdue(db: Connection, run: str) -> list[Row]:
     ).fetchall()
 
 
-def expire(db: Connection, run: str) -> None:
+def expire(db: Connection, run: str) -> list[str]:
+    ended = []
     for attempt in overdue(db, run):
         error = f"runner {attempt['runner']} stopped renewing its lease"
-        _end(db, attempt, "expired", Outcome(reason="runner_lost", error=error, retry=True))
+        lost = Outcome(reason="runner_lost", error=error, retry=True)
+        ended.append(_end(db, attempt, "expired", lost))
+    return [id for id in ended if id is not None]
 
 
 def cancel_unfinished(db: Connection, run: str) -> None:
@@ -112,7 +114,7 @@ def cancel_unfinished(db: Connection, run: str) -> None:
     )
 
 
-def _end(db: Connection, attempt: Row, status: str, outcome: Outcome) -> None:
+def _end(db: Connection, attempt: Row, status: str, outcome: Outcome) -> str | None:
     error = outcome.error and outcome.error.encode(errors="backslashreplace").decode()
     result = (outcome.reward, outcome.reason, error)
     db.execute(
@@ -122,12 +124,13 @@ def _end(db: Connection, attempt: Row, status: str, outcome: Outcome) -> None:
     rollout = read_rollout(db, attempt["rollout_id"])
     if outcome.retry and attempt["number"] < rollout.max_attempts:
         db.execute("UPDATE rollouts SET status = 'queued' WHERE id = ?", (rollout.id,))
-    else:
-        db.execute(
-            "UPDATE rollouts SET status = ?, reward = ?, reason = ?, error = ?, dropped = ?"
-            " WHERE id = ?",
-            ("failed" if outcome.reason else "succeeded", *result, outcome.reason, rollout.id),
-        )
+        return None
+    db.execute(
+        "UPDATE rollouts SET status = ?, reward = ?, reason = ?, error = ?, dropped = ?"
+        " WHERE id = ?",
+        ("failed" if outcome.reason else "succeeded", *result, outcome.reason, rollout.id),
+    )
+    return rollout.id
 
 
 def _hash(key: str) -> str:

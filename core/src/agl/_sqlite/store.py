@@ -48,11 +48,17 @@ class SQLiteStore:
             (r.id, r.run, r.mode, r.step, r.max_attempts, _dump({k: getattr(r, k) for k in _BODY}))
             for r in rollouts
         ]
-        await self._write_many(
-            "INSERT OR IGNORE INTO rollouts (id, run, mode, step, max_attempts, body)"
-            " VALUES (?, ?, ?, ?, ?, ?)",
-            rows,
-        )
+
+        def insert(db: sqlite3.Connection) -> None:
+            runs = [(run,) for run in dict.fromkeys(rollout.run for rollout in rollouts)]
+            db.executemany("INSERT OR REPLACE INTO runs (run) VALUES (?)", runs)
+            db.executemany(
+                "INSERT OR IGNORE INTO rollouts (id, run, mode, step, max_attempts, body)"
+                " VALUES (?, ?, ?, ?, ?, ?)",
+                rows,
+            )
+
+        await self._db.write(insert)
 
     async def claim(self, run: str, runner: str, limit: int, lease: float) -> list[Claim]:
         # Idle runners poll, and a read takes no lock.
@@ -64,9 +70,10 @@ class SQLiteStore:
     async def renew(self, attempt_ids: Sequence[str], lease: float) -> list[str]:
         return await self._db.write(lambda db: leases.renew(db, attempt_ids, lease))
 
-    async def expire(self, run: str) -> None:
-        if await self._db.read(lambda db: leases.overdue(db, run)):
-            await self._db.write(lambda db: leases.expire(db, run))
+    async def expire(self, run: str) -> list[str]:
+        if not await self._db.read(lambda db: leases.overdue(db, run)):
+            return []
+        return await self._db.write(lambda db: leases.expire(db, run))
 
     async def authorize(self, key: str) -> Claim | None:
         return await self._db.read(lambda db: leases.authorize(db, key))
@@ -82,8 +89,8 @@ class SQLiteStore:
 
         await self._db.write(insert)
 
-    async def finish(self, attempt_id: str, outcome: Outcome) -> None:
-        await self._db.write(lambda db: leases.finish(db, attempt_id, outcome))
+    async def finish(self, attempt_id: str, outcome: Outcome) -> str | None:
+        return await self._db.write(lambda db: leases.finish(db, attempt_id, outcome))
 
     async def account(self, verdicts: Mapping[str, str | None]) -> None:
         rows = [(reason is None, reason, id) for id, reason in verdicts.items()]
@@ -153,6 +160,15 @@ class SQLiteStore:
             run,
         )
         return {value: count for value, count in rows}
+
+    async def runs(self, limit: int) -> list[str]:
+        query = "SELECT run FROM runs ORDER BY position DESC LIMIT ?"
+        return [run for (run,) in await self._db.rows(query, limit)]
+
+    async def rewards(self, run: str, limit: int) -> list[float]:
+        query = "SELECT reward FROM rollouts WHERE run = ? AND status = 'succeeded'"
+        rows = await self._db.rows(f"{query} ORDER BY position DESC LIMIT ?", run, limit)
+        return [reward for (reward,) in rows]
 
     async def put_resource(self, run: str, resource: Resource) -> None:
         row = (run, resource.name, resource.version, _dump(resource))

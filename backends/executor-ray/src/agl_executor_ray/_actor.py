@@ -1,0 +1,44 @@
+"""A runner inside a Ray actor."""
+
+import asyncio
+import os
+import sys
+import threading
+import time
+
+from agl import AGLError
+from agl.plugin import RunnerSpec, run_runner
+
+
+class Runner:
+    """Runs on a thread of its own, so that the actor answers however busy the agent keeps it."""
+
+    def __init__(self, spec: RunnerSpec, folder: str | None, log_file: str | None) -> None:
+        if folder:
+            os.chdir(folder)
+        if log_file:
+            sys.stdout = sys.stderr = open(log_file, "a", buffering=1)  # noqa: SIM115
+        # A client built at import time refuses to exist without a key.
+        os.environ["OPENAI_API_KEY"] = os.environ.get("OPENAI_API_KEY") or "set-by-agl"
+        self._alive_at: float | None = None
+        self._error: str | None = None
+        self._draining = False
+        self._thread = threading.Thread(target=self._run, args=(spec,), daemon=True)
+        self._thread.start()
+
+    def state(self) -> tuple[bool, float | None, str | None]:
+        """Whether it runs, the seconds since it last said so (None while it loads), its error."""
+        silence = self._alive_at and time.monotonic() - self._alive_at
+        return self._thread.is_alive(), silence, self._error
+
+    def drain(self) -> None:
+        self._draining = True
+
+    def _run(self, spec: RunnerSpec) -> None:
+        def alive() -> None:
+            self._alive_at = time.monotonic()
+
+        try:
+            asyncio.run(run_runner(spec, alive, lambda: self._draining))
+        except AGLError as error:
+            self._error = str(error)

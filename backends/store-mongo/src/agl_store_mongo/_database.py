@@ -1,0 +1,110 @@
+"""The connection, the collections with their format version, and the server's clock."""
+
+import datetime
+import functools
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+import pymongo
+from bson.errors import BSONError
+from pymongo import IndexModel, errors
+
+from agl import AGLError, UsageError
+from agl.plugin import StoreUnavailableError, without_password
+
+FORMAT = 1
+Document = dict[str, Any]
+P, T = ParamSpec("P"), TypeVar("T")
+
+_RUNNING = {"partialFilterExpression": {"status": "running"}}
+_INDEXES = {
+    "rollouts": [
+        IndexModel(["run", "position"]),
+        IndexModel(["run", "status", "position"]),
+        IndexModel(["run", "step", "position"]),
+        IndexModel("attempts.id"),
+        IndexModel("key_hash", **_RUNNING),
+    ],
+    "spans": [IndexModel(["attempt_id", "id"], unique=True)],
+    "resources": [IndexModel(["run", "name", "version"], unique=True)],
+    "metrics": [IndexModel(["run", "step", "name"], unique=True)],
+}
+# Shutting down, interrupted, or no longer the primary.
+_PASSING = (91, 189, 262, 11600, 11602, 13436)
+
+
+def translated(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return await method(*args, **kwargs)
+        except (errors.PyMongoError, BSONError) as error:
+            cause = str(error).partition(", full error")[0].partition(" (configured timeouts")[0]
+            passing = (errors.ConnectionFailure, errors.WriteConcernError, errors.CursorNotFound)
+            if isinstance(error, passing) or getattr(error, "code", None) in _PASSING:
+                raise StoreUnavailableError(f"MongoDB does not answer ({cause})") from None
+            raise AGLError(f"MongoDB failed: {cause}") from None
+
+    return call
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._clock = (0.0, -float("inf"))
+
+    async def open(self) -> None:
+        try:
+            self._client = pymongo.AsyncMongoClient[Document](
+                self._url,
+                w="majority",
+                journal=True,
+                readPreference="primary",
+                serverSelectionTimeoutMS=3000,
+            )
+        except (errors.PyMongoError, ValueError):  # its message may quote the password
+            raise UsageError(
+                "the store is no URL like mongodb://user@host:27017/database"
+            ) from None
+        self._db = self._client.get_default_database("agl")
+        self.rollouts, self.spans, self.resources, self.metrics, self.runs, self._meta = (
+            self._db[f"agl_{name}"]
+            for name in ("rollouts", "spans", "resources", "metrics", "runs", "meta")
+        )
+        try:
+            await self._ensure_schema()
+        except AGLError as error:
+            await self.close()
+            kind = StoreUnavailableError if isinstance(error, StoreUnavailableError) else UsageError
+            raise kind(f"{without_password(self._url)}: {error}") from None
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def now(self) -> float:
+        """By the server's clock, which every client then shares."""
+        if time.monotonic() - self._clock[1] > 60:
+            local = (await self._db.command("hello"))["localTime"]
+            self._clock = (local.replace(tzinfo=datetime.UTC).timestamp(), time.monotonic())
+        return self._clock[0] + time.monotonic() - self._clock[1]
+
+    async def reserve(self, count: int) -> range:
+        """Positions in the order of enqueuing."""
+        end = (await self._upsert_meta({"$inc": {"position": count}}))["position"]
+        return range(end - count, end)
+
+    @translated
+    async def _ensure_schema(self) -> None:
+        version = (await self._upsert_meta({"$setOnInsert": {"format": FORMAT}}))["format"]
+        if version != FORMAT:
+            raise UsageError(f"store format {version}, but this AGL reads {FORMAT}; upgrade it")
+        for name, indexes in _INDEXES.items():
+            await self._db[f"agl_{name}"].create_indexes(indexes)
+
+    async def _upsert_meta(self, update: Document) -> Document:
+        found = await self._meta.find_one_and_update(
+            {"_id": "store"}, update, upsert=True, return_document=True
+        )
+        assert found
+        return found

@@ -1,0 +1,91 @@
+"""What the gateway, the server and the relay share: routes, keys, errors and listening."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from agl._errors import AGLError, RequestError, StaleAttemptError, StoreUnavailableError, UsageError
+from agl._gateway import chat, messages, responses
+from agl._gateway.dialect import Dialect
+from agl._interfaces import Store
+from agl._types import Claim
+
+DIALECTS: dict[str, Dialect] = {
+    "/v1/chat/completions": chat,
+    "/v1/responses": responses,
+    "/v1/messages": messages,
+    "/v1/v1/messages": messages,  # Anthropic's clients add /v1 to the base URL
+}
+RETRY_HEADER = "AGL-Retry"
+"""Marks a refusal that only means that some process is restarting."""
+CALL_HEADER = "AGL-Call"
+
+_PASSED = ("authorization", "content-type", "idempotency-key", "agl-", "x-api-key", "x-s")
+
+
+def passed_on(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The headers that matter to the gateway, or to the client that it answers."""
+    return {
+        name: value
+        for name, value in headers
+        if name.lower().startswith(_PASSED) and value.isascii() and value.isprintable()
+    }
+
+
+def keys_of(request: web.Request) -> list[str]:
+    bearer = request.headers.get("Authorization", "").partition(" ")[2]
+    return [key for key in (bearer, request.headers.get("X-Api-Key")) if key]
+
+
+def no_attempt() -> RequestError:
+    message = "this API key opens no running attempt: use llm.api_key, during its own rollout"
+    return RequestError(message, "invalid_api_key", 401)
+
+
+async def authorize(store: Store, keys: Iterable[str]) -> Claim:
+    for key in keys:
+        plausible = key.isascii() and key.isprintable() and len(key) < 200
+        if plausible and (claim := await store.authorize(key)):
+            return claim
+    raise no_attempt()
+
+
+@web.middleware
+async def errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {"X-Should-Retry": "false"}  # the engine has retried already
+    try:
+        return await handler(request)
+    except RequestError as error:
+        refusal = error
+    except StaleAttemptError:
+        refusal = no_attempt()
+    except StoreUnavailableError as error:
+        refusal, headers = RequestError(str(error), "unavailable", 503), {RETRY_HEADER: "1"}
+    except AGLError as error:
+        refusal = RequestError(str(error), "store_error", 500)
+    except web.HTTPClientError as error:
+        served = "model calls go to /v1/chat/completions, /v1/responses and /v1/messages"
+        refusal = RequestError(f"no {request.method} {request.path}: {served}", status=error.status)
+        headers |= {name: value for name, value in error.headers.items() if name == "Allow"}
+    body = DIALECTS.get(request.path, chat).error(refusal)
+    return web.json_response(body, status=refusal.status, headers=headers)
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: web.Application, host: str = "127.0.0.1", port: int = 0
+) -> AsyncIterator[str]:
+    """Yields the URL. Port 0 is any that is free."""
+    server = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+    await server.setup()
+    try:
+        try:
+            await web.TCPSite(server, host, port, backlog=2048).start()
+        except OSError as error:
+            problem = f"cannot listen on {host} port {port} ({error.strerror})"
+            raise UsageError(f"{problem}: choose another --host or --port") from None
+        yield f"http://{f'[{host}]' if ':' in host else host}:{server.addresses[0][1]}"
+    finally:
+        await server.cleanup()

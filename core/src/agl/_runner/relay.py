@@ -1,0 +1,74 @@
+"""A loopback stand-in for a server's gateway, so that agents never see the server restart."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator
+
+import aiohttp
+from aiohttp import web
+
+from agl._bodies import read_body
+from agl._gateway import http
+from agl._gateway.http import CALL_HEADER, RETRY_HEADER, passed_on
+from agl._tracing import Trace
+from agl._types import Span
+
+
+class Relay:
+    def __init__(self, gateway: str) -> None:
+        self.traces: dict[str, Trace] = {}
+        """Of the attempts in hand, by their keys."""
+        self._server = gateway.removesuffix("/v1")
+
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[str]:
+        app = web.Application(middlewares=[http.errors])
+        app.router.add_route("*", "/v1/{rest:.*}", self._forward)
+        timeout = aiohttp.ClientTimeout(sock_connect=10)  # the rollout's time-out bounds the rest
+        connector = aiohttp.TCPConnector(limit=0)
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=timeout) as self._session,
+            http.serving(app) as url,
+        ):
+            yield f"{url}/v1"
+
+    async def _forward(self, request: web.Request) -> web.StreamResponse:
+        trace = next(filter(None, map(self.traces.get, http.keys_of(request))), None)
+        if trace is None:
+            raise http.no_attempt()
+        started, call = time.time(), None
+        try:
+            response = await self._until_answered(request, trace)
+            # No await lies between this and the write, which a hang-up would have cancelled.
+            call = response.headers.get(CALL_HEADER)
+            return response
+        finally:
+            # Says that the agent got this reply, and when by the clock that its rewards go by.
+            if request.path in http.DIALECTS:
+                id, fields = secrets.token_hex(8), {"call": call}
+                span = Span(
+                    id, trace.attempt_id, "relay", "relay", started, time.time(), attributes=fields
+                )
+                trace.add(span, wait=False)
+
+    async def _until_answered(self, request: web.Request, trace: Trace) -> web.Response:
+        body, headers = await read_body(request), passed_on(request.headers.items())
+        if "Idempotency-Key" not in request.headers:
+            headers["Idempotency-Key"] = secrets.token_hex(8)
+        while not trace.closed:
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                url = self._server + request.path
+                async with self._session.request(
+                    request.method, url, data=body, headers=headers
+                ) as got:
+                    # The gateway's own failures say not to retry. A proxy's do not.
+                    by_proxy = got.status in (502, 503, 504) and "X-Should-Retry" not in got.headers
+                    if not (by_proxy or RETRY_HEADER in got.headers):
+                        reply = await got.read()
+                        return web.Response(
+                            body=reply, status=got.status, headers=passed_on(got.headers.items())
+                        )
+            await asyncio.sleep(0.25)
+        raise http.no_attempt()
