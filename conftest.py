@@ -1,8 +1,11 @@
 """Fixtures for every package's tests. Their helpers are in tests/harness.py."""
 
+import contextlib
+import functools
 import os
 
 import pytest
+import services
 from harness import SMOL, ModelServer, save_tiny_model
 
 os.environ |= {
@@ -35,3 +38,30 @@ def tokenizer():
 def tiny(tmp_path_factory):
     """A model folder: a random two-layer Llama, with a small vocabulary."""
     return save_tiny_model(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program. Where one is missing the test is skipped, but in CI it fails."""
+
+    def find(name):
+        try:
+            return services.program(name)
+        except services.Missing as missing:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def database(program):
+    """Gives the URL and the process of a real database, which starts when first asked for."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(kind):
+            if needed := {"postgresql": "initdb", "mongodb": "mongod"}.get(kind):
+                program(needed)
+            return stack.enter_context(services.database(kind))
+
+        yield start

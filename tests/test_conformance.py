@@ -1,10 +1,12 @@
 """Every plugin that we ship passes its suite."""
 
+import contextlib
 import json
 import subprocess
 from pathlib import Path
 
 import pytest
+import services
 from frameworks_table import PAGE, REPORTS, row_start
 from harness import APART, ROOT, python_of
 
@@ -16,14 +18,16 @@ OTHERS = [
     for kind, names in registry().targets.items()
     if kind != "adapter"
     for name in sorted(names)
+    if name not in ("https", "postgres", "mongodb+srv")  # the same classes under other schemes
 ]
 
 
-def conform(kind, name):
+def conform(kind, name, *flags, env=None):
     REPORTS.mkdir(parents=True, exist_ok=True)
     program = Path(python_of(name)).with_name("agl-conformance")
     report = REPORTS / f"{kind}-{name}.json"
-    done = subprocess.run([program, kind, name, "--report", report], capture_output=True, text=True)
+    command = [program, kind, name, "--report", report, *flags]
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(report.read_text())
 
@@ -37,9 +41,18 @@ def test_an_adapter_conforms_as_the_docs_say(name):
 
 
 @pytest.mark.parametrize(("kind", "name"), OTHERS)
-def test_any_other_plugin_conforms(kind, name):
-    (kit,) = conform(kind, name)["kits"]
+def test_any_other_plugin_conforms(kind, name, database, tmp_path):
+    with contextlib.ExitStack() as stack:
+        flags, env = [], None
+        if name in ("postgresql", "mongodb"):
+            flags = ["--set", f"url={database(name)[0]}"]
+        elif name == "http":
+            server = stack.enter_context(services.agl_server(tmp_path, token="s3cret"))
+            flags, env = ["--set", f"url={server.url}"], services.with_token("s3cret")
+        elif name == "ray":
+            env = stack.enter_context(services.ray_cluster())
+        (kit,) = conform(kind, name, *flags, env=env)["kits"]
     lacking = {rule["rule"] for rule in kit["rules"] if rule["status"] != "passed"}
     training = {"logprobs", "update", "versions", "reference", "checkpoints", "export"}
-    allowed = {"scripted": training, "endpoint": training, "inline": {"replacement"}}
+    allowed = {"scripted": training, "endpoint": training, "inline": {"replacement", "scaling"}}
     assert lacking == allowed.get(name, set())

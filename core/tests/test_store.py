@@ -2,8 +2,6 @@
 
 import asyncio
 import sqlite3
-import subprocess
-import sys
 
 import pytest
 
@@ -53,28 +51,6 @@ async def test_a_key_opens_its_attempt_and_is_never_stored(store, tmp_path):
     assert (await store.authorize(claim.key)).attempt.id == claim.attempt.id
     assert await store.authorize(claim.key + "x") is None
     assert not any(claim.key.encode() in path.read_bytes() for path in tmp_path.iterdir())
-
-
-async def test_processes_that_race_claim_each_rollout_once(store, tmp_path):
-    await store.enqueue([Rollout(str(n), "run", {}) for n in range(300)])
-    program = f"""
-import asyncio
-from agl._sqlite.store import SQLiteStore
-async def main():
-    store = SQLiteStore("sqlite:///{tmp_path}/store.db")
-    await store.open()
-    input("ready\\n")
-    while claims := await store.claim("run", "racer", 2, 300):
-        print(*(claim.rollout.id for claim in claims))
-asyncio.run(main())
-"""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    racers = [subprocess.Popen([sys.executable, "-c", program], **pipes) for _ in range(3)]
-    assert [racer.stdout.readline() for racer in racers] == ["ready\n"] * 3
-    for racer in racers:
-        print(file=racer.stdin, flush=True)
-    claimed = [int(id) for racer in racers for id in racer.communicate()[0].split()]
-    assert sorted(claimed) == list(range(300))
 
 
 async def test_the_store_has_a_format_version_and_refuses_others(store, tmp_path):

@@ -19,8 +19,8 @@ class Rollouts(InlineExecutor):
 class Concurrency(InlineExecutor):
     seen = "expected 4, got 2"
 
-    def __init__(self, spec, runners, log_file):
-        super().__init__(spec, 1, log_file)
+    def __init__(self, spec, bounds, log_file):
+        super().__init__(spec, (1, 1), log_file)
 
 
 class BadAgent(InlineExecutor):
@@ -36,6 +36,13 @@ class Replacement(ProcessExecutor):
 
     async def watch(self):
         await asyncio.Event().wait()
+
+
+class Scaling(ProcessExecutor):
+    seen = "expected 2, got 1"
+
+    def __init__(self, spec, bounds, log_file):
+        super().__init__(spec, (1, 1), log_file)
 
 
 class Stopping(InlineExecutor):

@@ -59,6 +59,32 @@ class Exclusion(Sound):
         return [dataclasses.replace(c, rollout=r) for c, r in zip(claims, queued, strict=False)]
 
 
+class Processes(Exclusion):
+    seen = "of 240 rollouts"
+    lock = asyncio.Lock()
+
+    async def claim(self, *args):
+        async with self.lock:
+            return await super().claim(*args)
+
+
+class Model(Sound):
+    """It forgets to say which rollouts it gave up."""
+
+    seen = "(expire), rollouts given up"
+
+    async def expire(self, run):
+        await super().expire(run)
+        return []
+
+
+class Summaries(Sound):
+    seen = "the rewards"
+
+    async def rewards(self, run, limit):
+        return (await super().rewards(run, 1000))[::-1][:limit]
+
+
 class Leases(Sound):
     seen = "got ['queued', 'queued']"
 

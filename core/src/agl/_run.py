@@ -59,19 +59,28 @@ class Parts:
             for repeat in range(repeats)
         ]
         await self.store.enqueue(rollouts)
-        while not self.recorder.failure and (waiting := await self.store.unfinished(run)):
-            self.progress.rollouts(mode, len(rollouts) - waiting, len(rollouts))
-            await asyncio.sleep(_POLL_SECONDS)
-            await self.store.expire(run)
+        ended = await self._wait([rollout.id for rollout in rollouts], mode)
         self.recorder.forget_attempts()
-        if self.recorder.failure:
-            await self.store.rewind(run, None)
-        ended = await self.store.rollouts([rollout.id for rollout in rollouts])
         if failed := sum(bool(rollout.reason) for rollout in ended):
             logger.warning(
                 "%d of %d rollouts failed. %s", failed, len(ended), commonest_failure(ended)
             )
         return ended
+
+    async def _wait(self, ids: list[str], mode: Mode) -> list[Rollout]:
+        run = self.folder.id
+        while not self.recorder.failure:
+            if waiting := await self.store.unfinished(run):
+                self.progress.rollouts(mode, len(ids) - waiting, len(ids))
+            else:
+                # A count is no snapshot in every store: it can miss a rollout that is requeued.
+                rollouts = await self.store.rollouts(ids)
+                if all(rollout.status not in ("queued", "running") for rollout in rollouts):
+                    return rollouts
+            await asyncio.sleep(_POLL_SECONDS)
+            await self.store.expire(run)
+        await self.store.rewind(run, None)
+        return await self.store.rollouts(ids)
 
     async def publish(self, resource: Resource) -> None:
         await self.store.put_resource(self.folder.id, resource)

@@ -160,11 +160,7 @@ class MongoStore:
 
     @translated
     async def unfinished(self, run: str) -> int:
-        # An index scan can miss a rollout that goes back to the queue under it. A second cannot
-        # miss the same one, and only a 0 is taken as final.
-        query = {"run": run, "status": _UNFINISHED}
-        count = self._db.rollouts.count_documents
-        return await count(query) or await count(query)
+        return await self._db.rollouts.count_documents({"run": run, "status": _UNFINISHED})
 
     @translated
     async def rollouts(self, ids: Sequence[str]) -> list[Rollout]:

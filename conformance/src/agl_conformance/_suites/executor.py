@@ -22,6 +22,8 @@ def solve(task):
     if task.get("dies") and not mark.exists() and os.getpid() != task["checker"]:
         mark.touch()
         os._exit(1)
+    while task.get("waits") and not mark.exists():
+        time.sleep(0.05)
     time.sleep(task.get("seconds", 0))
     return task["n"]
 """
@@ -32,6 +34,10 @@ class _Rig:
     subject: Subject
     store: Store
     executor: Executor
+
+    @property
+    def patience(self) -> float:
+        return float(self.subject.settings.get("patience", 90))
 
     async def enqueue(self, count: int, **task: Any) -> list[str]:
         task |= {"mark": str(self.subject.folder / "mark"), "checker": os.getpid()}
@@ -44,7 +50,7 @@ class _Rig:
 
     async def drain(self) -> int:
         """Wait for the queue, and return the most rollouts that ran at once."""
-        most, patience = 0, float(self.subject.settings.get("patience", 90))
+        most, patience = 0, self.patience
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(patience):
                 while await self.store.unfinished(_RUN):
@@ -57,7 +63,7 @@ class _Rig:
 
 @contextlib.asynccontextmanager
 async def _running(
-    subject: Subject, source: str = _AGENT, runners: int = 1, **limits: Any
+    subject: Subject, source: str = _AGENT, bounds: tuple[int, int] = (1, 1), **limits: Any
 ) -> AsyncIterator[_Rig]:
     path = subject.folder / f"agent_{os.urandom(4).hex()}.py"
     path.write_text(source)
@@ -68,7 +74,7 @@ async def _running(
         await store.open()
         stack.push_async_callback(store.close)
         await store.put_resource(_RUN, Resource("llm", "model", "none"))
-        executor = subject.plugin(spec, runners, subject.folder / "runner.log")
+        executor = subject.plugin(spec, bounds, subject.folder / "runner.log")
         stack.push_async_callback(executor.stop)
         await executor.start()
         watching = asyncio.create_task(executor.watch())
@@ -82,7 +88,7 @@ async def _running(
 @suite.rule(fix="Have each runner call agl.plugin.run_runner with the spec.")
 async def rollouts(subject: Subject) -> None:
     """Every queued rollout runs once."""
-    async with _running(subject, runners=2) as rig:
+    async with _running(subject, bounds=(2, 2)) as rig:
         ids = await rig.enqueue(20)
         await rig.drain()
         rewards = [rollout.reward for rollout in await rig.store.rollouts(ids)]
@@ -93,7 +99,7 @@ async def rollouts(subject: Subject) -> None:
 @suite.rule(fix="Pass the spec's `concurrency` on unchanged, to as many runners as were asked for.")
 async def concurrency(subject: Subject) -> None:
     """Rollouts run side by side, up to the limit."""
-    async with _running(subject, runners=2, concurrency=2) as rig:
+    async with _running(subject, bounds=(2, 2), concurrency=2) as rig:
         await rig.enqueue(8, seconds=0.7)
         expect_equal(await rig.drain(), 4, "the most at once, with 2 runners of 2")
 
@@ -116,6 +122,31 @@ async def replacement(subject: Subject) -> None:
         await rig.drain()
         statuses = [attempt.status for attempt in await rig.store.attempts(id)]
         expect_equal(statuses, ["expired", "succeeded"], "the attempts")
+
+
+@suite.rule(fix="Build on agl.plugin.Fleet, which follows the queue's length.", optional=True)
+async def scaling(subject: Subject) -> None:
+    """Runners are added up to the bound while rollouts wait, and let go once none does."""
+    async with _running(subject, bounds=(1, 2), concurrency=1, lease=2.0) as rig:
+
+        async def runners_of(ids: list[str]) -> set[str]:
+            return {attempt.runner for id in ids for attempt in await rig.store.attempts(id)}
+
+        ids = await rig.enqueue(4, waits=True)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(rig.patience):
+                while len(await runners_of(ids)) < 2:
+                    await asyncio.sleep(0.05)
+        (subject.folder / "mark").touch()
+        await rig.drain()
+        expect_equal(len(await runners_of(ids)), 2, "the runners that took part")
+        for _ in range(10):  # idle for twice the lease, with room for a slow machine
+            await asyncio.sleep(6)
+            probes = await rig.enqueue(2, seconds=0.2)
+            await rig.drain()
+            if len(await runners_of(probes) & await runners_of(ids)) < 2:
+                return
+        raise Broken("both runners were still there, long after the queue had emptied")
 
 
 @suite.rule(fix="End every runner in `stop`, and let it be called twice.")

@@ -3,13 +3,20 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 import secrets
+import subprocess
+import sys
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
+from subprocess import PIPE
 from typing import Any
 
+from agl import AGLError
 from agl.plugin import Claim, Outcome, Resource, Rollout, Sampling, Span, StaleAttemptError, Store
 from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
+from agl_conformance._suites import store_racer
+from agl_conformance._suites.store_model import Walk
 
 suite = Suite()
 
@@ -48,7 +55,10 @@ class _Run:
 @contextlib.asynccontextmanager
 async def opened(subject: Subject, run: str | None = None) -> AsyncIterator[_Run]:
     store = subject.plugin(url_of(subject))
-    await store.open()
+    try:
+        await store.open()
+    except AGLError as error:
+        raise Broken(f"it cannot be opened, so give it --set url=...: {error}") from None
     try:
         yield _Run(store, run or secrets.token_hex(8))
     finally:
@@ -59,7 +69,7 @@ def _span(claim: Claim, id: str = "s", kind: str = "span") -> Span:
     return Span(id, claim.attempt.id, "name", kind, 1.5, 2.5, "parent", "agent", _AWKWARD, "error")
 
 
-async def _expect_stale(write: Awaitable[None], what: str) -> None:
+async def _expect_stale(write: Awaitable[object], what: str) -> None:
     with contextlib.suppress(StaleAttemptError):
         await write
         raise Broken(f"it accepted {what}")
@@ -150,6 +160,50 @@ async def exclusion(subject: Subject) -> None:
             id for each in await asyncio.gather(*(race(run.id) for _ in range(4))) for id in each
         ]
         expect(sorted(won) == sorted(ids), f"{len(won)} claims on {len(set(won))} of 120 rollouts")
+
+
+@suite.rule(fix="Take the lock in the database: one in the process holds back no other process.")
+async def processes(subject: Subject) -> None:
+    """Processes that race claim each rollout once."""
+    async with opened(subject) as run:
+        ids = await run.add(240)
+        command = [sys.executable, "-u", "-m", store_racer.__name__]
+        with contextlib.ExitStack() as stack:
+            racers = [
+                subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True) for _ in range(3)
+            ]
+            for racer in racers:
+                stack.enter_context(racer)
+                stack.callback(racer.kill)
+                orders = json.dumps([subject.name, url_of(subject), run.id, sys.path])
+                print(orders, file=racer.stdin, flush=True)
+            ready = [racer.stdout and racer.stdout.readline() for racer in racers]
+            expect(ready == ["ready\n"] * 3, "another process could not open the store")
+            for racer in racers:
+                print(file=racer.stdin, flush=True)
+            won = [id for racer in racers for id in racer.communicate(timeout=120)[0].split()]
+        expect(sorted(won) == sorted(ids), f"{len(won)} claims on {len(set(won))} of 240 rollouts")
+
+
+@suite.rule(fix="Replay the seed, and compare with agl.plugin.Store what that step's method does.")
+async def model(subject: Subject) -> None:
+    """Over 600 random operations it agrees, after each, with a simple model."""
+    first = int(subject.settings.get("seed", 0))
+    for seed in range(first, first + 4):
+        async with opened(subject) as run:
+            await Walk(run.store, run.id, seed).take(150)
+
+
+@suite.rule(fix="Order runs by their latest enqueue, and rewards by their rollout's.")
+async def summaries(subject: Subject) -> None:
+    """It lists the latest runs, and a run's latest rewards."""
+    async with opened(subject) as ours, opened(subject) as other:
+        for outcome in (Outcome(1.0), Outcome(2.0), Outcome(None, "timeout"), Outcome(3.0)):
+            await other.add()
+            await ours.store.finish((await ours.begin()).attempt.id, outcome)
+        listed = [run for run in await ours.store.runs(1000) if run in (ours.id, other.id)]
+        expect_equal(listed, [ours.id, other.id], "the runs")
+        expect_equal(await ours.store.rewards(ours.id, 2), [3.0, 2.0], "the rewards")
 
 
 @suite.rule(fix="Move the lease's end in `renew`, and requeue in `expire` what has passed it.")

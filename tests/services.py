@@ -1,0 +1,177 @@
+"""Real servers on loopback, which a test or a benchmark can kill and start again."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+
+class Missing(Exception):
+    """A program is not installed."""
+
+
+def program(name):
+    debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
+    if found := shutil.which(name) or (debian and str(debian[-1])):
+        return found
+    raise Missing(f"{name} is not on the PATH (conda-forge has it; see .ci/run)")
+
+
+def free_port():
+    """Below the range that the system hands out, so that it stays free while its server is down."""
+    for port in range(20000 + int.from_bytes(os.urandom(2)) % 10000, 32000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
+
+
+class Process:
+    def __init__(self, command, log, port=None, **options):
+        self.command, self.log, self.port, self.options = (
+            list(map(str, command)),
+            log,
+            port,
+            options,
+        )
+        self.process = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def start(self):
+        with open(self.log, "ab") as log:
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, **self.options)
+        deadline = time.monotonic() + 120
+        while not self.ready():
+            alive = self.process.poll() is None and time.monotonic() < deadline
+            assert alive, Path(self.log).read_text()[-3000:]
+            time.sleep(0.05)
+
+    def ready(self):
+        with socket.socket() as probe:
+            return not self.port or probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def family(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                return [
+                    leader := psutil.Process(self.process.pid),
+                    *leader.children(recursive=True),
+                ]
+        return []
+
+    def kill(self):
+        """`kill -9`, of it and all that it started."""
+        members = self.family()
+        for member in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        self.process.wait()
+        for member in members:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while member.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.01)
+
+
+class _Postgres(Process):
+    def start(self):
+        # Left by a kill, and its process id may linger.
+        Path(self.command[2], "postmaster.pid").unlink(missing_ok=True)
+        super().start()
+
+    def ready(self):
+        command = [
+            program("pg_isready"),
+            "-q",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            str(self.port),
+            "-U",
+            "agl",
+        ]
+        return subprocess.run(command).returncode == 0
+
+
+@contextlib.contextmanager
+def database(kind):
+    """Yields its URL, and its process, which SQLite lacks."""
+    # Not in pytest's folders, which only their owner can enter.
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        folder, port = Path(name), free_port()
+        data, log = folder / "data", folder / "log"
+        if kind == "sqlite":
+            yield f"sqlite:///{folder}/store.db", None
+        elif kind == "postgresql":
+            user = {"user": "nobody", "cwd": folder} if os.geteuid() == 0 else {}  # it refuses root
+            if user:
+                shutil.chown(folder, "nobody")
+            (folder / "password").write_text("pg@secret")
+            setup = [
+                "-D",
+                data,
+                "-U",
+                "agl",
+                "-A",
+                "scram-sha-256",
+                "--pwfile",
+                folder / "password",
+            ]
+            setup += ["-E", "UTF8", "--no-locale", "--no-sync"]
+            subprocess.run([program("initdb"), *setup], check=True, capture_output=True, **user)
+            command = [program("postgres"), "-D", data, "-h", "127.0.0.1", "-p", port, "-k", ""]
+            with _Postgres(command, log, port, **user) as process:
+                yield f"postgresql://agl:pg%40secret@127.0.0.1:{port}/postgres", process
+        else:
+            data.mkdir()
+            command = [program("mongod"), "--dbpath", data, "--port", port, "--nounixsocket"]
+            with Process([*command, "--wiredTigerCacheSizeGB", 1], log, port) as process:
+                yield f"mongodb://127.0.0.1:{port}/agl", process
+
+
+def agl_server(folder, store=None, *flags, token=None):
+    port, store = free_port(), store or f"sqlite:///{folder}/server.db"
+    command = [sys.executable, "-m", "agl", "serve", "--store", store, "--port", port, *flags]
+    server = Process(command, Path(folder, "server.log"), port, env=with_token(token))
+    server.url = f"http://127.0.0.1:{port}"
+    return server
+
+
+def agl_runner(folder, server, *arguments, token=None, python=sys.executable):
+    command = [python, "-m", "agl", "run", *arguments, "--server", server.url]
+    return Process(command, Path(folder, "runners.log"), env=with_token(token), cwd=folder)
+
+
+def with_token(token):
+    return os.environ | ({"AGL_TOKEN": token} if token else {})
+
+
+@contextlib.contextmanager
+def ray_cluster():
+    """Yields the environment that reaches it."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        port = free_port()
+        env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        # With no such file Ray asks the clouds' metadata addresses where it is, statistics or not.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block"]
+        command += ["--node-ip-address=127.0.0.1", f"--port={port}", f"--temp-dir={folder}"]
+        command += ["--include-dashboard=false", "--disable-usage-stats", "--num-cpus=2"]
+        command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
+        log, home = Path(folder, "log"), {"HOME": folder, "PYTHONUNBUFFERED": "1"}
+        with Process(command, log, port, env=os.environ | env | home):
+            while "Ray runtime started" not in log.read_text():
+                time.sleep(0.1)
+            yield os.environ | env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
