@@ -41,7 +41,7 @@ class Process:
             port,
             options,
         )
-        self.process = None
+        self.url = f"http://127.0.0.1:{port}"
 
     def __enter__(self):
         self.start()
@@ -144,9 +144,7 @@ def database(kind):
 def agl_server(folder, store=None, *flags, token=None):
     port, store = free_port(), store or f"sqlite:///{folder}/server.db"
     command = [sys.executable, "-m", "agl", "serve", "--store", store, "--port", port, *flags]
-    server = Process(command, Path(folder, "server.log"), port, env=with_token(token))
-    server.url = f"http://127.0.0.1:{port}"
-    return server
+    return Process(command, Path(folder, "server.log"), port, env=with_token(token))
 
 
 def agl_runner(folder, server, *arguments, token=None, python=sys.executable):

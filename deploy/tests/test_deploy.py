@@ -84,7 +84,8 @@ def test_prometheus_scrapes_a_server_and_answers_every_panel(program, tmp_path, 
             with urllib.request.urlopen(f"http://127.0.0.1:{port}/api/v1/query?{query}") as reply:
                 return json.load(reply)["data"]["result"]
         except urllib.error.HTTPError as error:
-            assert error.code == 503, error.read()  # still starting
+            if error.code != 503:  # still starting
+                raise
 
     monkeypatch.setenv("AGL_TOKEN", "s3cret")
     (tmp_path / "token").write_text("s3cret")

@@ -6,3 +6,4 @@ learning_rate: 3e-4
 temperature: 0.8
 max_tokens: 32
 val_every: 10
+adapters: [langgraph]

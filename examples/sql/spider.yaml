@@ -6,3 +6,4 @@ learning_rate: 1e-4
 temperature: 0.8
 max_tokens: 64
 val_every: 30
+adapters: [langgraph]

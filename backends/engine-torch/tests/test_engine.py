@@ -189,3 +189,25 @@ async def test_a_model_with_missing_weights_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"lacks \d+ weights"):
         async with started(model):
             pass
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this processor has no oneDNN")
+async def test_onednn_takes_the_same_step_as_plain_multiplication(tiny, monkeypatch):
+    results = []
+    for onednn in (False, True):
+        monkeypatch.setattr("agl_engine_torch._linear._mkl_is_slow", lambda chosen=onednn: chosen)
+        async with started(tiny) as engine:
+            norm = (await step(engine))["grad_norm"]
+            results.append([norm, *(await engine.complete(HELLO)).choices[0].logprobs])
+    assert results[1] == pytest.approx(results[0], rel=1e-3, abs=1e-3)
+
+
+async def test_evaluating_in_bfloat16_keeps_a_small_adapters_effect(tiny, tmp_path):
+    async with started(tiny, learning_rate=1e-5) as engine:
+        await step(engine)
+        await engine.save(tmp_path / "saved")
+    engine = TorchEngine(EngineSpec(str(tmp_path / "saved")), TorchOptions(precision="bfloat16"))
+    await engine.start()
+    learned = [p for name, p in engine._network.model.named_parameters() if "lora_B" in name]
+    await engine.close()
+    assert learned and all(weight.dtype == torch.float32 and weight.any() for weight in learned)

@@ -17,6 +17,7 @@ HERE = Path(__file__).parents[1]
 )
 def test_a_team_takes_real_steps_on_one_of_its_agents(team, adapter, tmp_path):
     small = ["tasks_per_step=1", "group_size=4", "max_tokens=20", f"python={python_of(adapter)}"]
+    small.append(f"adapters={adapter}")
     done = run_agl(
         *("train", f"{team}_team.py:solve", "--train", "train.jsonl", "--config", "settings.yaml"),
         *("--steps", 2, "--agent-match", "editor", "--run", tmp_path / "run", "--json"),

@@ -28,8 +28,17 @@ def _step(method: Any) -> str | None:
     return None if getattr(flow, "is_crewai_internal", False) else method.__name__
 
 
-def _tool(tool: Any) -> str:
-    return tool.name
+_TURNS = (
+    (Crew, ("kickoff", "akickoff"), exclusive),
+    (Agent, ("execute_task", "aexecute_task", "kickoff", "kickoff_async"), _role),
+    (LiteAgent, ("kickoff",), _role),
+    (FlowMethod, ("__call__",), _step),
+)
+_TOOLS = (
+    (BaseTool, ("run", "arun")),
+    (Tool, ("run", "arun")),
+    (CrewStructuredTool, ("invoke", "ainvoke")),
+)
 
 
 class CrewAIAdapter:
@@ -37,17 +46,12 @@ class CrewAIAdapter:
 
     def install(self) -> None:
         self._undo = contextlib.ExitStack()
-        for owner, methods, kind, name in (
-            (Crew, ("kickoff", "akickoff"), "agent", exclusive),
-            (Agent, ("execute_task", "aexecute_task", "kickoff", "kickoff_async"), "agent", _role),
-            (LiteAgent, ("kickoff",), "agent", _role),
-            (FlowMethod, ("__call__",), "agent", _step),
-            (BaseTool, ("run", "arun"), "tool", _tool),
-            (Tool, ("run", "arun"), "tool", _tool),
-            (CrewStructuredTool, ("invoke", "ainvoke"), "tool", _tool),
-        ):
+        for owner, methods, name in _TURNS:
             for method in methods:
-                self._undo.enter_context(traced(owner, method, kind, name))
+                self._undo.enter_context(traced(owner, method, "agent", name))
+        for owner, methods in _TOOLS:
+            for method in methods:
+                self._undo.enter_context(traced(owner, method, "tool", lambda tool: tool.name))
 
     def uninstall(self) -> None:
         self._undo.close()

@@ -99,7 +99,9 @@ class _Tracer(BaseCallbackHandler):
     def ignore_llm(self) -> bool:  # the gateway records model calls
         return True
 
-    ignore_chat_model = ignore_llm
+    @property
+    def ignore_chat_model(self) -> bool:
+        return True
 
 
 _NO_RUN = _Run(None, None)

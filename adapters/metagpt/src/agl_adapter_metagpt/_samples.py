@@ -31,7 +31,8 @@ unsupported = dict.fromkeys(
 class Write(Action):
     streams: bool = False
 
-    async def run(self, history: list[Message], *args: Any, **kwargs: Any) -> str:
+    async def run(self, *args: Any, **kwargs: Any) -> Any:
+        (history,) = args
         return await self.llm.aask(history[-1].content, stream=self.streams)
 
 

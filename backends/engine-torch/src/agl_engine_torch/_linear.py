@@ -15,7 +15,7 @@ def streamline(model: torch.nn.Module) -> None:
             # Column-major: the few rows of a decoding step multiply up to twice as fast.
             weight = module.weight.data = module.weight.data.T.contiguous().T
             if weight.is_cpu and weight.dtype == torch.float32 and _mkl_is_slow():
-                module.forward = functools.partial(_frozen_forward, module)
+                vars(module)["forward"] = functools.partial(_frozen_forward, module)
         elif type(module) is lora.Linear and not module.lora_variant:
             (name,) = module.active_adapters
             if not module.lora_bias[name]:

@@ -81,9 +81,8 @@ class Source:
 
     def _base_model(self, dtype: torch.dtype) -> Any:
         try:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                self.base, dtype=dtype, output_loading_info=True
-            )
+            loader: Any = transformers.AutoModelForCausalLM
+            model, report = loader.from_pretrained(self.base, dtype=dtype, output_loading_info=True)
         except OSError as error:
             raise UsageError(f"the weights of {self.base} cannot be read: {error}") from None
         if missing := sorted(report["missing_keys"]):  # transformers fills them at random

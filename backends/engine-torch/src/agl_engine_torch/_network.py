@@ -26,7 +26,7 @@ class Network:
         # Always in eval mode: dropout would part the trainer's probabilities from the sampler's.
         self.model = model.to(device).eval()
         streamline(self.model)
-        self.plain = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+        self.plain: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         self.config = self.plain.config.get_text_config()
         self.device = device
         self._dtype = dtype

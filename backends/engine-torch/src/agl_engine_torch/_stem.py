@@ -43,4 +43,5 @@ class Stem:
             if leaf.grad is not None
         ]
         if pending:
-            torch.autograd.backward(*zip(*pending, strict=True))
+            tensors, gradients = zip(*pending, strict=True)
+            torch.autograd.backward(tensors, gradients)

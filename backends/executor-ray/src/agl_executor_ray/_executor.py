@@ -63,7 +63,9 @@ class RayExecutor(Fleet):
         files = {"working_dir": os.getcwd(), "excludes": [".venv", ".git", "runs"]} if ships else {}
         try:
             ray.init(
-                os.environ.get("RAY_ADDRESS", "auto"), runtime_env=files, logging_level="ERROR"
+                os.environ.get("RAY_ADDRESS", "auto"),
+                runtime_env=files,
+                logging_level=logging.ERROR,
             )
         except ConnectionError:
             raise UsageError(

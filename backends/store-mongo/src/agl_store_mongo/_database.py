@@ -15,7 +15,8 @@ from agl.plugin import StoreUnavailableError, without_password
 
 FORMAT = 1
 Document = dict[str, Any]
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _RUNNING = {"partialFilterExpression": {"status": "running"}}
 _INDEXES = {

@@ -124,9 +124,9 @@ class MongoStore:
     @translated
     async def finish(self, attempt_id: str, outcome: Outcome) -> str | None:
         status, live = "failed" if outcome.reason else "succeeded", await self._live(attempt_id)
-        if document := await self._db.rollouts.find_one(live, _LIGHT):
-            if ended := await self._end(document, live, status, outcome):
-                return ended
+        document = await self._db.rollouts.find_one(live, _LIGHT)
+        if document and (ended := await self._end(document, live, status, outcome)):
+            return ended
         same = {
             "id": attempt_id,
             "status": status,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, LiteralString
 
 import psycopg
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import DictRow, dict_row
 from psycopg_pool import AsyncConnectionPool, PoolTimeout
 
@@ -21,7 +22,7 @@ class Database:
     def __init__(self, url: str) -> None:
         self._label = without_password(url)
         try:
-            given = psycopg.conninfo.conninfo_to_dict(url)
+            given = conninfo_to_dict(url)
         except psycopg.Error:  # its message may quote the password
             raise UsageError(
                 "the store is no URL like postgresql://user@host:5432/database"

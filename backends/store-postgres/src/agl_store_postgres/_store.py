@@ -165,8 +165,9 @@ class PostgresStore:
 
     async def count(self, run: str, by: Literal["status", "reason", "dropped"]) -> dict[str, int]:
         rows = await self._db.run(
-            "SELECT CASE %(by)s WHEN 'status' THEN status WHEN 'reason' THEN reason ELSE dropped END"
-            " AS value, count(*) FROM agl_rollouts WHERE run = %(run)s GROUP BY 1 ORDER BY 2 DESC",
+            "SELECT CASE %(by)s WHEN 'status' THEN status WHEN 'reason' THEN reason"
+            " ELSE dropped END AS value, count(*)"
+            " FROM agl_rollouts WHERE run = %(run)s GROUP BY 1 ORDER BY 2 DESC",
             run=run,
             by=by,
         )
