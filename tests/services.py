@@ -137,7 +137,8 @@ def database(kind):
         else:
             data.mkdir()
             command = [program("mongod"), "--dbpath", data, "--port", port, "--nounixsocket"]
-            with Process([*command, "--wiredTigerCacheSizeGB", 1], log, port) as process:
+            command += ["--wiredTigerCacheSizeGB", 1, "--setParameter", "enableTestCommands=1"]
+            with Process(command, log, port) as process:
                 yield f"mongodb://127.0.0.1:{port}/agl", process
 
 

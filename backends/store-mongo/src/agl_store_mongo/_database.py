@@ -35,6 +35,13 @@ _INDEXES = {
 _PASSING = (91, 189, 262, 11600, 11602, 13436)
 
 
+def _will_pass(error: Exception) -> bool:
+    if isinstance(error, errors.BulkWriteError):  # with none of these, its write concern failed
+        return all(each["code"] in _PASSING for each in error.details["writeErrors"])
+    passing = (errors.ConnectionFailure, errors.WriteConcernError, errors.CursorNotFound)
+    return isinstance(error, passing) or getattr(error, "code", None) in _PASSING
+
+
 def translated(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -42,8 +49,7 @@ def translated(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Corou
             return await method(*args, **kwargs)
         except (errors.PyMongoError, BSONError) as error:
             cause = str(error).partition(", full error")[0].partition(" (configured timeouts")[0]
-            passing = (errors.ConnectionFailure, errors.WriteConcernError, errors.CursorNotFound)
-            if isinstance(error, passing) or getattr(error, "code", None) in _PASSING:
+            if _will_pass(error):
                 raise StoreUnavailableError(f"MongoDB does not answer ({cause})") from None
             raise AGLError(f"MongoDB failed: {cause}") from None
 
@@ -58,23 +64,14 @@ class Database:
     async def open(self) -> None:
         try:
             self._client = pymongo.AsyncMongoClient[Document](
-                self._url,
-                w="majority",
-                journal=True,
-                readPreference="primary",
-                serverSelectionTimeoutMS=3000,
+                self._url, readPreference="primary", serverSelectionTimeoutMS=3000
             )
         except (errors.PyMongoError, ValueError):  # its message may quote the password
             raise UsageError(
                 "the store is no URL like mongodb://user@host:27017/database"
             ) from None
-        self._db = self._client.get_default_database("agl")
-        self.rollouts, self.spans, self.resources, self.metrics, self.runs, self._meta = (
-            self._db[f"agl_{name}"]
-            for name in ("rollouts", "spans", "resources", "metrics", "runs", "meta")
-        )
         try:
-            await self._ensure_schema()
+            await self._prepare()
         except AGLError as error:
             await self.close()
             kind = StoreUnavailableError if isinstance(error, StoreUnavailableError) else UsageError
@@ -96,7 +93,16 @@ class Database:
         return range(end - count, end)
 
     @translated
-    async def _ensure_schema(self) -> None:
+    async def _prepare(self) -> None:
+        hello = await self._client.admin.command("hello")
+        # Asked for a majority, a server on its own answers before its journal is written.
+        replicated = "setName" in hello or hello.get("msg") == "isdbgrid"
+        durable = pymongo.WriteConcern(w="majority" if replicated else 1, j=True)
+        self._db = self._client.get_default_database("agl", write_concern=durable)
+        self.rollouts, self.spans, self.resources, self.metrics, self.runs, self._meta = (
+            self._db[f"agl_{name}"]
+            for name in ("rollouts", "spans", "resources", "metrics", "runs", "meta")
+        )
         version = (await self._upsert_meta({"$setOnInsert": {"format": FORMAT}}))["format"]
         if version != FORMAT:
             raise UsageError(f"store format {version}, but this AGL reads {FORMAT}; upgrade it")
