@@ -18,7 +18,8 @@ def _elsewhere(tmp_path, monkeypatch):
 
 
 def test_a_failure_names_its_rule_and_its_fix_and_is_written_as_json(capsys, tmp_path):
-    assert main(["store", "broken.store:Order", "--rule", "order", "--rule", "keys"]) == 1
+    flags = ["--rule", "order", "--rule", "keys", "--set", "url=sqlite:///{folder}/store.db"]
+    assert main(["store", "broken.store:Order", *flags]) == 1
     shown = " ".join(capsys.readouterr().out.split())
     assert "order FAILED" in shown and "fix: Claim the oldest" in shown and "keys passed" in shown
     report = json.loads((tmp_path / "conformance-store-broken.store-Order.json").read_text())
@@ -62,6 +63,7 @@ def test_a_call_that_escapes_routing_goes_nowhere_and_is_named(monkeypatch, caps
         (["adapter", "langraph"], "did you mean 'langgraph'"),
         (["store", "sqlite", "--rule", "speed"], "unknown rule 'speed'"),
         (["store", "sqlite", "--set", "url"], "key=value"),
+        (["store", "postgresql"], "--set url="),
         ([*TOY, "--kit", "nowhere"], "the kit nowhere fails to import"),
         (["adapter", "broken.toy:Bot"], "has no sample agents"),
     ],

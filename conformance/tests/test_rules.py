@@ -12,7 +12,9 @@ RULES = {f"{kind} {rule.name}": (kind, rule) for kind in KINDS for rule in rules
 @pytest.mark.parametrize(("kind", "rule"), RULES.values(), ids=RULES)
 def test_a_broken_plugin_is_caught_by_its_rule(kind, rule, tmp_path):
     name = f"broken.{kind}:{rule.name.title().replace('-', '')}"
-    settings = {"patience": 5} if kind == "executor" else {}
+    settings = {"executor": {"patience": 5}, "store": {"url": "sqlite:///{folder}/s.db"}}.get(
+        kind, {}
+    )
     (subject,) = subjects(kind, name, settings, None)
     try:
         result = check(kind, rule, subject)

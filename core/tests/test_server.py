@@ -203,6 +203,7 @@ def test_no_secret_reaches_a_span_a_log_or_a_stored_config(database, tmp_path, m
         "    raise RuntimeError(llm.api_key)\n"
     )
     monkeypatch.setenv("AGL_TOKEN", TOKEN)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-a-providers-key@secret")
     (logs := tmp_path / "logs").mkdir()
     with services.agl_server(logs, database("postgresql")[0]) as server:
         settings = {"model": "m", "engine": "scripted", "attempts": 1, "adapters": []}

@@ -60,10 +60,14 @@ def subjects(kind: str, name: str, settings: Mapping[str, Any], kit: str | None)
         )
     if kind == "device" and (missing := plugin().missing()):
         raise AbsentHardware(f"device {name!r} is not available: {missing}")
-    return [
-        Subject(name, plugin, each, {**getattr(each, "settings", {}), **settings})
+    usual = {"url": "sqlite:///{folder}/store.db"} if (kind, name) == ("store", "sqlite") else {}
+    found = [
+        Subject(name, plugin, each, {**usual, **getattr(each, "settings", {}), **settings})
         for each in kits or [None]
     ]
+    if kind == "store" and not all("url" in subject.settings for subject in found):
+        raise UsageError(f"give the store {name!r} a database that it may fill: --set url=...")
+    return found
 
 
 def _import_kit(name: str) -> Any:

@@ -17,6 +17,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="KIND:NAME",
         help="check an AGL plugin, with a test for each rule",
     )
+    parser.addoption(
+        "--agl-set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="as agl-conformance --set",
+    )
 
 
 class _RuleItem(pytest.Item):
@@ -42,10 +49,12 @@ class _RuleItem(pytest.Item):
 
 @pytest.hookimpl(tryfirst=True)  # before -k and -m select
 def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> None:
+    given = session.config.getoption("agl_set") or ()
+    settings = {key: value for key, _, value in (each.partition("=") for each in given)}
     for target in session.config.getoption("agl_conformance") or ():
         kind, _, name = target.partition(":")
         try:
-            found = subjects(kind, name, {}, None)
+            found = subjects(kind, name, settings, None)
         except AbsentHardware as error:
             session.warn(pytest.PytestWarning(f"not checked: {error}"))
             continue

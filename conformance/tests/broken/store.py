@@ -9,12 +9,7 @@ from agl._sqlite.store import SQLiteStore
 from agl.plugin import StaleAttemptError
 
 
-class Sound(SQLiteStore):
-    def __init__(self, url):
-        super().__init__("sqlite:///" + url.partition(":///")[2])
-
-
-class Fidelity(Sound):
+class Fidelity(SQLiteStore):
     seen = "the rollout"
 
     async def enqueue(self, rollouts):
@@ -22,7 +17,7 @@ class Fidelity(Sound):
         await super().enqueue(ordered)
 
 
-class Durability(Sound):
+class Durability(SQLiteStore):
     seen = "the spans"
     held = ()
 
@@ -34,7 +29,7 @@ class Durability(Sound):
         await super().finish(attempt_id, outcome)
 
 
-class Idempotence(Sound):
+class Idempotence(SQLiteStore):
     seen = "the spans"
 
     async def add_spans(self, attempt_id, spans):
@@ -42,14 +37,14 @@ class Idempotence(Sound):
         await super().add_spans(attempt_id, fresh)
 
 
-class Order(Sound):
+class Order(SQLiteStore):
     seen = "the claims"
 
     async def claim(self, *args):
         return (await super().claim(*args))[::-1]
 
 
-class Exclusion(Sound):
+class Exclusion(SQLiteStore):
     seen = "of 120 rollouts"
 
     async def claim(self, run, runner, limit, lease):
@@ -68,7 +63,7 @@ class Processes(Exclusion):
             return await super().claim(*args)
 
 
-class Model(Sound):
+class Model(SQLiteStore):
     """It forgets to say which rollouts it gave up."""
 
     seen = "(expire), rollouts given up"
@@ -78,21 +73,21 @@ class Model(Sound):
         return []
 
 
-class Summaries(Sound):
+class Summaries(SQLiteStore):
     seen = "the rewards"
 
     async def rewards(self, run, limit):
         return (await super().rewards(run, 1000))[::-1][:limit]
 
 
-class Leases(Sound):
+class Leases(SQLiteStore):
     seen = "got ['queued', 'queued']"
 
     async def renew(self, attempt_ids, lease):
         return list(attempt_ids)
 
 
-class Fencing(Sound):
+class Fencing(SQLiteStore):
     seen = "it accepted a reward"
 
     async def finish(self, attempt_id, outcome):
@@ -100,14 +95,14 @@ class Fencing(Sound):
             await super().finish(attempt_id, outcome)
 
 
-class Retries(Sound):
+class Retries(SQLiteStore):
     seen = "the rollouts"
 
     async def finish(self, attempt_id, outcome):
         await super().finish(attempt_id, dataclasses.replace(outcome, retry=True))
 
 
-class Keys(Sound):
+class Keys(SQLiteStore):
     seen = "what the keys open"
 
     async def claim(self, *args):
@@ -119,28 +114,28 @@ class Keys(Sound):
         return self.known.get(key)
 
 
-class Accounting(Sound):
+class Accounting(SQLiteStore):
     seen = "trained"
 
     async def account(self, verdicts):
         await super().account(dict.fromkeys(verdicts))
 
 
-class Paging(Sound):
+class Paging(SQLiteStore):
     seen = "the page for {'after'"
 
     async def scan(self, run, after=None, **query):
         return await super().scan(run, **query)
 
 
-class Rewinding(Sound):
+class Rewinding(SQLiteStore):
     seen = "the rollouts"
 
     async def rewind(self, run, step):
         await super().rewind(run, None)
 
 
-class Separation(Sound):
+class Separation(SQLiteStore):
     seen = "what an empty run sees"
 
     async def put_metrics(self, run, step, values):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _MAX_BUFFERED = 1000
 _MAX_VALUE = 2**20
+_PROVIDER_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AGL_ENDPOINT_KEY", "AGL_TOKEN")
 
 _current: ContextVar["OpenSpan | None"] = ContextVar("agl_span", default=None)
 adapters: list["Adapter"] = []
@@ -113,7 +114,11 @@ class OpenSpan:
 
 
 def redact(text: str, key: str) -> str:
-    return text.replace(key, "[key]")
+    """Blank out the attempt's key, and any provider's."""
+    for secret in (key, *(os.environ.get(name, "") for name in _PROVIDER_KEYS)):
+        if len(secret) >= 16:  # a shorter one is a placeholder, and may be a common word
+            text = text.replace(secret, "[key]")
+    return text
 
 
 def storable(value: Any, key: str) -> Any:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from subprocess import PIPE
 from typing import Any
 
-from agl import AGLError
 from agl.plugin import Claim, Outcome, Resource, Rollout, Sampling, Span, StaleAttemptError, Store
 from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
 from agl_conformance._suites import store_racer
@@ -24,7 +23,7 @@ _AWKWARD = {"$where": "'; --", "a.b": [2**70, 1e-300, None, True], "": "\0 \ud80
 
 
 def url_of(subject: Subject) -> str:
-    return subject.settings.get("url") or f"{subject.name}:///{subject.folder / 'store.db'}"
+    return subject.settings["url"].replace("{folder}", str(subject.folder))
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,7 @@ class _Run:
 @contextlib.asynccontextmanager
 async def opened(subject: Subject, run: str | None = None) -> AsyncIterator[_Run]:
     store = subject.plugin(url_of(subject))
-    try:
-        await store.open()
-    except AGLError as error:
-        raise Broken(f"it cannot be opened, so give it --set url=...: {error}") from None
+    await store.open()
     try:
         yield _Run(store, run or secrets.token_hex(8))
     finally:
