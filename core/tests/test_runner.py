@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import psutil
 import pytest
-from harness import ask, evaluate, text_of, wait_until
+from harness import ModelServer, ask, evaluate, text_of, wait_until
 from opentelemetry import trace
 
 import agl
@@ -279,3 +279,16 @@ def test_a_command_that_times_out_is_killed_with_its_children(server, tmp_path):
 async def test_the_trainer_works_inside_a_running_loop(server):
     trainer = agl.Trainer(model="scripted", endpoint=server.url)
     assert trainer.evaluate(lambda task: os.getpid(), [{}]).mean_reward == os.getpid()
+
+
+def test_a_proxy_is_not_asked_for_the_gateway(server, tmp_path, monkeypatch):
+    (tmp_path / "proxied.py").write_text(
+        "import openai\n"
+        "client = openai.OpenAI()\n"
+        "def solve(task):\n"
+        "    return len(client.responses.create(model='m', input='hi').output_text)\n"
+    )
+    with ModelServer() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
+        stored = evaluate(f"{tmp_path / 'proxied.py'}:solve", server, tmp_path, adapters=[])
+    assert (len(stored.triplets), proxy.bodies) == (1, [])

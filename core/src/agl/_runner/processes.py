@@ -35,6 +35,9 @@ class _RunnerProcess:
         command = (self._spec.python or sys.executable, "-P", "-u", "-m", "agl._runner")
         # The spec carries the store's secret, so the agent need not see it.
         env = {k: v for k, v in os.environ.items() if k not in SECRET_VARIABLES}
+        for name in ("no_proxy", "NO_PROXY"):  # a proxy cannot reach the gateway's loopback
+            listed = os.environ.get(name) or os.environ.get(name.swapcase(), "")
+            env[name] = listed if listed == "*" else ",".join(filter(None, (listed, "127.0.0.1")))
         with self._log_file.open("ab") if self._log_file else contextlib.nullcontext() as log:
             process = self._process = await asyncio.create_subprocess_exec(
                 *command,
