@@ -20,10 +20,11 @@ CREATE TABLE agl_rollouts (
     trained boolean NOT NULL DEFAULT false, dropped text,
     tries integer NOT NULL DEFAULT 0, attempt_id text, runner text, lease_ends double precision,
     key_hash text
-);
+) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000);
 CREATE INDEX ON agl_rollouts (run, position);
 CREATE INDEX ON agl_rollouts (run, step, position);
 CREATE INDEX ON agl_rollouts (run, position) WHERE status = 'queued';
+CREATE INDEX ON agl_rollouts (run, position) WHERE status = 'queued' AND tries > 0;
 CREATE INDEX ON agl_rollouts (run) WHERE status = 'running';
 CREATE INDEX ON agl_rollouts (attempt_id) WHERE status = 'running';
 CREATE INDEX ON agl_rollouts (key_hash) WHERE status = 'running';

@@ -18,12 +18,16 @@ SELECT * FROM unnest(
 ON CONFLICT DO NOTHING
 """
 
-# The nth rollout gets the nth attempt id and key hash.
+# Retries are older than any rollout yet to be tried. The nth gets the nth attempt id and key hash.
 CLAIM = f"""
-WITH locked AS (
-    SELECT id, position FROM agl_rollouts WHERE run = %(run)s AND status = 'queued'
+WITH retries AS (
+    SELECT id FROM agl_rollouts WHERE run = %(run)s AND status = 'queued' AND tries > 0
     ORDER BY position LIMIT %(limit)s FOR UPDATE SKIP LOCKED
-), picked AS (SELECT id, row_number() OVER (ORDER BY position) AS n FROM locked)
+), untried AS (
+    SELECT id FROM agl_rollouts
+    WHERE run = %(run)s AND status = 'queued' AND tries = 0 AND position > %(floor)s
+    ORDER BY position LIMIT %(limit)s - (SELECT count(*) FROM retries) FOR UPDATE SKIP LOCKED
+), picked AS (SELECT id, row_number() OVER () AS n FROM (TABLE retries UNION ALL TABLE untried) ids)
 UPDATE agl_rollouts r
 SET status = 'running', tries = tries + 1, runner = %(runner)s, lease_ends = {_NOW} + %(lease)s,
     attempt_id = (%(ids)s::text[])[n], key_hash = (%(hashes)s::text[])[n]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import secrets
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, LiteralString
 
@@ -25,6 +26,7 @@ _COLUMNS = ("id", "run", "mode", "step", "max_attempts")
 _BODY = ("task", "group", "sampling", "resources", "timeout")
 _STATE = ("status", "attempt_id", "reward", "reason", "error", "trained", "dropped")
 _MOST_CLAIMS = 4096
+_FLOOR_SECONDS = 3
 
 
 def _dump(value: Any) -> str:
@@ -53,6 +55,8 @@ def _stale(attempt_id: str) -> StaleAttemptError:
 class PostgresStore:
     def __init__(self, url: str) -> None:
         self._db = Database(url)
+        self._floors: dict[str, int] = {}
+        self._floors_since = 0.0
 
     async def open(self) -> None:
         await self._db.open()
@@ -70,10 +74,16 @@ class PostgresStore:
         limit = min(limit, _MOST_CLAIMS)
         keys = {secrets.token_hex(16): f"agl-{secrets.token_hex(24)}" for _ in range(limit)}
         attempts = {"ids": list(keys), "hashes": list(map(_hash, keys.values()))}
+        # Until a vacuum, the queue's index keeps all that left it, so start after the last claim.
+        # Now and then start afresh, for a rollout that was committed late or let go by a crash.
+        if time.monotonic() - self._floors_since > _FLOOR_SECONDS:
+            self._floors, self._floors_since = {}, time.monotonic()
+        floor = self._floors.get(run, 0)
         rows = await self._db.run(
-            sql.CLAIM, run=run, runner=runner, limit=limit, lease=lease, **attempts
+            sql.CLAIM, run=run, runner=runner, limit=limit, lease=lease, floor=floor, **attempts
         )
         rows.sort(key=lambda row: row["position"])
+        self._floors[run] = max([floor, *(row["position"] for row in rows)])
         return [_claim(row, keys[row["attempt_id"]]) for row in rows]
 
     async def renew(self, attempt_ids: Sequence[str], lease: float) -> list[str]:
