@@ -7,7 +7,7 @@ import sys
 import anthropic
 import openai
 import pytest
-from harness import ModelServer, evaluate, post, say, text_of, vllm_reply
+from harness import ModelServer, Stored, evaluate, post, say, text_of, vllm_reply
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
@@ -269,3 +269,12 @@ def test_a_command_on_anthropics_client_needs_no_change(server, tmp_path):
         None, server, tmp_path, command=command, reward=lambda task, out: out == "re: hi\n"
     )
     assert (stored.result.mean_reward, len(stored.triplets)) == (1, 1)
+
+
+def test_a_response_cut_by_the_runs_cap_is_delivered_and_marked(tmp_path):
+    def agent(task):
+        return openai.OpenAI().responses.create(model="m", input="?").status == "completed"
+
+    trainer = agl.Trainer(model="m", engine="scripted", max_tokens=3, run=tmp_path)
+    assert trainer.evaluate(agent, [{}]).mean_reward == 1
+    assert [triplet.truncated for triplet in Stored(tmp_path).triplets] == [True]

@@ -155,7 +155,7 @@ def test_bad_requests_get_errors_that_name_the_cause(server, tmp_path):
     def solve(task, llm):
         for body, words in (
             (b"{oops", "Invalid JSON"),
-            (b"[" * 5000, "Invalid JSON"),
+            (b"[" * 5000, "levels deep"),
             ({"messages": []}, "messages"),
             ({"messages": [{"role": "king"}]}, "messages.0.role"),
             ({"messages": say("x"), "n": 0}, "n:"),

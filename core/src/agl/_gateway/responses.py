@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -181,7 +182,10 @@ def _response_format(wanted: _Format | None) -> Json | None:
 
 def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
     (choice,), fields = completion.choices, asked.fields
-    status = "incomplete" if choice.finish_reason == "length" else "completed"
+    # The Agents SDK raises on an incomplete response. For a cap that the agent did not set, that
+    # would drop just the rollouts that ramble, and so they would never be marked down.
+    own_cap = completion.completion_tokens >= (asked.request.max_tokens or math.inf)
+    status = "incomplete" if choice.finish_reason == "length" and own_cap else "completed"
     calls, text = choice.message.get("tool_calls") or [], choice.message.get("content") or ""
     output: list[Json] = []
     if text or not calls:
