@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -31,12 +30,6 @@ def solve(task):
 """
 
 
-def git_urls():
-    for package in PACKAGES:
-        name = tomllib.loads((package / "pyproject.toml").read_text())["project"]["name"]
-        yield f"{name} @ git+{ROOT.as_uri()}#subdirectory={package.relative_to(ROOT)}"
-
-
 @pytest.mark.parametrize("source", ["wheels", "git"])
 def test_the_packages_install_elsewhere_and_train(source, tmp_path):
     def run(*command):
@@ -44,7 +37,7 @@ def test_the_packages_install_elsewhere_and_train(source, tmp_path):
 
     run(sys.executable, "-m", "venv", "env")
     pip, agl = tmp_path / "env/bin/pip", tmp_path / "env/bin/agl"
-    requirements = list(git_urls())
+    requirements = [f"git+{ROOT.as_uri()}#subdirectory={folder}" for folder in FOLDERS.split()]
     if source == "wheels":
         run(pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", "wheels", *PACKAGES)
         requirements = list((tmp_path / "wheels").iterdir())

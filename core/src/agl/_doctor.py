@@ -126,9 +126,7 @@ def _requirement(name: str, like: metadata.Distribution, folder: str | None = No
     if "vcs_info" in origin:
         inner = folder or origin.get("subdirectory")
         commit = origin["vcs_info"]["commit_id"]
-        return f"{name} @ git+{origin['url']}@{commit}" + (
-            f"#subdirectory={inner}" if inner else ""
-        )
+        return f"git+{origin['url']}@{commit}" + (f"#subdirectory={inner}" if inner else "")
     if "dir_info" in origin:
         own = Path(url2pathname(urlsplit(origin["url"]).path))
         if (path := own.parent / folder if folder else own).is_dir():
