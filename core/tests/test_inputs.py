@@ -81,3 +81,8 @@ def test_a_config_that_sets_a_key_twice_is_refused(tmp_path):
     (tmp_path / "c.yaml").write_text("steps: 1\nsteps: 2\n")
     with pytest.raises(UsageError, match="line 2 sets 'steps' again"):
         read_config(tmp_path / "c.yaml")
+
+
+def test_a_csv_with_a_space_after_each_comma_reads_as_the_clean_one(tmp_path):
+    (tmp_path / "spaced.csv").write_text('q, a\nx, "y, z"\n')
+    assert load_tasks(tmp_path / "spaced.csv") == [{"q": "x", "a": "y, z"}]

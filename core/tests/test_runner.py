@@ -292,3 +292,14 @@ def test_a_proxy_is_not_asked_for_the_gateway(server, tmp_path, monkeypatch):
         monkeypatch.setenv("http_proxy", proxy.url.removesuffix("/v1"))
         stored = evaluate(f"{tmp_path / 'proxied.py'}:solve", server, tmp_path, adapters=[])
     assert (len(stored.triplets), proxy.bodies) == (1, [])
+
+
+def test_an_agent_may_print_any_text_in_any_locale(server, tmp_path, monkeypatch):
+    (tmp_path / "chatty.py").write_text("def solve(task):\n    print(task['q'])\n    return 1\n")
+    for name, value in {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}.items():
+        monkeypatch.setenv(name, value)
+    stored = evaluate(
+        f"{tmp_path / 'chatty.py'}:solve", server, tmp_path, [{"q": "é"}], adapters=[]
+    )
+    assert stored.result.succeeded == 1
+    assert "é".encode() in (tmp_path / "run/runner.log").read_bytes()

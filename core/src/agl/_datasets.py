@@ -90,7 +90,10 @@ def _csv(path: Path) -> _Rows:
     else:
         delimiter = max(",;\t|", key=lambda d: len(next(csv.reader([header_line], delimiter=d))))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header_line  # then the rows are written that way too
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     try:
         rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
     except csv.Error as error:

@@ -35,6 +35,7 @@ class _RunnerProcess:
         command = (self._spec.python or sys.executable, "-P", "-u", "-m", "agl._runner")
         # The spec carries the store's secret, so the agent need not see it.
         env = {k: v for k, v in os.environ.items() if k not in SECRET_VARIABLES}
+        env.setdefault("PYTHONIOENCODING", "utf-8")  # or a print can fail a rollout, by locale
         for name in ("no_proxy", "NO_PROXY"):  # a proxy cannot reach the gateway's loopback
             listed = os.environ.get(name) or os.environ.get(name.swapcase(), "")
             env[name] = listed if listed == "*" else ",".join(filter(None, (listed, "127.0.0.1")))
