@@ -1,8 +1,10 @@
 """The `torch` engine: one copy of the weights both samples and trains."""
 
 import asyncio
+import ctypes
 import functools
 import random
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -95,6 +97,7 @@ class TorchEngine:
             self._drop_cache()
             metrics = self._learner.accumulate(triplets, loss) | {"grad_norm": self._learner.step()}
             self._worker.version += 1
+            _release_memory()
             return metrics
 
         return await self._worker.run(update)
@@ -155,3 +158,10 @@ class TorchEngine:
         """Its keys and values came from the old weights, and training can use their memory."""
         assert self._worker.decoder
         self._worker.decoder.clear()
+        _release_memory()
+
+
+def _release_memory() -> None:
+    """Sampling and training free blocks of other sizes, and glibc would keep both lots."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
