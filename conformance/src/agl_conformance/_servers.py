@@ -87,4 +87,6 @@ def offline() -> Iterator[list[str]]:
         for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL"):
             os.environ.pop(name, None)
         os.environ.update(OPENAI_API_KEY="not-a-key", ANTHROPIC_API_KEY="not-a-key")
+        os.environ.update(DO_NOT_TRACK="1", CREWAI_DISABLE_TELEMETRY="true")
+        os.environ.update(CREWAI_TRACING_ENABLED="false", LANGSMITH_TRACING="false")
         yield refused

@@ -128,6 +128,20 @@ class Paging(SQLiteStore):
         return await super().scan(run, **query)
 
 
+class Filters(SQLiteStore):
+    seen = "text='où est PARIS'"
+
+    async def scan(self, run, where):
+        return await super().scan(run, dataclasses.replace(where, text=None))
+
+
+class Notes(SQLiteStore):
+    seen = "the notes"
+
+    async def annotate(self, notes):
+        await super().annotate({id: {"z": new["z"]} for id, new in notes.items()})
+
+
 class Rewinding(SQLiteStore):
     seen = "the rollouts"
 

@@ -10,7 +10,7 @@ from agl._types import (
     ChatRequest,
     Claim,
     Completion,
-    Mode,
+    Filter,
     Outcome,
     Resource,
     Rollout,
@@ -79,6 +79,10 @@ class Store(Protocol):
         """Record for each rollout id why it was left out, or None if it was trained on."""
         ...
 
+    async def annotate(self, notes: Mapping[str, Mapping[str, Any]]) -> None:
+        """For each rollout id, set these of its notes, and keep its others."""
+        ...
+
     async def rewind(self, run: str, step: int | None) -> None:
         """Cancel unfinished rollouts. Given a step, also disown all training done after it."""
         ...
@@ -90,11 +94,11 @@ class Store(Protocol):
     async def scan(
         self,
         run: str,
+        where: Filter | None = None,
         *,
-        mode: Mode | None = None,
-        step: int | None = None,
         after: str | None = None,
         limit: int = 500,
+        backwards: bool = False,
     ) -> list[Rollout]:
         """A page of rollouts in the order enqueued, following the one whose id is `after`."""
         ...

@@ -10,14 +10,14 @@ from agl._folder import RunFolder
 from agl._interfaces import Store
 from agl._stores import open_store
 from agl._triplets import read_trajectory
-from agl._types import Mode, Rollout, RolloutStatus, Trajectory
+from agl._types import Filter, Mode, Rollout, RolloutStatus, Trajectory
 
 
 async def _scan(
     store: Store, run: str, mode: Mode | None = None, step: int | None = None
 ) -> AsyncIterator[Rollout]:
     after = None
-    while page := await store.scan(run, mode=mode, step=step, after=after):
+    while page := await store.scan(run, Filter(mode, step), after=after):
         for rollout in page:
             yield rollout
         after = page[-1].id

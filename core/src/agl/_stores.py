@@ -30,7 +30,8 @@ def is_server(url: str | None) -> bool:
 
 def without_password(url: str) -> str:
     url = _CREDENTIALS.sub(lambda m: m["scheme"] + (m["user"] and f"{m['user']}@"), url)
-    return re.sub(r"(?<=[?&])password=[^&]*&?", "", url).rstrip("?&")
+    url, found = re.subn(r"(?<=[?&])password=[^&]*&?", "", url)
+    return url.rstrip("?&") if found else url
 
 
 def with_password(url: str) -> str:

@@ -75,11 +75,26 @@ class Rollout:
     trained: bool = False
     dropped: str | None = None
     """Why it was left out."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What was worked out after it ended, such as its advantages and the parts of its reward."""
 
     @property
     def exhausted(self) -> bool:
         """Whether the policy used up its calls or its context."""
         return self.reason in EXHAUSTED
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Selects the rollouts that fit every field that is set."""
+
+    mode: Mode | None = None
+    step: int | None = None
+    group: int | None = None
+    status: RolloutStatus | None = None
+    dropped: str | None = None
+    text: str | None = None
+    """Occurs in the task's JSON, as `json.dumps` escapes it. ASCII letters match in any case."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ _INDEXES = {
         IndexModel(["run", "position"]),
         IndexModel(["run", "status", "position"]),
         IndexModel(["run", "step", "position"]),
+        IndexModel(["run", "dropped", "position"]),
         IndexModel("attempts.id"),
         IndexModel("key_hash", **_RUNNING),
     ],

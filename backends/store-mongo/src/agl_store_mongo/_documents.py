@@ -2,14 +2,16 @@
 
 import json
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 from agl.plugin import Attempt, Claim, Outcome, Rollout, Sampling
 from agl_store_mongo._database import Document
 
-_FIELDS = ("run", "mode", "step", "max_attempts")
-_BODY = ("task", "group", "sampling", "resources", "timeout")
+_FIELDS = ("run", "mode", "step", "group", "max_attempts")
+_BODY = ("task", "sampling", "resources", "timeout")
 _STATE = ("status", "attempt_id", "reward", "reason", "error", "trained", "dropped")
+_SEARCHED = 2**20  # characters of a task: its document must stay small
 
 
 def pack(value: Any) -> bytes:
@@ -24,14 +26,21 @@ def unpack(body: bytes) -> Any:
 def queued(rollout: Rollout, position: int) -> Document:
     fields = {name: getattr(rollout, name) for name in _FIELDS}
     body = pack({name: getattr(rollout, name) for name in _BODY})
+    fields["text"] = json.dumps(rollout.task, separators=(",", ":"))[:_SEARCHED].lower()
     return fields | {"position": position, "body": body, "status": "queued", "attempts": []}
 
 
 def to_rollout(document: Document) -> Rollout:
     body = unpack(document["body"])
     body["sampling"] = Sampling(**body["sampling"])
+    body["notes"] = dict(map(unpack, document.get("notes", {}).values()))
     fields = {name: document[name] for name in (*_FIELDS, *_STATE) if name in document}
     return Rollout(document["_id"], **body, **fields)
+
+
+def noting(notes: Mapping[str, Any]) -> Document:
+    """The fields to set. A name may hold what MongoDB would take for a path or an operator."""
+    return {f"notes.{json.dumps(note[0]).encode().hex()}": pack(note) for note in notes.items()}
 
 
 def to_attempts(document: Document) -> list[Attempt]:

@@ -1,13 +1,15 @@
 """The store for `mongodb://` URLs. It uses no transactions, so one server is enough."""
 
 import hashlib
+import json
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pymongo import UpdateOne
 
-from agl.plugin import Attempt, Claim, Outcome, Resource, Rollout, Span, StaleAttemptError
+from agl.plugin import Attempt, Claim, Filter, Outcome, Resource, Rollout, Span, StaleAttemptError
 from agl_store_mongo import _documents as documents
 from agl_store_mongo._database import Database, Document, translated
 
@@ -145,6 +147,15 @@ class MongoStore:
             await self._db.rollouts.update_many({"_id": {"$in": ids}}, {"$set": marks})
 
     @translated
+    async def annotate(self, notes: Mapping[str, Mapping[str, Any]]) -> None:
+        if updates := [
+            UpdateOne({"_id": id}, {"$set": documents.noting(new)})
+            for id, new in notes.items()
+            if new
+        ]:
+            await self._db.rollouts.bulk_write(updates)
+
+    @translated
     async def rewind(self, run: str, step: int | None) -> None:
         dropped = {"dropped": "interrupted"}
         await self._db.rollouts.update_many(
@@ -174,19 +185,23 @@ class MongoStore:
     async def scan(
         self,
         run: str,
+        where: Filter | None = None,
         *,
-        mode: str | None = None,
-        step: int | None = None,
         after: str | None = None,
         limit: int = 500,
+        backwards: bool = False,
     ) -> list[Rollout]:
-        query: Document = {"run": run, "mode": mode, "step": step}
-        if after is not None and (
-            last := await self._db.rollouts.find_one({"_id": after}, ["position"])
-        ):
-            query["position"] = {"$gt": last["position"]}
-        query = {name: value for name, value in query.items() if value is not None}
-        cursor = self._db.rollouts.find(query, {"attempts": False}, limit=limit, sort=["position"])
+        query: Document = {k: v for k, v in vars(where or Filter()).items() if v is not None}
+        if text := query.pop("text", None):
+            query["text"] = {"$regex": re.escape(json.dumps(text)[1:-1].lower())}
+        if after:
+            if not (last := await self._db.rollouts.find_one({"_id": after}, ["position"])):
+                return []
+            query["position"] = {"$lt" if backwards else "$gt": last["position"]}
+        order = [("position", -1 if backwards else 1)]
+        cursor = self._db.rollouts.find(
+            query | {"run": run}, {"attempts": False}, limit=limit, sort=order
+        )
         return [documents.to_rollout(document) async for document in cursor]
 
     @translated

@@ -9,13 +9,14 @@ FORMAT = 1
 _SETUP_LOCK = 0x41474C31  # "AGL1"
 
 # A rollout's row holds its live attempt, so that one row lock fences every write.
-# Bodies are text, since jsonb reorders keys and refuses NUL.
+# Bodies are text, since jsonb reorders keys and refuses NUL. So is each note, name and value.
 _TABLES = """
 CREATE TABLE agl_format (version integer NOT NULL);
 CREATE TABLE agl_runs (run text PRIMARY KEY, position bigserial);
 CREATE TABLE agl_rollouts (
     id text PRIMARY KEY, position bigserial, run text NOT NULL, mode text NOT NULL,
-    step integer NOT NULL, max_attempts integer NOT NULL, body text NOT NULL,
+    step integer NOT NULL, "group" integer NOT NULL, max_attempts integer NOT NULL,
+    task text NOT NULL, body text NOT NULL, notes jsonb NOT NULL DEFAULT '{}',
     status text NOT NULL DEFAULT 'queued', reward double precision, reason text, error text,
     trained boolean NOT NULL DEFAULT false, dropped text,
     tries integer NOT NULL DEFAULT 0, attempt_id text, runner text, lease_ends double precision,
@@ -25,6 +26,7 @@ CREATE INDEX ON agl_rollouts (run, position);
 CREATE INDEX ON agl_rollouts (run, step, position);
 CREATE INDEX ON agl_rollouts (run, position) WHERE status = 'queued';
 CREATE INDEX ON agl_rollouts (run, position) WHERE status = 'queued' AND tries > 0;
+CREATE INDEX ON agl_rollouts (run, dropped, position) WHERE dropped IS NOT NULL;
 CREATE INDEX ON agl_rollouts (run) WHERE status = 'running';
 CREATE INDEX ON agl_rollouts (attempt_id) WHERE status = 'running';
 CREATE INDEX ON agl_rollouts (key_hash) WHERE status = 'running';

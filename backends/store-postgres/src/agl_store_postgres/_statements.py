@@ -10,10 +10,10 @@ WITH touched AS (
     INSERT INTO agl_runs (run) SELECT DISTINCT unnest(%(run)s::text[])
     ON CONFLICT (run) DO UPDATE SET position = excluded.position
 )
-INSERT INTO agl_rollouts (id, run, mode, step, max_attempts, body)
+INSERT INTO agl_rollouts (id, run, mode, step, "group", max_attempts, task, body)
 SELECT * FROM unnest(
     %(id)b::text[], %(run)s::text[], %(mode)b::text[], %(step)b::integer[],
-    %(max_attempts)b::integer[], %(body)b::text[]
+    %(group)b::integer[], %(max_attempts)b::integer[], %(task)b::text[], %(body)b::text[]
 )
 ON CONFLICT DO NOTHING
 """

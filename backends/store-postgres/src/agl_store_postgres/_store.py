@@ -12,6 +12,7 @@ from psycopg.rows import DictRow
 from agl.plugin import (
     Attempt,
     Claim,
+    Filter,
     Outcome,
     Resource,
     Rollout,
@@ -22,9 +23,17 @@ from agl.plugin import (
 from agl_store_postgres import _statements as sql
 from agl_store_postgres._database import Database
 
-_COLUMNS = ("id", "run", "mode", "step", "max_attempts")
-_BODY = ("task", "group", "sampling", "resources", "timeout")
+_COLUMNS = ("id", "run", "mode", "step", "group", "max_attempts")
+_BODY = ("sampling", "resources", "timeout")
 _STATE = ("status", "attempt_id", "reward", "reason", "error", "trained", "dropped")
+_TESTS: dict[str, LiteralString] = {
+    "mode": "mode = %(mode)s",
+    "step": "step = %(step)s",
+    "group": '"group" = %(group)s',
+    "status": "status = %(status)s",
+    "dropped": "dropped = %(dropped)s",
+    "text": "strpos(lower(task), %(text)s) > 0",
+}
 _MOST_CLAIMS = 4096
 _FLOOR_SECONDS = 3
 
@@ -40,6 +49,8 @@ def _hash(key: str) -> str:
 def _rollout(row: DictRow) -> Rollout:
     body = json.loads(row["body"])
     body["sampling"] = Sampling(**body["sampling"])
+    body["task"] = json.loads(row["task"])
+    body["notes"] = {json.loads(name): json.loads(value) for name, value in row["notes"].items()}
     return Rollout(**body, **{name: row[name] for name in (*_COLUMNS, *_STATE)})
 
 
@@ -68,7 +79,8 @@ class PostgresStore:
         columns = {name: [getattr(rollout, name) for rollout in rollouts] for name in _COLUMNS}
         bodies = [_dump({name: getattr(rollout, name) for name in _BODY}) for rollout in rollouts]
         if rollouts:
-            await self._db.run(sql.ENQUEUE, **columns, body=bodies)
+            tasks = [_dump(rollout.task) for rollout in rollouts]
+            await self._db.run(sql.ENQUEUE, **columns, task=tasks, body=bodies)
 
     async def claim(self, run: str, runner: str, limit: int, lease: float) -> list[Claim]:
         limit = min(limit, _MOST_CLAIMS)
@@ -128,6 +140,14 @@ class PostgresStore:
             reasons=list(verdicts.values()),
         )
 
+    async def annotate(self, notes: Mapping[str, Mapping[str, Any]]) -> None:
+        await self._db.run(
+            "UPDATE agl_rollouts r SET notes = r.notes || n.new::jsonb"
+            " FROM unnest(%(ids)s::text[], %(new)s::text[]) AS n (id, new) WHERE r.id = n.id",
+            ids=list(notes),
+            new=[_dump({_dump(k): _dump(v) for k, v in new.items()}) for new in notes.values()],
+        )
+
     async def rewind(self, run: str, step: int | None) -> None:
         await self._db.run(sql.CANCEL, run=run)
         if step is not None:
@@ -148,20 +168,24 @@ class PostgresStore:
     async def scan(
         self,
         run: str,
+        where: Filter | None = None,
         *,
-        mode: str | None = None,
-        step: int | None = None,
         after: str | None = None,
         limit: int = 500,
+        backwards: bool = False,
     ) -> list[Rollout]:
+        fields = vars(where or Filter()).copy()
+        fields["text"] = json.dumps(fields["text"])[1:-1].lower() if fields["text"] else None
         query: LiteralString = "SELECT * FROM agl_rollouts WHERE run = %(run)s"
-        query += " AND mode = %(mode)s" if mode else ""
-        query += "" if step is None else " AND step = %(step)s"
-        query += (
-            " AND position > coalesce((SELECT position FROM agl_rollouts WHERE id = %(after)s), 0)"
+        for name, test in _TESTS.items():
+            query += "" if fields[name] is None else f" AND {test}"
+        if after:
+            query += " AND position <" if backwards else " AND position >"
+            query += " (SELECT position FROM agl_rollouts WHERE id = %(after)s)"
+        query += " ORDER BY position DESC" if backwards else " ORDER BY position"
+        rows = await self._db.run(
+            f"{query} LIMIT %(limit)s", run=run, after=after, limit=limit, **fields
         )
-        query += " ORDER BY position LIMIT %(limit)s"
-        rows = await self._db.run(query, run=run, mode=mode, step=step, after=after, limit=limit)
         return list(map(_rollout, rows))
 
     async def attempts(self, rollout_id: str) -> list[Attempt]:

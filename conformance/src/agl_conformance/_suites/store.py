@@ -12,7 +12,17 @@ from dataclasses import dataclass
 from subprocess import PIPE
 from typing import Any
 
-from agl.plugin import Claim, Outcome, Resource, Rollout, Sampling, Span, StaleAttemptError, Store
+from agl.plugin import (
+    Claim,
+    Filter,
+    Outcome,
+    Resource,
+    Rollout,
+    Sampling,
+    Span,
+    StaleAttemptError,
+    Store,
+)
 from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
 from agl_conformance._suites import store_racer
 from agl_conformance._suites.store_model import Walk
@@ -290,12 +300,49 @@ async def paging(subject: Subject) -> None:
             ({"limit": 4}, ids[:4]),
             ({"after": ids[3], "limit": 3}, ids[4:7]),
             ({"after": ids[-1]}, []),
-            ({"mode": "val", "limit": 2}, ids[3:5]),
-            ({"mode": "train", "step": 0}, ids[6:]),
+            ({"backwards": True, "after": ids[3], "limit": 2}, [ids[2], ids[1]]),
+            ({"where": Filter(mode="val"), "limit": 2}, ids[3:5]),
+            ({"where": Filter(mode="train", step=0)}, ids[6:]),
         ]
         for query, wanted in cases:
             page = await run.store.scan(run.id, **query)
             expect_equal([rollout.id for rollout in page], wanted, f"the page for {query}")
+
+
+@suite.rule(fix="Apply every field of the filter, and take its text as plain text.")
+async def filters(subject: Subject) -> None:
+    """A scan finds rollouts by group, status, reason and the words of their task."""
+    async with opened(subject) as run:
+        questions = ["Où est Paris?", '100% "a.c"', "1000 abc"]
+        ids = [secrets.token_hex(8) for _ in questions]
+        await run.store.enqueue(
+            [Rollout(ids[n], run.id, {"q": q}, group=n) for n, q in enumerate(questions)]
+        )
+        await run.claim()
+        await run.store.account({ids[2]: "equal_rewards"})
+        for where, wanted in {
+            Filter(group=1): [1],
+            Filter(status="queued"): [1, 2],
+            Filter(dropped="equal_rewards"): [2],
+            Filter(text="où est PARIS"): [0],
+            Filter(text="100%"): [1],
+            Filter(text="a.c"): [1],
+            Filter(text='"a'): [1],
+            Filter(text="timeout"): [],
+        }.items():
+            seen = [rollout.group for rollout in await run.store.scan(run.id, where)]
+            expect_equal(seen, wanted, f"the groups for {where}")
+
+
+@suite.rule(fix="Keep each note whole under its name, and leave the rollout's other notes alone.")
+async def notes(subject: Subject) -> None:
+    """Notes add up, and come back as they were written."""
+    async with opened(subject) as run:
+        (id,) = await run.add()
+        await run.store.annotate({id: {**_AWKWARD, "z": {"old": 1}}})
+        await run.store.annotate({id: {"z": {"new": None}}})
+        (rollout,) = await run.store.rollouts([id])
+        expect_equal(rollout.notes, {**_AWKWARD, "z": {"new": None}}, "the notes")
 
 
 @suite.rule(fix="Cancel what is unfinished, and disown the rollouts and metrics after the step.")

@@ -81,7 +81,8 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
         top_p=body.top_p,
         extra=extra,
     )
-    return Asked(request, fields, body.seed)
+    usage = {"include_usage": body.stream_options and body.stream_options.include_usage}
+    return Asked(request, fields | {"stream_options": usage}, body.stream, body.seed)
 
 
 def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
@@ -117,7 +118,7 @@ def events(asked: Asked, whole: Json) -> Iterator[str]:
         yield event(
             [{"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}]
         )
-    if (asked.fields.get("stream_options") or {}).get("include_usage"):
+    if asked.fields["stream_options"]["include_usage"]:
         yield event([], usage=whole["usage"])
     yield "data: [DONE]\n\n"
 

@@ -20,6 +20,7 @@ class Asked:
     request: ChatRequest
     fields: Json
     """The body as it was sent."""
+    stream: bool | None
     seed: int | None = None
     notes: Json = field(default_factory=dict)
     """Stored with the call, for a later one to recall."""

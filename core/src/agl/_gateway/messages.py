@@ -116,7 +116,7 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
         top_p=body.top_p,
         extra=present(top_k=body.top_k),
     )
-    return Asked(request, json.loads(raw))
+    return Asked(request, json.loads(raw), body.stream)
 
 
 def _messages(turn: _Turn) -> Iterator[Message]:

@@ -127,7 +127,7 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
         top_p=body.top_p,
         extra=present(parallel_tool_calls=body.parallel_tool_calls) if body.tools else {},
     )
-    return Asked(request, fields, notes={"instructions": bool(body.instructions)})
+    return Asked(request, fields, body.stream, notes={"instructions": bool(body.instructions)})
 
 
 async def _history(response_id: str, recall: Recall) -> list[Message]:

@@ -63,7 +63,7 @@ class Gateway:
             notes=asked.notes,
         )
         reply = dialect.reply(asked, await self._recorder.answer(call), call.id)
-        if asked.fields.get("stream"):
+        if asked.stream:
             events = "".join(dialect.events(asked, reply))
             response = web.Response(text=events, content_type="text/event-stream")
         else:

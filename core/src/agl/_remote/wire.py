@@ -20,7 +20,7 @@ QUEUE = "queue:"
 METHODS = [name for name in vars(Store) if name[0] != "_" and name not in ("open", "close")]
 
 # Stores keep these as JSON. All other text and numbers go into columns and indexes.
-_FREE = ("task", "attributes", "error", "value", "sampling", "resources")
+_FREE = ("task", "attributes", "error", "value", "sampling", "resources", "text")
 _MAX_NAME = 250
 
 
@@ -62,7 +62,7 @@ def decode_arguments(method: str, body: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         raise RequestError("the body is not valid JSON") from None
     for name, value in arguments.items():
-        _check(name, value)
+        _check(name, list(value) if name == "notes" else value)
     if arguments.get("limit", 1) < 1:
         raise RequestError("limit: must be 1 or more")
     return arguments

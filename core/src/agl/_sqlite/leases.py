@@ -17,6 +17,7 @@ def to_rollout(row: Row) -> Rollout:
     fields = dict(row) | json.loads(row["body"])
     del fields["position"], fields["body"]
     fields.update(sampling=Sampling(**fields["sampling"]), trained=bool(row["trained"]))
+    fields.update(task=json.loads(row["task"]), notes=json.loads(row["notes"]))
     return Rollout(**fields)
 
 

@@ -11,12 +11,15 @@ _TABLES = """
 CREATE TABLE runs (position INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT NOT NULL UNIQUE);
 CREATE TABLE rollouts (
     position INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, run TEXT NOT NULL,
-    mode TEXT NOT NULL, step INTEGER NOT NULL, max_attempts INTEGER NOT NULL,
+    mode TEXT NOT NULL, step INTEGER NOT NULL, "group" INTEGER NOT NULL,
+    max_attempts INTEGER NOT NULL,
     status TEXT NOT NULL DEFAULT 'queued', attempt_id TEXT, reward REAL, reason TEXT, error TEXT,
-    trained INTEGER NOT NULL DEFAULT 0, dropped TEXT, body TEXT NOT NULL
+    trained INTEGER NOT NULL DEFAULT 0, dropped TEXT, body TEXT NOT NULL,
+    task TEXT NOT NULL, notes TEXT NOT NULL DEFAULT '{}'
 );
 CREATE INDEX rollouts_by_status ON rollouts (run, status);
 CREATE INDEX rollouts_by_step ON rollouts (run, step);
+CREATE INDEX rollouts_dropped ON rollouts (run, dropped) WHERE dropped IS NOT NULL;
 CREATE TABLE attempts (
     id TEXT PRIMARY KEY, rollout_id TEXT NOT NULL, number INTEGER NOT NULL, runner TEXT NOT NULL,
     status TEXT NOT NULL, lease_ends REAL NOT NULL, reason TEXT, error TEXT, reward REAL,

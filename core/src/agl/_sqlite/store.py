@@ -11,9 +11,10 @@ from agl._errors import AGLError, UsageError
 from agl._sqlite import leases
 from agl._sqlite.database import Database
 from agl._sqlite.schema import ensure_schema
-from agl._types import Attempt, Claim, Mode, Outcome, Resource, Rollout, Span
+from agl._types import Attempt, Claim, Filter, Outcome, Resource, Rollout, Span
 
-_BODY = ("task", "group", "sampling", "resources", "timeout")
+_BODY = ("sampling", "resources", "timeout")
+_POSITION = "SELECT position FROM rollouts WHERE id = ?"
 
 
 def _dump(value: Any) -> str:
@@ -44,17 +45,19 @@ class SQLiteStore:
         await self._db.close()
 
     async def enqueue(self, rollouts: Sequence[Rollout]) -> None:
+        bodies = [_dump({name: getattr(rollout, name) for name in _BODY}) for rollout in rollouts]
         rows = [
-            (r.id, r.run, r.mode, r.step, r.max_attempts, _dump({k: getattr(r, k) for k in _BODY}))
-            for r in rollouts
+            (r.id, r.run, r.mode, r.step, r.group, r.max_attempts, _dump(r.task), body)
+            for r, body in zip(rollouts, bodies, strict=True)
         ]
 
         def insert(db: sqlite3.Connection) -> None:
             runs = [(run,) for run in dict.fromkeys(rollout.run for rollout in rollouts)]
             db.executemany("INSERT OR REPLACE INTO runs (run) VALUES (?)", runs)
             db.executemany(
-                "INSERT OR IGNORE INTO rollouts (id, run, mode, step, max_attempts, body)"
-                " VALUES (?, ?, ?, ?, ?, ?)",
+                "INSERT OR IGNORE INTO rollouts"
+                ' (id, run, mode, step, "group", max_attempts, task, body)'
+                " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                 rows,
             )
 
@@ -96,6 +99,17 @@ class SQLiteStore:
         rows = [(reason is None, reason, id) for id, reason in verdicts.items()]
         await self._write_many("UPDATE rollouts SET trained = ?, dropped = ? WHERE id = ?", rows)
 
+    async def annotate(self, notes: Mapping[str, Mapping[str, Any]]) -> None:
+        def merge(db: sqlite3.Connection) -> None:
+            for id, new in notes.items():
+                for (old,) in db.execute(
+                    "SELECT notes FROM rollouts WHERE id = ?", (id,)
+                ).fetchall():
+                    merged = _dump({**json.loads(old), **new})
+                    db.execute("UPDATE rollouts SET notes = ? WHERE id = ?", (merged, id))
+
+        await self._db.write(merge)
+
     async def rewind(self, run: str, step: int | None) -> None:
         def rewind(db: sqlite3.Connection) -> None:
             leases.cancel_unfinished(db, run)
@@ -119,22 +133,26 @@ class SQLiteStore:
     async def scan(
         self,
         run: str,
+        where: Filter | None = None,
         *,
-        mode: Mode | None = None,
-        step: int | None = None,
         after: str | None = None,
         limit: int = 500,
+        backwards: bool = False,
     ) -> list[Rollout]:
+        fields = {k: v for k, v in vars(where or Filter()).items() if v is not None}
+        text = json.dumps(fields.pop("text", ""))[1:-1]
         # The plus keeps SQLite on the primary key, so that a page needs no sort of the whole run.
-        where = {"+run": run} if step is None else {"run": run, "step": step}
-        if mode:
-            where["mode"] = mode
+        indexed = fields.keys() & {"step", "status", "dropped"}
+        tests = {"run = ?" if indexed else "+run = ?": run}
+        tests |= {f'"{name}" = ?': value for name, value in fields.items()}
+        if text:
+            tests["instr(lower(task), ?)"] = text.lower()
+        if after:
+            tests[f"position {'<' if backwards else '>'} ({_POSITION})"] = after
         rows = await self._db.rows(
-            f"SELECT * FROM rollouts WHERE {' AND '.join(f'{name} = ?' for name in where)}"
-            " AND position > coalesce((SELECT position FROM rollouts WHERE id = ?), 0)"
-            " ORDER BY position LIMIT ?",
-            *where.values(),
-            after,
+            f"SELECT * FROM rollouts WHERE {' AND '.join(tests)}"
+            f" ORDER BY position {'DESC' if backwards else ''} LIMIT ?",
+            *tests.values(),
             limit,
         )
         return [leases.to_rollout(row) for row in rows]
