@@ -158,7 +158,7 @@ def with_token(token):
 
 
 @contextlib.contextmanager
-def ray_cluster():
+def ray_cluster(python=sys.executable, cpus=2):
     """Yields the environment that reaches it."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         port = free_port()
@@ -166,9 +166,9 @@ def ray_cluster():
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
         # With no such file Ray asks the clouds' metadata addresses where it is, statistics or not.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block"]
+        command = [Path(python).with_name("ray"), "start", "--head", "--block"]
         command += ["--node-ip-address=127.0.0.1", f"--port={port}", f"--temp-dir={folder}"]
-        command += ["--include-dashboard=false", "--disable-usage-stats", "--num-cpus=2"]
+        command += ["--include-dashboard=false", "--disable-usage-stats", f"--num-cpus={cpus}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         log, home = Path(folder, "log"), {"HOME": folder, "PYTHONUNBUFFERED": "1"}
         with Process(command, log, port, env=os.environ | env | home):

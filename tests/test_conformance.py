@@ -54,5 +54,6 @@ def test_any_other_plugin_conforms(kind, name, database, tmp_path):
         (kit,) = conform(kind, name, *flags, env=env)["kits"]
     lacking = {rule["rule"] for rule in kit["rules"] if rule["status"] != "passed"}
     training = {"logprobs", "update", "versions", "reference", "checkpoints", "export"}
+    training |= {"encoding", "states"}
     allowed = {"scripted": training, "endpoint": training, "inline": {"replacement", "scaling"}}
     assert lacking == allowed.get(name, set())

@@ -65,7 +65,7 @@ def test_eval_compares_with_a_baseline_task_by_task(project, server, capsys):
     command = "eval agent.py:solve --data tasks.jsonl --model new --baseline old --json --endpoint"
     assert main([*command.split(), server.url]) == 0
     change = json.loads(capsys.readouterr().out)["change"]
-    assert change == {"pairs": 2, "difference": 1.5, "low": 1, "high": 2}
+    assert change == pytest.approx({"pairs": 2, "difference": 1.5, "low": -4.853, "high": 7.853})
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class Accounting(Misled):
 
     def mislead(self, run):
         account = run.account
-        run.account = lambda verdicts: account(dict(list(verdicts.items())[1:]))
+        run.account = lambda step, verdicts, _: account(step, dict(list(verdicts.items())[1:]))
 
 
 class Failures(Misled):

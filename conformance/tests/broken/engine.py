@@ -130,3 +130,19 @@ class Export(TorchEngine):
         from agl_engine_torch._conformance import model
 
         model(folder)
+
+
+class Encoding(TorchEngine):
+    seen = "the token that ends a reply"
+
+    def encode(self, request, reply):
+        triplet = super().encode(request, reply)
+        return dataclasses.replace(triplet, response_ids=triplet.response_ids[:-2])
+
+
+class States(TorchEngine):
+    seen = "moves its own state"
+
+    async def states(self, triplets):
+        longer = [dataclasses.replace(t, response_ids=[*t.response_ids, 0]) for t in triplets]
+        return [states[1:] for states in await super().states(longer)]

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from agl._errors import UsageError, describe, suggest
+from agl._types import PromptTemplate
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,6 +48,12 @@ def arguments_for(function: Callable[..., Any], resources: Mapping[str, Any]) ->
                 'it llm, or give it a default such as agl.PromptTemplate("Answer: {question}")'
             )
     return arguments
+
+
+def prompts_of(function: Callable[..., Any]) -> dict[str, str]:
+    """The templates that its parameters default to."""
+    defaults = {each.name: each.default for each in _parameters_after_task(function)}
+    return {k: v.template for k, v in defaults.items() if isinstance(v, PromptTemplate)}
 
 
 def load_function(target: str | Callable[..., Any]) -> Callable[..., Any]:

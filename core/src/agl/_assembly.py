@@ -10,18 +10,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from agl import _plugins
+from agl._blend.blending import Blend
 from agl._errors import UsageError
-from agl._folder import RunFolder, resolve_model
+from agl._folder import RunFolder, resolve_model, resolve_prompts
 from agl._gateway.recorder import Recorder
 from agl._gateway.server import Gateway
 from agl._interfaces import Algorithm, Engine, EngineSpec, Executor, RunnerSpec, Store
+from agl._meter import Meter
+from agl._models import Models
 from agl._options import CoreOptions, Options, RunnerOptions, options_of, parse, reject_unknown
+from agl._parts import Parts
 from agl._progress import Progress
 from agl._remote.client import Address
 from agl._remote.tunnel import attached
-from agl._run import Parts
 from agl._stores import is_server, open_store, patient, with_password, without_password
 from agl._types import Resource
+from agl._waiting import Waiter
 
 logger = logging.getLogger("agl")
 T = TypeVar("T")
@@ -48,14 +52,18 @@ class Plan:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
-        self.core = parse(CoreOptions, values)
-        self.engine_class = _plugins.load_plugin("engine", self.core.engine_name)
-        self.engine_options = parse(options_of(self.engine_class), values)
-        kinds = [CoreOptions, type(self.engine_options)]
+        core = self.core = parse(CoreOptions, values)
+        kinds: list[type[Options]] = [CoreOptions]
+        if "algorithm" in values:
+            algorithm, options = self.algorithm()
+            kinds.append(type(options))
+            if hasattr(algorithm, "engine") and not core.engine:
+                reject_unknown(values, kinds)  # it brings an engine, which takes its settings
+                return
+        kinds.append(type(self.engine_options()))
         # Evaluation needs no algorithm installed, unless the settings speak of one.
         others = set(values).difference(*(kind.model_fields for kind in kinds))
-        installed = self.core.algorithm in _plugins.registry().targets["algorithm"]
-        if "algorithm" in values or (others and installed):
+        if others and core.algorithm in _plugins.registry().targets["algorithm"]:
             kinds.append(type(self.algorithm()[1]))
         reject_unknown(values, kinds)
 
@@ -64,11 +72,25 @@ class Plan:
         options = parse(options_of(algorithm_class), self._values)
         return algorithm_class(options), options
 
+    def engine_options(self, name: str | None = None) -> Options:
+        engine_class = _plugins.load_plugin("engine", name or self.core.engine_name)
+        return parse(options_of(engine_class), self._values)
+
+    def spec(self, model: str, endpoint: str | None, *, training: bool) -> EngineSpec:
+        return EngineSpec(
+            resolve_model(model), endpoint, self.core.device, self.core.seed, training
+        )
+
     def engine(self, model: str, *, training: bool) -> Engine:
-        core = self.core
-        name = model if core.endpoint else resolve_model(model)
-        spec = EngineSpec(name, core.endpoint, core.device, core.seed, training)
-        return self.engine_class(spec, self.engine_options)
+        spec = self.spec(model, self.core.endpoint, training=training)
+        return _plugins.load_plugin("engine", self.core.engine_name)(spec, self.engine_options())
+
+    def other_engine(self, model: str, name: str | None, endpoint: str | None) -> Engine:
+        """Of the run's own kind, unless a kind or an endpoint is named."""
+        if not (name or endpoint):
+            return self.engine(model, training=False)
+        name, spec = name or "endpoint", self.spec(model, endpoint, training=False)
+        return _plugins.load_plugin("engine", name)(spec, self.engine_options(name))
 
 
 def runner_spec(
@@ -93,7 +115,7 @@ def _held(path: Path) -> Iterator[RunFolder]:
 
 @dataclass(frozen=True)
 class Machinery:
-    options: CoreOptions
+    plan: Plan
     folder: RunFolder
     store: Store
     recorder: Recorder
@@ -101,17 +123,30 @@ class Machinery:
     executor: Executor | None
 
     async def using(
-        self, engine: Engine, model: str, work: Callable[[Parts], Coroutine[Any, Any, T]]
+        self,
+        engine: Engine,
+        model: str,
+        work: Callable[[Parts], Coroutine[Any, Any, T]],
+        *,
+        first_version: int = 0,
     ) -> T:
         """Load the engine and do the work, while dead runners are replaced."""
-        parts = Parts(self.options, self.folder, self.store, engine, self.recorder, self.progress)
+        options, folder, store, recorder = self.plan.core, self.folder, self.store, self.recorder
+        waiter = Waiter(store, folder.id, lambda: recorder.failure)
+        models, blend = Models(self.plan.other_engine), Blend(options, store, folder.id)
+        parts = Parts(
+            options, folder, store, engine, recorder, self.progress, waiter, models, blend
+        )
 
         async def load_and_work() -> T:
+            await blend.start(models, recorder.meter)
             logger.info("Loading %s", model)
             await engine.start()
-            self.recorder.engine = engine
-            self.folder.update(started=True)
-            await parts.publish(Resource("llm", "model", model))
+            recorder.engine = engine
+            folder.update(started=True)
+            await parts.publish(Resource("llm", "model", model, first_version))
+            for name, template in resolve_prompts(model).items():
+                await parts.publish(Resource(name, "prompt", template, first_version))
             return await work(parts)
 
         watching = self.executor.watch() if self.executor else asyncio.Event().wait()
@@ -129,14 +164,17 @@ class Machinery:
             # Only tidying, which the next start does too: a store that is away must not hold us.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.store.rewind(self.folder.id, None), 10)
+            folder.update(spent={"cost": recorder.meter.cost, "tokens": recorder.meter.tokens})
+            await models.close()
             await engine.close()
 
 
 @contextlib.asynccontextmanager
 async def assembled(
-    options: CoreOptions, program: Program | None, path: Path, check: Callable[[RunFolder], None]
+    plan: Plan, program: Program | None, path: Path, check: Callable[[RunFolder], None]
 ) -> AsyncIterator[Machinery]:
     """With no program, runners come through a server. `check` may refuse the unchanged folder."""
+    options = plan.core
     is_object = program and (callable(program.agent) or callable(program.reward))
     executor_class = _plugins.load_plugin(
         "executor", options.executor or ("inline" if is_object else "local")
@@ -155,7 +193,8 @@ async def assembled(
         store = patient(await open_store(url))
         stack.push_async_callback(store.close)
         await store.rewind(folder.id, None)
-        recorder = Recorder(store, options.max_tokens, options.max_calls)
+        meter = Meter(options.budget, options.token_budget, **folder.record.get("spent", {}))
+        recorder = Recorder(store, options.max_tokens, options.max_calls, meter)
         progress = Progress(lambda: recorder.tokens)
         stack.enter_context(progress.shown(path / "run.log"))
         gateway = await stack.enter_async_context(Gateway(store, recorder).serving())
@@ -174,4 +213,4 @@ async def assembled(
             assert executor
             stack.push_async_callback(executor.stop)
             await executor.start()
-        yield Machinery(options, folder, store, recorder, progress, executor)
+        yield Machinery(plan, folder, store, recorder, progress, executor)

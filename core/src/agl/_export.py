@@ -1,4 +1,4 @@
-"""Writes a run's weights as a folder that needs nothing of AGL."""
+"""Writes a run's weights and prompts as a folder that needs nothing of AGL."""
 
 import shutil
 import tempfile
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agl import _plugins
 from agl._errors import UsageError
-from agl._folder import RunFolder, resolve_model
+from agl._folder import RunFolder, resolve_model, resolve_prompts
 from agl._interfaces import EngineSpec, TrainableEngine
 from agl._options import options_of
 
@@ -18,10 +18,10 @@ async def export(source: Path, out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} already exists: name a new or empty folder")
     model = resolve_model(str(source))
-    engine_class = _plugins.load_plugin("engine", folder.record["settings"]["engine"] or "torch")
-    engine: TrainableEngine = engine_class(
-        EngineSpec(model, device="cpu"), options_of(engine_class)()
-    )
+    has_weights = Path(model).resolve().is_relative_to(folder.path.resolve())
+    prompts = resolve_prompts(str(source))
+    if not (has_weights or prompts):
+        raise UsageError(f"{source} changed no weights and no prompt: its model is {model}")
     out = out.resolve()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -29,9 +29,18 @@ async def export(source: Path, out: Path) -> None:
     except OSError as error:
         raise UsageError(f"{out}: cannot be written ({error.strerror})") from None
     try:
-        await engine.export(scratch / "model")
+        if has_weights:
+            await _engine(folder, model).export(scratch / "model")
+        (scratch / "model").mkdir(exist_ok=True)
+        for name, template in prompts.items():
+            (scratch / "model" / f"{name}.prompt.txt").write_text(template, encoding="utf-8")
         if out.exists():
             out.rmdir()
         (scratch / "model").rename(out)
     finally:
         shutil.rmtree(scratch)
+
+
+def _engine(folder: RunFolder, model: str) -> TrainableEngine:
+    engine_class = _plugins.load_plugin("engine", folder.record["settings"]["engine"] or "torch")
+    return engine_class(EngineSpec(model, device="cpu"), options_of(engine_class)())

@@ -5,7 +5,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ FORMAT = 1
 _RECORD = "run.json"
 _STATE = "checkpoint.json"
 _LOCK = "run.lock"
+_TASKS = "tasks.json"
 
 
 class RunFolder:
@@ -68,6 +69,9 @@ class RunFolder:
         self.record |= fields
         _write_versioned(self.path / _RECORD, self.record)
 
+    def note_trained_on(self, fingerprints: set[str]) -> None:
+        _write_versioned(self.path / _TASKS, {"fingerprints": sorted(fingerprints)})
+
 
 class Checkpoints:
     """One folder for each saved step. Each appears whole or not at all."""
@@ -86,12 +90,25 @@ class Checkpoints:
         return _read_versioned(self.folder(step) / _STATE)["state"]
 
     @contextlib.contextmanager
-    def writing(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
-        """Yield a folder to fill. It becomes the step's checkpoint, with `state`, on success."""
+    def writing(
+        self,
+        step: int,
+        state: dict[str, Any],
+        *,
+        model: str | None = None,
+        prompts: Mapping[str, str] | None = None,
+    ) -> Iterator[Path]:
+        """Yield a folder to fill. It becomes the step's checkpoint, with `state`, on success.
+
+        One that holds no weights names its `model`. With `--model RUN`, the agent gets `prompts`.
+        """
         partial = self._scratch()
         partial.mkdir(parents=True)
         yield partial
-        _write_versioned(partial / _STATE, {"step": step, "state": state})
+        if model and Path(model).exists():
+            model = str(Path(model).resolve())
+        result = {"model": model, "prompts": dict(prompts or {})}
+        _write_versioned(partial / _STATE, {"step": step, "state": state, **result})
         for path in partial.rglob("*"):
             _sync(path)
         partial.rename(self.folder(step))
@@ -106,15 +123,40 @@ class Checkpoints:
         return self._path / "partial"
 
 
-def resolve_model(model: str) -> str:
-    """A run folder stands for its latest checkpoint."""
-    folder = RunFolder(Path(model))
-    if not folder.record:
-        return model
+def _located(model: str) -> tuple[RunFolder, Path] | None:
+    """The run and the checkpoint that a model stands for, if it is either."""
+    path = Path(model)
+    if os.path.isfile(path / _STATE):
+        return RunFolder(path.resolve().parent.parent), path
+    if not os.path.isfile(path / _RECORD):
+        return None
+    folder = RunFolder(path)
     if not (steps := folder.checkpoints.steps()):
         raise UsageError(f"{model}: this run has saved no weights")
-    folder.checkpoints.state(steps[-1])  # refuses a format that we cannot read
-    return str(folder.checkpoints.folder(steps[-1]))
+    return folder, folder.checkpoints.folder(steps[-1])
+
+
+def resolve_model(model: str) -> str:
+    """A run folder stands for its latest checkpoint, and that for its weights or its model."""
+    if not (located := _located(model)):
+        return model
+    named = _read_versioned(located[1] / _STATE)["model"]
+    return resolve_model(named) if named else str(located[1])
+
+
+def resolve_prompts(model: str) -> dict[str, str]:
+    """Those that a run tuned, or was trained with."""
+    if not (located := _located(model)):
+        return {}
+    folder, checkpoint = located
+    return folder.record.get("prompts", {}) | _read_versioned(checkpoint / _STATE)["prompts"]
+
+
+def trained_on(model: str) -> set[str]:
+    """The fingerprints of the tasks that a run, and those that it started from, trained on."""
+    located = _located(model)
+    path = located and located[0].path / _TASKS
+    return set(_read_versioned(path)["fingerprints"]) if path and path.is_file() else set()
 
 
 def _read_versioned(path: Path) -> dict[str, Any]:

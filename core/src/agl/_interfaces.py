@@ -11,6 +11,7 @@ from agl._types import (
     Claim,
     Completion,
     Filter,
+    Message,
     Outcome,
     Resource,
     Rollout,
@@ -160,6 +161,14 @@ TokenLoss = Callable[[int, Any, Any], Any]
 class TrainableEngine(Engine, Protocol):
     """Calls in flight finish before the weights change, and new ones wait."""
 
+    def version(self) -> int:
+        """The policy version of the weights as they are now."""
+        ...
+
+    def encode(self, request: ChatRequest, reply: Message) -> Triplet:
+        """A reply that someone else wrote, as tokens to imitate. Raises RequestError."""
+        ...
+
     async def update(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
         """Take one gradient step on the sum of the triplets' losses."""
         ...
@@ -172,6 +181,10 @@ class TrainableEngine(Engine, Protocol):
         self, triplets: Sequence[Triplet], *, reference: bool = False
     ) -> list[list[float]]:
         """Score responses under the current weights, or under the reference."""
+        ...
+
+    async def states(self, triplets: Sequence[Triplet]) -> list[Any]:
+        """For each response, the last hidden state before each token, as a tensor on the CPU."""
         ...
 
     async def save(self, folder: Path) -> None:
@@ -208,11 +221,16 @@ class Device(Protocol):
         """Free bytes."""
         ...
 
-    def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]: ...
+    def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
+        """verl's by dotted key, or the flags of `vllm serve`. UsageError if it cannot run here."""
+        ...
 
 
 class Algorithm(Protocol):
-    """Improves resources. Built as `Algorithm(options)`."""
+    """Improves resources. Built as `Algorithm(options)`.
+
+    One that samples by itself also has `engine(spec)`, which builds the run's engine.
+    """
 
     needs: ClassVar[Literal["text", "tokens", "gradients"]]
     """What the engine must provide. Each includes those before it."""

@@ -4,10 +4,18 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from agl._errors import UsageError, suggest
 from agl._textfiles import read_text
@@ -17,6 +25,21 @@ class Options(BaseModel):
     """A plugin's settings. A field with `frozen=True` may not change when a run resumes."""
 
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any, info: ValidationInfo) -> Any:
+        """`--set` gives text: YAML for a list or a mapping, or a list's items between commas."""
+        kind = cls.model_fields[info.field_name or ""].annotation
+        shapes = {get_origin(each) for each in (kind, *get_args(kind))}
+        if not (isinstance(value, str) and shapes & {list, dict}):
+            return value
+        if dict in shapes or value.lstrip().startswith("["):
+            try:
+                return yaml.safe_load(value)
+            except yaml.YAMLError:
+                raise ValueError("not valid YAML") from None
+        return [item.strip() for item in value.split(",") if item.strip()]
 
 
 class RunnerOptions(Options):
@@ -33,15 +56,33 @@ class RunnerOptions(Options):
     def bounds(self) -> tuple[int, int]:
         return self.runners, self.max_runners or self.runners
 
-    @field_validator("adapters", mode="before")
-    @classmethod
-    def _split(cls, names: Any) -> Any:
-        return names.replace(",", " ").split() if isinstance(names, str) else names
-
     @model_validator(mode="after")
     def _is_ordered(self) -> Self:
         if self.runners > self.bounds[1]:
             raise ValueError("max_runners is below runners, which is the fewest to keep")
+        return self
+
+
+class RewardPart(Options):
+    model_config = ConfigDict(extra="forbid")
+
+    use: str
+    """agent, model, judge, human, or a rule as file.py:function."""
+    name: str = ""
+    weight: float = 1.0
+    model: str | None = None
+    engine: str | None = None
+    endpoint: str | None = Field(default=None, exclude=True)  # it may hold a key
+    rubric: str = ""
+    share: float = Field(default=0.1, gt=0, lt=1)
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.use not in ("agent", "model", "judge", "human") and ":" not in self.use:
+            raise ValueError("`use` is agent, model, judge, human or file.py:function")
+        if self.use in ("model", "judge") and not self.model:
+            raise ValueError(f"a part that uses a {self.use} needs `model`")
+        self.name = self.name or self.use.rpartition(":")[2]
         return self
 
 
@@ -61,6 +102,11 @@ class CoreOptions(RunnerOptions):
     max_tokens: int | None = Field(default=None, ge=1)
     max_calls: int = Field(default=100, ge=1)
     val_temperature: float | None = Field(default=0.0, ge=0)
+    success_reward: float = 1.0
+    rewards: list[RewardPart] = []
+    budget: float | None = Field(default=None, gt=0)
+    token_budget: int | None = Field(default=None, ge=1)
+    log_to: list[Literal["tensorboard", "wandb"]] = []
 
     @property
     def engine_name(self) -> str:
@@ -72,6 +118,16 @@ class CoreOptions(RunnerOptions):
         """The run folder records it, to be read from anywhere."""
         path = (url or "").removeprefix("sqlite:///")
         return url if path in (url, "", ":memory:") else f"sqlite:///{Path(path).absolute()}"
+
+    @field_validator("rewards")
+    @classmethod
+    def _are_distinct(cls, parts: list[RewardPart]) -> list[RewardPart]:
+        uses = [part.use for part in parts]
+        if len({part.name for part in parts}) < len(parts) or uses.count("human") > 1:
+            raise ValueError("give each part its own `name`, and only one to people")
+        if uses and set(uses) <= {"judge", "human"}:
+            raise ValueError("validation cannot use a judge or people: add {use: agent} or a rule")
+        return parts
 
     @field_validator("agent_match")
     @classmethod
@@ -97,7 +153,20 @@ def parse(kind: type[SomeOptions], values: Mapping[str, Any]) -> SomeOptions:
         key = str(problem["loc"][0])
         if problem["type"] == "missing":
             raise UsageError(f"no {key} was given: pass --{key}, or set it in the config") from None
-        raise UsageError(f"setting {key}={values.get(key)!r}: {message}") from None
+        inside = "".join(f" at {place}" for place in problem["loc"][2:3] if key == "rewards")
+        raise UsageError(f"setting {key}={values.get(key)!r}: {message}{inside}") from None
+
+
+def folded(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A key such as `verl.trainer.nnodes` is an entry of the mapping `verl`."""
+    whole = {key: value for key, value in values.items() if "." not in key}
+    for key, value in values.items():
+        name, dot, entry = key.partition(".")
+        if dot:
+            if not isinstance(mapping := whole.get(name) or {}, Mapping):
+                raise UsageError(f"setting {key}: {name} is given as text too; give one or other")
+            whole[name] = {**mapping, entry: value}
+    return whole
 
 
 def reject_unknown(values: Mapping[str, Any], kinds: Sequence[type[Options]]) -> None:

@@ -10,11 +10,10 @@ from typing import Any
 from agl import _plugins
 from agl._assembly import Plan, Program, assembled
 from agl._errors import AGLError
-from agl._interfaces import EngineSpec
-from agl._options import CoreOptions, Options, parse
-from agl._run import Parts, Run
+from agl._options import CoreOptions, parse
+from agl._parts import Parts
+from agl._run import Run
 from agl._scores import Score, commonest_failure, score
-from agl._triplets import read_trajectory
 from agl._types import Task
 
 _TASKS = 4
@@ -37,9 +36,11 @@ class DryRun:
         chosen = (("engine", core.engine_name), ("algorithm", core.algorithm))
         self._missing = [package for each in chosen if (package := _plugins.missing_package(*each))]
         self._plan = None if self._missing else Plan(values)
-        self._engine = _plugins.load_plugin("engine", "scripted")(EngineSpec(core.model), Options())
+        own = {key: value for key, value in values.items() if key in CoreOptions.model_fields}
+        own.pop("algorithm", None)
         here = {"store": None, "queue": None, "runners": 1, "max_runners": None, "attempts": 1}
-        self._options = core.model_copy(update=here)
+        free = {"engine": "scripted", "endpoint": None, "rewards": [], "budget": None}
+        self._scripted = Plan(own | here | free)
 
     async def rehearse(self, program: Program, train: list[Task], val: list[Task]) -> Rehearsal:
         if self._plan:
@@ -50,8 +51,8 @@ class DryRun:
             # Two of each at once, as in a group: state that rollouts share shows up here.
             groups = await run.collect(1, train[:_TASKS], 2, None)
             trajectories = [trajectory for group in groups for trajectory in group]
-            for rollout in await parts.roll_out(val[:_TASKS], "val", 0, 1, None):
-                trajectories.append(await read_trajectory(parts.store, rollout))
+            for group in await parts.roll_out(dict(enumerate(val[:_TASKS])), "val", 0, 1, None):
+                trajectories += group
             rollouts = [trajectory.rollout for trajectory in trajectories]
             triplets = [triplet for each in trajectories for triplet in each.triplets]
             if not score(rollouts).succeeded:
@@ -68,5 +69,6 @@ class DryRun:
             return Rehearsal(score(rollouts), dict(calls), sorted(selected), self._missing)
 
         with tempfile.TemporaryDirectory() as path:
-            async with assembled(self._options, program, Path(path), lambda _: None) as machinery:
-                return await machinery.using(self._engine, "scripted", work)
+            async with assembled(self._scripted, program, Path(path), lambda _: None) as machinery:
+                engine = self._scripted.engine("scripted", training=False)
+                return await machinery.using(engine, self._scripted.core.model, work)

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, get_args
 
+from agl._diagnosis import diagnose
 from agl._errors import AGLError, UsageError
 from agl._folder import RunFolder
 from agl._interfaces import Store
 from agl._stores import open_store
-from agl._triplets import read_trajectory
+from agl._triplets import blended, read_trajectory
 from agl._types import Filter, Mode, Rollout, RolloutStatus, Trajectory
 
 
@@ -19,7 +20,7 @@ async def _scan(
     after = None
     while page := await store.scan(run, Filter(mode, step), after=after):
         for rollout in page:
-            yield rollout
+            yield blended(rollout)
         after = page[-1].id
 
 
@@ -66,6 +67,7 @@ async def status(path: Path) -> dict[str, Any]:
             "exact_continuation": exact / turns if turns else None,
             "checkpoints": [str(folder.checkpoints.folder(n)) for n in folder.checkpoints.steps()],
             "metrics": metrics.get(step, {}),
+            "diagnosis": [vars(finding) for finding in diagnose(metrics)],
         }
 
 

@@ -8,10 +8,12 @@ from typing import Any
 
 from agl._errors import UsageError
 from agl._folder import RunFolder
+from agl._interfaces import Store
 from agl._options import Options
-from agl._types import Task
+from agl._types import Filter, Task
 
 _NOT_RECORDED = ("run", "store", "endpoint")  # the last two may hold a key
+_MOST_IN_FLIGHT = 10_000
 
 
 def identity(options: Sequence[Options], train: list[Task], val: list[Task]) -> dict[str, Any]:
@@ -42,6 +44,19 @@ def check_same_run(folder: RunFolder, wanted: dict[str, Any], options: Sequence[
 def changes(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     before = folder.record.get("settings", {})
     return {k: (before[k], v) for k, v in wanted["settings"].items() if before.get(k, v) != v}
+
+
+async def rewind(store: Store, run: str, step: int) -> None:
+    """Disown all that was done after the checkpoint of this step."""
+    await store.rewind(run, step)
+    # Rollouts that overlap training begin before the step that uses them.
+    recent = await store.scan(run, Filter(mode="train"), limit=_MOST_IN_FLIGHT, backwards=True)
+    lost = [
+        rollout.id
+        for rollout in recent
+        if not rollout.dropped and (not rollout.trained or rollout.notes["trained_at"] > step)
+    ]
+    await store.account(dict.fromkeys(lost, "interrupted"))
 
 
 def _digest(tasks: list[Task]) -> str:

@@ -1,164 +1,172 @@
 """What an algorithm works with: ask for rollouts, read their triplets, report and publish."""
 
-import asyncio
-import hashlib
-import logging
+import contextlib
 import re
-import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
 from agl._errors import AGLError, UsageError
-from agl._folder import RunFolder
-from agl._gateway.recorder import Recorder
-from agl._interfaces import Engine, Store
-from agl._options import CoreOptions
-from agl._progress import Progress
-from agl._scores import commonest_failure, score
-from agl._triplets import read_trajectory
-from agl._types import Mode, Resource, Rollout, Sampling, Task, Trajectory, Triplet
+from agl._models import Metered
+from agl._parts import Parts
+from agl._scores import commonest_failure, score, standard_error
+from agl._tally import Tally
+from agl._types import Mode, Resource, Task, Trajectory, Triplet
 
-logger = logging.getLogger("agl")
-
-_POLL_SECONDS = 0.05
-
-
-@dataclass(frozen=True)
-class Parts:
-    """The started machinery of one run."""
-
-    options: CoreOptions
-    folder: RunFolder
-    store: Store
-    engine: Engine
-    recorder: Recorder
-    progress: Progress
-    resources: dict[str, int] = field(default_factory=dict)
-    """The version of each resource that new rollouts use."""
-
-    async def roll_out(
-        self, tasks: Sequence[Task], mode: Mode, step: int, repeats: int, temperature: float | None
-    ) -> list[Rollout]:
-        options, run = self.options, self.folder.id
-        # Validation draws the same random numbers each time, so that its scores pair up.
-        stream = f"{options.seed}/{step if mode == 'train' else 'held-out'}"
-        rollouts = [
-            Rollout(
-                id=secrets.token_hex(12),
-                run=run,
-                task=task,
-                mode=mode,
-                step=step,
-                group=group,
-                sampling=Sampling(temperature, _seed(f"{stream}/{group}/{repeat}")),
-                resources=dict(self.resources),
-                timeout=options.timeout,
-                max_attempts=options.attempts,
-            )
-            for group, task in enumerate(tasks)
-            for repeat in range(repeats)
-        ]
-        await self.store.enqueue(rollouts)
-        ended = await self._wait([rollout.id for rollout in rollouts], mode)
-        self.recorder.forget_attempts()
-        if failed := sum(bool(rollout.reason) for rollout in ended):
-            logger.warning(
-                "%d of %d rollouts failed. %s", failed, len(ended), commonest_failure(ended)
-            )
-        return ended
-
-    async def _wait(self, ids: list[str], mode: Mode) -> list[Rollout]:
-        run = self.folder.id
-        while not self.recorder.failure:
-            if waiting := await self.store.unfinished(run):
-                self.progress.rollouts(mode, len(ids) - waiting, len(ids))
-            else:
-                # A count is no snapshot in every store: it can miss a rollout that is requeued.
-                rollouts = await self.store.rollouts(ids)
-                if all(rollout.status not in ("queued", "running") for rollout in rollouts):
-                    return rollouts
-            await asyncio.sleep(_POLL_SECONDS)
-            await self.store.expire(run)
-        await self.store.rewind(run, None)
-        return await self.store.rollouts(ids)
-
-    async def publish(self, resource: Resource) -> None:
-        await self.store.put_resource(self.folder.id, resource)
-        self.resources[resource.name] = resource.version
-
-
-def _seed(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])
+Listener = Callable[[int, Mapping[str, float]], None]
 
 
 class Run:
     """One training run, as its algorithm sees it. Steps count from 1; step 0 is before training."""
 
-    def __init__(self, parts: Parts, train_tasks: list[Task], val_tasks: list[Task]) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        train_tasks: list[Task],
+        val_tasks: list[Task],
+        listeners: Sequence[Listener] = (),
+    ) -> None:
         self.train_tasks = train_tasks
         self.val_tasks = val_tasks
         self.engine = parts.engine
         self.model = parts.options.model
         self.steps = parts.options.steps
         self.seed = parts.options.seed
+        self.folder = parts.folder.path
         self.checkpoints = parts.folder.checkpoints
+        self.prompts: dict[str, str] = dict(parts.folder.record.get("prompts", {}))
+        """The agent's prompts at the start, by parameter. Complete after the first validation."""
         self._parts = parts
+        self._listeners = listeners
         self._pattern = parts.options.agent_match
         self._agents_seen: set[str | None] = set()
+        self._any_selected = False
+        self._tally = Tally()
 
     async def collect(
-        self, step: int, tasks: Sequence[Task], group_size: int, temperature: float | None
+        self,
+        step: int,
+        tasks: Sequence[Task] | Mapping[int, Task],
+        group_size: int,
+        temperature: float | None,
+        resources: Mapping[str, int] | None = None,
     ) -> list[list[Trajectory]]:
-        """Run each task `group_size` times, and return one group for each."""
-        rollouts = await self._roll_out(tasks, "train", step, group_size, temperature)
-        trajectories = await self._read(rollouts)
-        if self._agents_seen and not any(map(self._matches, self._agents_seen)):
+        """Run each task `group_size` times, and return one group for each.
+
+        Several calls may be under way at once: give each its tasks by group number, which with
+        the step seeds the sampling. `resources` picks versions other than the published ones.
+        """
+        numbered = tasks if isinstance(tasks, Mapping) else dict(enumerate(tasks))
+        groups = await self._roll_out(numbered, "train", step, group_size, temperature, resources)
+        for group in groups:
+            self._tally.add(group)
+        if self._agents_seen and not self._any_selected:
             names = ", ".join(sorted(name or "(unnamed)" for name in self._agents_seen))
-            raise UsageError(
-                f"--agent-match {self._pattern!r} matches no call; names seen: {names}"
-            )
-        return [trajectories[i : i + group_size] for i in range(0, len(trajectories), group_size)]
+            matched = any(map(self._matches, self._agents_seen))
+            cause = "the setting policies" if matched else f"--agent-match {self._pattern!r}"
+            raise UsageError(f"{cause} matches no call; names seen: {names}")
+        return [await self._parts.blend.hold_for_review(group) for group in groups]
+
+    async def reviewed(self) -> list[list[Trajectory]]:
+        """Earlier groups that were held for human scores, and now have them all."""
+        return await self._parts.blend.reviewed()
 
     async def validate(self, step: int) -> dict[str, float]:
         """Run the validation tasks once, and return the metrics to report."""
-        temperature = self._parts.options.val_temperature
-        rollouts = await self._roll_out(self.val_tasks, "val", step, 1, temperature)
+        tasks, temperature = dict(enumerate(self.val_tasks)), self._parts.options.val_temperature
+        trajectories = [
+            each for (each,) in await self._roll_out(tasks, "val", step, 1, temperature)
+        ]
+        rollouts = [each.rollout for each in trajectories]
         result = score(rollouts)
         if result.mean_reward is None:
             raise AGLError(f"every validation rollout failed. {commonest_failure(rollouts)}")
-        if not any(map(self._matches, self._agents_seen)):
-            await self._read(rollouts)
-        return {"val_reward": result.mean_reward, "val_failed": result.failed}
+        for root in (
+            span for each in trajectories for span in each.spans if span.kind == "rollout"
+        ):
+            self.prompts = root.attributes.get("prompts", {}) | self.prompts
+        error = standard_error([each.reward for each in rollouts if each.reward is not None])
+        return {"val_reward": result.mean_reward, "val_error": error, "val_failed": result.failed}
 
     def selects(self, triplet: Triplet) -> bool:
-        """Whether `--agent-match` lets this call be trained on."""
-        return self._matches(triplet.agent)
+        """Whether this call may be trained on: it fits `--agent-match`, and is not frozen."""
+        return triplet.policy is not None and self._matches(triplet.agent)
 
-    async def account(self, verdicts: Mapping[str, str | None]) -> None:
-        """Record for each rollout id why it was left out, or None if it was trained on."""
+    async def account(
+        self,
+        step: int,
+        verdicts: Mapping[str, str | None],
+        advantages: Iterable[tuple[Triplet, float]] = (),
+    ) -> None:
+        """Record for each rollout id why it was left out, or None if this step trained on it."""
+        credit: dict[str, dict[str, float]] = defaultdict(dict)
+        for triplet, advantage in advantages:
+            credit[triplet.rollout_id][triplet.call_id] = advantage
+        trained = [id for id, reason in verdicts.items() if reason is None]
+        await self._parts.store.annotate(
+            {id: {"trained_at": step, "advantages": credit[id]} for id in trained}
+        )
         await self._parts.store.account(verdicts)
 
     async def report(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Store and show a step's metrics. Call it once, before the step's checkpoint."""
+        """Store and show a step's metrics, with those of the groups collected since the last.
+
+        Call it once, before the step's checkpoint.
+        """
+        meter = self._parts.recorder.meter
+        spent = {"tokens": meter.tokens} | ({"cost": meter.cost} if meter.cost else {})
+        metrics, self._tally = {**self._tally.metrics(), **spent, **metrics}, Tally()
         await self._parts.store.put_metrics(self._parts.folder.id, step, metrics)
         self._parts.progress.step_done(step, metrics)
+        for listener in self._listeners:
+            listener(step, metrics)
+
+    async def propose(self, resource: Resource) -> None:
+        """Store a version, for `collect` to try."""
+        await self._parts.store.put_resource(self._parts.folder.id, resource)
 
     async def publish(self, resource: Resource) -> None:
         """Make this the version that new rollouts use."""
         await self._parts.publish(resource)
 
+    async def helper(
+        self, model: str | None = None, engine: str | None = None, endpoint: str | None = None
+    ) -> Metered:
+        """A model to `complete` the algorithm's own requests. By default it is the run's."""
+        parts = self._parts
+        chosen = await parts.models.get(model, engine, endpoint) if model else parts.engine
+        return Metered(chosen, parts.recorder.meter)
+
+    @contextlib.asynccontextmanager
+    async def answering_with(self, model: Resource) -> AsyncIterator[None]:
+        """Inside, another model on the same kind of engine answers the agent."""
+        parts, before = self._parts, self._parts.resources["llm"]
+        engine = parts.engine
+        if model.value != self.model:
+            engine = await parts.models.get(model.value, None, None)
+        parts.recorder.engine = engine
+        await parts.publish(model)
+        try:
+            yield
+        finally:
+            parts.recorder.engine, parts.resources["llm"] = parts.engine, before
+            await parts.models.release(engine)
+
     async def _roll_out(
-        self, tasks: Sequence[Task], mode: Mode, step: int, repeats: int, temperature: float | None
-    ) -> list[Rollout]:
-        rollouts = await self._parts.roll_out(tasks, mode, step, repeats, temperature)
+        self,
+        tasks: Mapping[int, Task],
+        mode: Mode,
+        step: int,
+        repeats: int,
+        temperature: float | None,
+        resources: Mapping[str, int] | None = None,
+    ) -> list[list[Trajectory]]:
+        groups = await self._parts.roll_out(tasks, mode, step, repeats, temperature, resources)
         if self._parts.recorder.failure:
             raise self._parts.recorder.failure
-        return rollouts
-
-    async def _read(self, rollouts: Sequence[Rollout]) -> list[Trajectory]:
-        trajectories = [await read_trajectory(self._parts.store, rollout) for rollout in rollouts]
-        self._agents_seen |= {t.agent for each in trajectories for t in each.triplets}
-        return trajectories
+        triplets = [triplet for group in groups for each in group for triplet in each.triplets]
+        self._agents_seen |= {triplet.agent for triplet in triplets}
+        self._any_selected = self._any_selected or any(map(self.selects, triplets))
+        return groups
 
     def _matches(self, agent: str | None) -> bool:
         return not self._pattern or (agent is not None and bool(re.search(self._pattern, agent)))

@@ -1,14 +1,12 @@
 """Summaries of ended rollouts."""
 
-import random
+import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agl._types import Rollout
-
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -43,18 +41,35 @@ def score(rollouts: Sequence[Rollout]) -> Score:
     )
 
 
-def change(before: Sequence[Rollout], after: Sequence[Rollout]) -> Change | None:
-    """A percentile bootstrap over tasks."""
+def gains(before: Sequence[Rollout], after: Sequence[Rollout]) -> dict[int, tuple[float, float]]:
+    """Both rewards of each task that has both, by its group number."""
     earlier = {r.group: r.reward for r in before if r.reward is not None}
-    gains = [
-        r.reward - earlier[r.group] for r in after if r.reward is not None and r.group in earlier
-    ]
-    if len(gains) < 2:
+    return {
+        r.group: (earlier[r.group], r.reward)
+        for r in after
+        if r.reward is not None and r.group in earlier
+    }
+
+
+def change(before: Sequence[Rollout], after: Sequence[Rollout]) -> Change | None:
+    """Student's interval. A bootstrap's is too narrow on a few dozen tasks."""
+    differences = [new - old for old, new in gains(before, after).values()]
+    if len(differences) < 2:
         return None
-    draw = random.Random(0)
-    means = [statistics.fmean(draw.choices(gains, k=len(gains))) for _ in range(_RESAMPLES)]
-    low, *_, high = statistics.quantiles(means, n=40)
-    return Change(len(gains), statistics.fmean(gains), low, high)
+    mean = statistics.fmean(differences)
+    margin = _student_975(len(differences) - 1) * standard_error(differences)
+    return Change(len(differences), mean, mean - margin, mean + margin)
+
+
+def standard_error(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+
+
+def _student_975(degrees: int) -> float:
+    """Fisher's expansion about the normal quantile, good to 0.01 from three degrees on."""
+    terms = (1.959964, 2.372272, 2.822499, 2.555850, 1.589534)
+    series = sum(term / degrees**power for power, term in enumerate(terms))
+    return {1: 12.706, 2: 4.303}.get(degrees, series)
 
 
 def commonest_failure(rollouts: Sequence[Rollout]) -> str:

@@ -1,5 +1,6 @@
 """Results as text for people."""
 
+import json
 import os
 import shlex
 import shutil
@@ -7,10 +8,11 @@ import sysconfig
 from typing import Any
 
 from agl._doctor import Report
+from agl._evaluation import EvalResult, Measured, Moved
 from agl._progress import duration
 from agl._rehearsal import Rehearsal
 from agl._scores import Change, Score
-from agl._trainer import EvalResult, TrainResult
+from agl._trainer import TrainResult
 
 
 def table(rows: list[tuple[str, str]]) -> str:
@@ -54,13 +56,14 @@ def trained(result: TrainResult, evaluate: list[str]) -> str:
         rows = [("before", _score(result.before)), ("after", _score(result.after))]
     commands = [
         ["eval", *evaluate, "--model", run],
-        ["status", run],
+        ["ui", run],
         ["export", run, f"{run}-model"],
     ]
     return "\n".join(
         [
             f"\nTrained to step {result.step} in {duration(result.seconds)}.\n",
-            table([*rows, *_change(result.change), ("model", run)]),
+            table([*rows, *_change(result.change), ("model", result.model or run)]),
+            *(f"\n{name}:\n{_printable(text)}" for name, text in result.prompts.items()),
             "\nNext:",
             *(f"  {shlex.join([_program(), *command])}" for command in commands),
         ]
@@ -89,10 +92,45 @@ def examined(report: Report) -> str:
     return "\n\n".join([*parts, f"To mend\n{gaps}" if gaps else "Nothing to mend."])
 
 
+def _printable(text: str) -> str:
+    """A model's words must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+_MEASURES = {
+    "success_rate": ("success rate", "{:.1%}"),
+    "mean_turns": ("mean turns", "{:.2f}"),
+    "valid_tool_calls": ("valid tool calls", "{:.1%}"),
+    "prompt_tokens": ("tokens read", "{:.0f} a task"),
+    "completion_tokens": ("tokens written", "{:.0f} a task"),
+    "latency": ("latency", "{:.2f} s a task"),
+    "cost": ("cost", "${:.4f}"),
+}
+
+
+def _measure(of: Measured, name: str) -> str:
+    value = getattr(of, name)
+    return "none" if value is None else _MEASURES[name][1].format(value)
+
+
+def _moved(label: str, tasks: list[Moved]) -> list[tuple[str, str]]:
+    rows = [(label, f"{len(tasks)} tasks" + ("; --json lists them all" * (len(tasks) > 5)))]
+    for each in tasks[:5]:
+        task = _printable(json.dumps(each.task, ensure_ascii=False))
+        rows.append(("", f"row {each.row}, {each.before:g} to {each.after:g}: {task:.70}"))
+    return rows
+
+
 def evaluated(result: EvalResult) -> str:
-    rows = [("mean reward", _score(result))]
-    if result.baseline:
-        rows += [("baseline", _score(result.baseline)), *_change(result.change)]
+    rows, baseline = [("mean reward", _score(result))], result.baseline
+    if baseline:
+        rows += [("baseline", _score(baseline)), *_change(result.change)]
+    for name, (label, _) in _MEASURES.items():
+        if any(getattr(each, name) is not None for each in (result, baseline or result)):
+            other = f" (baseline {_measure(baseline, name)})" if baseline else ""
+            rows.append((label, _measure(result, name) + other))
+    if baseline:
+        rows += _moved("fixed", result.fixed) + _moved("broken", result.broken)
     return table(rows)
 
 
@@ -105,4 +143,7 @@ def status(report: dict[str, Any]) -> str:
         )
     if (share := report["exact_continuation"]) is not None:
         rows.append(("turns", f"{share:.0%} continue their history's tokens exactly"))
-    return table(rows + [("checkpoint", path) for path in report["checkpoints"]])
+    rows += [("checkpoint", path) for path in report["checkpoints"]]
+    for finding in report["diagnosis"]:
+        rows += [("diagnosis", finding["evidence"]), ("", f"try: {finding['advice']}")]
+    return table(rows)

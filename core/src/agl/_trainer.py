@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import secrets
@@ -9,22 +10,26 @@ import tempfile
 import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from agl import _resume
+from agl import _leaks, _loggers, _resume
 from agl._assembly import Function, Plan, Program, assembled
 from agl._datasets import Dataset, load_tasks
+from agl._diagnosis import Watch
 from agl._errors import UsageError
-from agl._interfaces import TrainableEngine
-from agl._options import read_config
+from agl._evaluation import EvalResult, evaluate
+from agl._folder import resolve_model, resolve_prompts, trained_on
+from agl._interfaces import Algorithm, Engine, TrainableEngine
+from agl._options import Options, folded, read_config
+from agl._parts import Parts
 from agl._rehearsal import DryRun, Rehearsal
 from agl._reports import validation
-from agl._run import Parts, Run
+from agl._run import Listener, Run
 from agl._scores import Change, Score, change, score
 from agl._stores import is_server
-from agl._types import Rollout, Task
+from agl._types import Task
 
 logger = logging.getLogger("agl")
 T = TypeVar("T")
@@ -40,14 +45,10 @@ class TrainResult:
     after: Score | None
     change: Change | None
     dry_run: Rehearsal | None = None
-
-
-@dataclass(frozen=True)
-class EvalResult(Score):
-    baseline: Score | None = None
-    change: Change | None = None
-    error: str | None = None
-    """Why the evaluation stopped early."""
+    prompts: dict[str, str] = field(default_factory=dict)
+    """The tuned templates, by parameter."""
+    model: str | None = None
+    """The model to use, if the run changed no weights."""
 
 
 class Trainer:
@@ -64,6 +65,7 @@ class Trainer:
         values |= {
             k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()
         }
+        values = folded(values)
         if server := values.pop("server", None):
             if values.get("store") or not is_server(str(server)):
                 raise UsageError(
@@ -101,7 +103,7 @@ class Trainer:
         tasks = load_tasks(dataset)
         with contextlib.ExitStack() as stack:
             path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
-            return _run_to_end(self._evaluate(program, tasks, Path(path), baseline))
+            return _run_to_end(evaluate(self._plan, program, tasks, Path(path), baseline))
 
     def _program(self, agent: Function | None) -> Program | None:
         """None if every runner comes through a server."""
@@ -117,17 +119,14 @@ class Trainer:
         plan, core = self._plan, self._plan.core
         algorithm, algorithm_options = plan.algorithm()
         algorithm.check(train, val)
-        options = [core, algorithm_options, plan.engine_options]
-        engine = plan.engine(core.model, training=algorithm.needs == "gradients")
-        if algorithm.needs == "gradients" and not isinstance(engine, TrainableEngine):
-            raise UsageError(
-                f"{core.algorithm} changes weights, and the {core.engine_name} engine cannot: "
-                "leave out --endpoint to train the model here, or use it with agl eval"
-            )
+        _loggers.check_installed(core.log_to)
+        engine, engine_options = _engine_for(algorithm, plan)
+        options = [core, algorithm_options, engine_options]
         path = Path(core.run or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
         if Path(core.model).resolve().is_relative_to(path.resolve()):
             raise UsageError("--model lies inside --run: to resume, name the model it started from")
         wanted = _resume.identity(options, train, val)
+        fingerprints = trained_on(core.model) | set(map(_leaks.fingerprint, train))
 
         async def work(parts: Parts) -> TrainResult:
             folder, store, started = parts.folder, parts.store, time.monotonic()
@@ -137,51 +136,57 @@ class Trainer:
                 for key, (old, new) in _resume.changes(folder, wanted).items():
                     logger.info("The setting %s changes from %r to %r", key, old, new)
             folder.update(**wanted)
-            await store.rewind(folder.id, saved)
+            if saved < 0:
+                folder.update(prompts=resolve_prompts(core.model))
+                folder.note_trained_on(fingerprints)
+            if leaked := _leaks.leaked(val, fingerprints):
+                logger.warning("%s", _leaks.warning(leaked, len(val)))
+            await _resume.rewind(store, folder.id, saved)
             parts.recorder.needs_tokens = algorithm.needs != "text"
             parts.progress.begin(max(saved, 0), core.steps)
-            await algorithm.train(Run(parts, train, val))
-            seconds, metrics = time.monotonic() - started, await store.metrics(folder.id)
-            step = max(metrics, default=0)
-            validated = [number for number, values in metrics.items() if "val_reward" in values]
-            if not validated:
-                return TrainResult(path, step, seconds, None, None, None)
-            before = await validation(store, folder.id, validated[0], len(val))
-            after = await validation(store, folder.id, validated[-1], len(val))
-            return TrainResult(
-                path, step, seconds, score(before), score(after), change(before, after)
-            )
+            with contextlib.ExitStack() as stack:
+                listeners: list[Listener] = [Watch(await store.metrics(folder.id))]
+                for name in core.log_to:
+                    opened = _loggers.logging_to(name, folder, saved + 1)
+                    listeners.append(stack.enter_context(opened))
+                await algorithm.train(Run(parts, train, val, listeners))
+            return await _result(parts, len(val), time.monotonic() - started)
 
         async with assembled(
-            core, program, path, lambda folder: _resume.check_same_run(folder, wanted, options)
+            plan, program, path, lambda folder: _resume.check_same_run(folder, wanted, options)
         ) as machinery:
             return await machinery.using(engine, core.model, work)
 
-    async def _evaluate(
-        self, program: Program | None, tasks: list[Task], path: Path, baseline: str | None
-    ) -> EvalResult:
-        core = self._plan.core
-        models = [core.model, baseline] if baseline else [core.model]
-        engines = [self._plan.engine(model, training=False) for model in models]
 
-        async def work(parts: Parts) -> list[Rollout]:
-            calls = parts.recorder.calls
-            rollouts = await parts.roll_out(tasks, "eval", 0, 1, core.val_temperature)
-            if parts.recorder.calls == calls and score(rollouts).succeeded:
-                logger.warning("No call reached the model, so this score is not the model's.")
-            return rollouts
-
-        async with assembled(core, program, path, lambda folder: None) as machinery:
-            runs = [await machinery.using(e, m, work) for e, m in zip(engines, models, strict=True)]
-            failure = machinery.recorder.failure
-        if isinstance(failure, UsageError):
-            raise failure
-        return EvalResult(
-            **vars(score(runs[0])),
-            baseline=score(runs[1]) if baseline else None,
-            change=change(runs[1], runs[0]) if baseline else None,
-            error=failure and str(failure),
+def _engine_for(algorithm: Algorithm, plan: Plan) -> tuple[Engine, Options]:
+    core, training = plan.core, algorithm.needs == "gradients"
+    if build := getattr(algorithm, "engine", None):
+        if core.engine or core.endpoint:
+            raise UsageError(f"{core.algorithm} samples by itself: leave out engine and --endpoint")
+        return build(plan.spec(core.model, None, training=training)), Options()
+    engine = plan.engine(core.model, training=training)
+    if training and not isinstance(engine, TrainableEngine):
+        raise UsageError(
+            f"{core.algorithm} changes weights, and the {core.engine_name} engine cannot: leave "
+            "out --endpoint to train the model here, or tune its prompt with --algorithm apo"
         )
+    return engine, plan.engine_options()
+
+
+async def _result(parts: Parts, val_tasks: int, seconds: float) -> TrainResult:
+    folder, store, path = parts.folder, parts.store, str(parts.folder.path)
+    metrics = await store.metrics(folder.id)
+    result = TrainResult(folder.path, max(metrics, default=0), seconds, None, None, None)
+    if folder.checkpoints.steps():
+        model = resolve_model(path)
+        other = None if Path(model).is_relative_to(path) else model
+        result = dataclasses.replace(result, prompts=resolve_prompts(path), model=other)
+    if validated := [step for step, values in metrics.items() if "val_reward" in values]:
+        before = await validation(store, folder.id, validated[0], val_tasks)
+        after = await validation(store, folder.id, validated[-1], val_tasks)
+        scores = {"before": score(before), "after": score(after), "change": change(before, after)}
+        result = dataclasses.replace(result, **scores)
+    return result
 
 
 def _run_to_end(work: Coroutine[Any, Any, T]) -> T:

@@ -4,21 +4,32 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
+from agl._deltas import expanded
 from agl._interfaces import Store
 from agl._types import Rollout, Span, Trajectory, Triplet
 
 
 async def read_trajectory(store: Store, rollout: Rollout) -> Trajectory:
     spans = await store.spans(rollout.attempt_id) if rollout.attempt_id else []
-    return to_trajectory(rollout, spans)
+    return to_trajectory(rollout, expanded(spans))
+
+
+def blended(rollout: Rollout) -> Rollout:
+    """With the reward that the `rewards` setting gave it, in place of the agent's own."""
+    if error := rollout.notes.get("reward_error"):
+        return dataclasses.replace(rollout, reward=None, reason="reward_failed", error=error)
+    if "reward" in rollout.notes and rollout.reward is not None:
+        return dataclasses.replace(rollout, reward=rollout.notes["reward"])
+    return rollout
 
 
 def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
-    calls = sorted(_delivered(spans), key=_end)
+    rollout, calls = blended(rollout), sorted(_delivered(spans), key=_end)
     agent_spans = [span for span in spans if span.kind == "agent"]
     agents = {call.id: _agent_of(call, agent_spans) for call in calls}
     step_rewards = _step_rewards(spans, calls, agents)
-    trajectory = Trajectory(rollout, [], spans=list(spans))
+    calls = [dataclasses.replace(call, agent=agents[call.id]) for call in calls]
+    trajectory = Trajectory(rollout, [], spans=list(spans), calls=calls)
     for call in calls:
         fields = call.attributes
         if fields["token_error"]:
@@ -45,6 +56,8 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
                 schema=fields["schema"],
                 truncated=choice["finish_reason"] == "length",
                 continues=continues,
+                call_id=call.id,
+                policy=fields.get("policy", ""),
             )
             for choice in fields["choices"]
         )

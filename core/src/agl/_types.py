@@ -11,6 +11,7 @@ AttemptStatus = Literal["running", "succeeded", "failed", "expired", "cancelled"
 
 # The policy's own doing: a retry would only hide it.
 EXHAUSTED = ("context_length_exceeded", "call_limit_exceeded")
+AWAITING_REVIEW = "awaiting_review"
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,9 @@ class Triplet:
     truncated: bool = False
     continues: bool | None = None
     """Whether the prompt extends an earlier call token for token. None on a first turn."""
+    call_id: str = ""
+    policy: str | None = ""
+    """Which of the engine's policies sampled it. None for the frozen base."""
 
 
 @dataclass(frozen=True)
@@ -176,6 +180,27 @@ class Trajectory:
     token_errors: list[str] = field(default_factory=list)
     """One for each reply that came without usable token ids, and so has no triplet."""
     spans: list[Span] = field(default_factory=list)
+    calls: list[Span] = field(default_factory=list)
+    """The spans of the replies that the agent received, in order."""
+
+    @property
+    def cost(self) -> float | None:
+        """In dollars. None if a call has no price."""
+        costs = [call.attributes.get("cost") for call in self.calls]
+        return None if None in costs else sum(filter(None, costs), 0.0)
+
+    def conversation(self) -> list[Message]:
+        """All that was said, in order. What a call repeats of the one before it appears once."""
+        said: list[Message] = []
+        previous: list[tuple[Any, Any]] = []
+        for call in self.calls:
+            messages = [*call.attributes["messages"], call.attributes["choices"][0]["message"]]
+            keys = [(message.get("role"), message.get("content") or "") for message in messages]
+            pairs = enumerate(zip(previous, keys[:-1], strict=False))
+            shared = min(len(previous), len(keys) - 1)
+            said += messages[next((i for i, (a, b) in pairs if a != b), shared) :]
+            previous = keys
+        return said
 
 
 @dataclass(frozen=True)
@@ -196,6 +221,7 @@ class ChatRequest:
     """Calls that share it may repeat each other's replies."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Other fields of the agent's request."""
+    agent: str | None = None
 
 
 @dataclass(frozen=True)
@@ -218,3 +244,7 @@ class Completion:
     schema: dict[str, Any] | None = None
     token_error: str | None = None
     """Why the token ids cannot be trained on."""
+    policy: str | None = ""
+    """Which of several policies answered. None for the frozen base."""
+    cost: float | None = None
+    """In dollars."""

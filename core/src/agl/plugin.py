@@ -1,8 +1,10 @@
 """Every name of the core that a plugin may use."""
 
+from agl._agent import load_function
 from agl._errors import EngineError, RequestError, StaleAttemptError, StoreUnavailableError
 from agl._folder import Checkpoints
 from agl._genai import GenAIAdapter
+from agl._groups import GroupOptions, Scored, sift
 from agl._interfaces import (
     Adapter,
     Algorithm,
@@ -57,6 +59,7 @@ __all__ = [
     "Filter",
     "Fleet",
     "GenAIAdapter",
+    "GroupOptions",
     "OpenSpan",
     "Options",
     "Outcome",
@@ -67,6 +70,7 @@ __all__ = [
     "RunnerHandle",
     "RunnerSpec",
     "Sampling",
+    "Scored",
     "Span",
     "StaleAttemptError",
     "Store",
@@ -78,9 +82,11 @@ __all__ = [
     "exclusive",
     "find_device",
     "hookimpl",
+    "load_function",
     "load_plugin",
     "read_run",
     "run_runner",
+    "sift",
     "start_span",
     "traced",
     "without_password",

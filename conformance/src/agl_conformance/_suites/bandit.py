@@ -6,6 +6,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from agl.plugin import ChatRequest, Choice, Completion, EngineSpec, Options, TokenLoss, Triplet
 
@@ -48,6 +49,18 @@ class Bandit:
         prompt = list(json.dumps(request.messages).encode())
         choice = Choice(message, "stop", [token], [logprobs[token]])
         return Completion([choice], prompt, len(prompt), 1, self._version)
+
+    def version(self) -> int:
+        return self._version
+
+    def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
+        prompt = list(json.dumps(request.messages).encode())
+        return Triplet(prompt, [LETTERS.index(reply["content"])], agent=request.agent)
+
+    async def states(self, triplets: Sequence[Triplet]) -> list[Any]:
+        import torch
+
+        return [torch.eye(1, 2) for _ in triplets]
 
     async def update(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
         import torch

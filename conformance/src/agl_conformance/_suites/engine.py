@@ -218,7 +218,34 @@ async def versions(subject: Subject) -> None:
         await _reinforce(engine, old)
         new = await _sample(engine)
         expect(new[0].policy_version > old[0].policy_version, "the policy version stayed")
+        expect_equal(engine.version(), new[0].policy_version, "`version`")
         await _expect_agreement(engine, new)
+
+
+@suite.rule(fix="Render the prompt as `complete` does, and end the reply as the model would.")
+async def encoding(subject: Subject) -> None:
+    """A reply that is given to imitate follows the very prompt that sampling would see."""
+    async with _trainable(subject) as engine:
+        sampled = await engine.complete(_request())
+        short, long = (
+            engine.encode(_request(), {"role": "assistant", "content": text})
+            for text in ("No.", "Once upon a time.")
+        )
+    expect_equal(short.prompt_ids, sampled.prompt_ids, "the prompt's ids")
+    expect(len(long.response_ids) > len(short.response_ids) > 1, "the reply is not in its tokens")
+    expect_equal(short.response_ids[-1], long.response_ids[-1], "the token that ends a reply")
+
+
+@suite.rule(fix="Return the hidden state that each token was predicted from, and not its own.")
+async def states(subject: Subject) -> None:
+    """A state knows all before its token, and nothing of the token itself."""
+    async with _trainable(subject) as engine:
+        first, *_ = await _sample(engine)
+        pair = [dataclasses.replace(first, response_ids=[n, 9]) for n in (7, 8)]
+        one, other = await engine.states(pair)
+    expect_equal((len(one), len(other)), (2, 2), "the states of two tokens")
+    before, after = (float((one[n] - other[n]).norm()) for n in (0, 1))
+    expect(before < after / 10, f"a token moves its own state by {before:.3f}")
 
 
 @suite.rule(fix="Keep a copy in `keep_reference` that no update touches.")

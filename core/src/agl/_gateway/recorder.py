@@ -9,11 +9,14 @@ import logging
 import secrets
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from agl._deltas import RecentCalls
 from agl._errors import AGLError, EngineError, RequestError, StaleAttemptError, UsageError, describe
 from agl._interfaces import Engine, Store
+from agl._meter import BudgetError, Meter
 from agl._types import ChatRequest, Claim, Completion, Span
 
 logger = logging.getLogger("agl")
@@ -54,20 +57,22 @@ class _Ledger:
     repeats: Counter[str] = field(default_factory=Counter)
     latest: dict[str, str] = field(default_factory=dict)
     calls: int = 0
+    recent: RecentCalls = field(default_factory=RecentCalls)
 
 
 class Recorder:
-    def __init__(self, store: Store, max_tokens: int | None, max_calls: int) -> None:
+    def __init__(self, store: Store, max_tokens: int | None, max_calls: int, meter: Meter) -> None:
+        self.meter = meter
         self.engine: Engine | None = None
         self.needs_tokens = False
         self.failure: AGLError | None = None
         """Set when no further call can be of use: the run should stop."""
-        self.calls = 0
         self.tokens = 0
         self._store = store
         self._max_tokens = max_tokens
         self._max_calls = max_calls
-        self._ledgers: dict[str, _Ledger] = {}
+        self._ledgers: dict[str, dict[str, _Ledger]] = {}
+        """By rollout, and then by attempt."""
         self._engine_failures = 0
         self._warned: set[str] = set()
         self._first_model: str | None = None
@@ -75,14 +80,16 @@ class Recorder:
     def fail(self, error: AGLError) -> None:
         self.failure = error
 
-    def forget_attempts(self) -> None:
-        """Call when no attempt is running."""
-        self._ledgers.clear()
-        self._first_model = None
+    def forget(self, rollout_ids: Iterable[str]) -> None:
+        for id in rollout_ids:
+            self._ledgers.pop(id, None)
+        if not self._ledgers:
+            self._first_model = None
 
     async def answer(self, call: Call) -> Completion:
         call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
-        ledger = self._ledgers.setdefault(call.claim.attempt.id, _Ledger())
+        ledgers = self._ledgers.setdefault(call.claim.rollout.id, {})
+        ledger = ledgers.setdefault(call.claim.attempt.id, _Ledger())
         # The reply to an earlier try may have been written just as the client gave up on it.
         identity = call.idempotency_key or call.digest
         replaces = ledger.latest.get(identity) if call.idempotency_key or call.is_retry else None
@@ -101,7 +108,6 @@ class Recorder:
         except RequestError as error:
             await self._record(call, "refusal", {"code": error.code}, str(error))
             raise
-        self.calls += 1
         self.tokens += completion.completion_tokens
         attributes = {
             **call.notes,
@@ -112,10 +118,11 @@ class Recorder:
             "temperature": request.temperature,
         }
         try:
-            await self._record(call, "model", attributes, span_id=call.id)
+            await self._record(call, "model", ledger.recent.compact(attributes), span_id=call.id)
         except asyncio.CancelledError:
             await self.undelivered(call)
             raise
+        ledger.recent.remember(call.id, attributes)
         return completion
 
     async def undelivered(self, call: Call) -> None:
@@ -128,7 +135,10 @@ class Recorder:
         seed = int.from_bytes(hashlib.sha256(source.encode()).digest()[:4]) >> 1
         limits = [limit for limit in (request.max_tokens, self._max_tokens) if limit]
         request = dataclasses.replace(
-            request, max_tokens=min(limits, default=None), conversation=call.claim.attempt.id
+            request,
+            max_tokens=min(limits, default=None),
+            conversation=call.claim.attempt.id,
+            agent=call.agent,
         )
         if sampling.temperature is None:
             return dataclasses.replace(request, seed=seed if call.seed is None else call.seed)
@@ -149,14 +159,14 @@ class Recorder:
     async def _complete(self, request: ChatRequest) -> Completion:
         assert self.engine
         try:
-            completion = await self.engine.complete(request)
+            completion = await self.meter.complete(self.engine, request)
         except RequestError:
             raise
         except Exception as error:
             message = str(error) if isinstance(error, AGLError) else describe(error)
             logger.debug("The engine failed", exc_info=True)
             self._engine_failures += 1
-            if isinstance(error, UsageError):
+            if isinstance(error, UsageError | BudgetError):
                 self.failure = error
             elif self._engine_failures >= _ENGINE_FAILURES_IN_A_ROW:
                 self.failure = EngineError(message)

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agl._bodies import read_json
+from agl._deltas import expanded
 from agl._errors import AGLError, RequestError, StaleAttemptError
 from agl._gateway import http
 from agl._gateway.recorder import Call, Recorder
@@ -41,7 +42,7 @@ class Gateway:
         return web.json_response({"object": "list", "data": [entry]})
 
     async def _recall(self, claim: Claim, call_id: str) -> Span | None:
-        calls = await self._store.spans(claim.attempt.id, "model")
+        calls = expanded(await self._store.spans(claim.attempt.id, "model"))
         return next((call for call in calls if call.id == call_id), None)
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:

@@ -48,7 +48,7 @@ async def _outcome(
 ) -> Outcome:
     try:
         async with asyncio.timeout(claim.rollout.timeout):
-            returned = await agent.run(claim.rollout.task, trace, prompts)
+            returned = await agent.run(claim.rollout, trace, prompts)
     except TimeoutError:
         error = f"no result within {claim.rollout.timeout:g} s; raise --timeout if it needs more"
         return Outcome(reason="timeout", error=error, retry=True)

@@ -14,11 +14,11 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from agl import _tracing
-from agl._agent import arguments_for, load_function, name_of
+from agl._agent import arguments_for, load_function, name_of, prompts_of
 from agl._errors import UsageError, describe
 from agl._interfaces import RunnerSpec
 from agl._stores import SECRET_VARIABLES
-from agl._types import LLM, Task
+from agl._types import LLM, Rollout, Task
 
 SHARED_LOOP_THREAD = "agl-agents"
 _GRACE_SECONDS = 2.0
@@ -59,14 +59,22 @@ class Agent:
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    async def run(self, task: Task, trace: _tracing.Trace, resources: Mapping[str, Any]) -> Any:
+    async def run(
+        self, rollout: Rollout, trace: _tracing.Trace, resources: Mapping[str, Any]
+    ) -> Any:
+        task = rollout.task
         if self._command:
             output = await _run_command(self._command, task, trace.llm)
-            return await self._call(trace, lambda: self._function(task, output))
+            return await self._call(trace, lambda: self._function(task, output), {})
         arguments = arguments_for(self._function, {**resources, "llm": trace.llm})
-        return await self._call(trace, lambda: self._function(task, **arguments))
+        # The trainer never imports the agent, and learns of its prompts from a validation.
+        prompts = prompts_of(self._function) if rollout.mode == "val" else {}
+        about = {"prompts": prompts} if prompts.keys() - resources.keys() else {}
+        return await self._call(trace, lambda: self._function(task, **arguments), about)
 
-    async def _call(self, trace: _tracing.Trace, call: Callable[[], Any]) -> Any:
+    async def _call(
+        self, trace: _tracing.Trace, call: Callable[[], Any], about: dict[str, Any]
+    ) -> Any:
         result: Future[Any] = Future()
 
         def work() -> None:
@@ -77,7 +85,7 @@ class Agent:
                         value = call()
                         if inspect.isawaitable(value):
                             value = self._await(value, result)
-                        root._otel.set_attribute("returned_none", value is None)
+                        root.end({**about, "returned_none": value is None})
                 except BaseException as error:
                     result.set_exception(_agent_error(error))
                 else:

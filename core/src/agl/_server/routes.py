@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agl._bodies import MAX_STORE_BYTES, read_json
+from agl._deltas import expanded
 from agl._errors import RequestError, StaleAttemptError
 from agl._gateway import http
 from agl._interfaces import Store
@@ -127,7 +128,8 @@ class Routes:
                 self._collector.post(functools.partial(self._export, rollout))
 
     async def _export(self, rollout: Rollout) -> object:
-        return sending.export(rollout, await self._store.spans(rollout.attempt_id or ""))
+        spans = await self._store.spans(rollout.attempt_id or "")
+        return sending.export(rollout, expanded(spans))
 
     def _alert(self, rollout: Rollout) -> None:
         error = (rollout.error or "").partition("\n")[0][:500]

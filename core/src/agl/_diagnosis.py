@@ -1,0 +1,151 @@
+"""Why a run is not learning, from its metrics alone."""
+
+import logging
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+logger = logging.getLogger("agl")
+
+History = Mapping[int, Mapping[str, float]]
+_RECENT = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    evidence: str
+    advice: str
+
+
+def _series(history: History, name: str) -> list[tuple[int, float]]:
+    return [(step, m[name]) for step, m in history.items() if not math.isnan(m.get(name, math.nan))]
+
+
+def _values(history: History, name: str) -> list[float]:
+    return [value for _, value in _series(history, name)]
+
+
+def _ends(values: list[float]) -> tuple[float, float]:
+    """The means at the start and now, over windows that do not meet."""
+    size = max(1, min(_RECENT, len(values) // 3))
+    return statistics.fmean(values[:size]), statistics.fmean(values[-size:])
+
+
+def _recent(history: History, part: str, whole: str) -> tuple[int, int]:
+    count, total = (round(sum(_values(history, name)[-_RECENT:])) for name in (part, whole))
+    return count, total
+
+
+def _has_improved(history: History) -> bool:
+    """A policy that has learnt its task is sure of itself, and its rollouts agree."""
+    if len(rewards := _values(history, "reward")) < 2:
+        return False
+    first, last = _ends(rewards)
+    spreads = zip(_values(history, "reward_p10"), _values(history, "reward_p90"), strict=True)
+    return last - first > 0.2 * max((high - low for low, high in spreads), default=0)
+
+
+def _equal_rewards(history: History) -> tuple[str, str] | None:
+    equal, groups = _recent(history, "equal_groups", "groups")
+    if groups < 10 or equal < 0.9 * groups or _has_improved(history):
+        return None
+    return (
+        f"in {equal} of the last {groups} groups every rollout got the same reward",
+        "raise temperature or group_size, give partial credit, or mix in easier or harder tasks",
+    )
+
+
+def _cut_off(history: History) -> tuple[str, str] | None:
+    cut, calls = _recent(history, "truncated", "calls")
+    if calls < 20 or cut < 0.5 * calls:
+        return None
+    return (
+        f"{cut} of the last {calls} replies were cut off at their token limit",
+        "raise max_tokens, or the agent's own limit, or ask for shorter replies",
+    )
+
+
+def _entropy_collapse(history: History) -> tuple[str, str] | None:
+    if len(entropies := _values(history, "entropy")) < 3 or _has_improved(history):
+        return None
+    first, last = max(entropies[:_RECENT]), _ends(entropies)[1]
+    if last >= 0.1 * first:
+        return None
+    return (
+        f"entropy fell from {first:.3f} to {last:.3f} nats a token, and the reward has not risen",
+        "lower learning_rate, or set entropy_coef=0.01",
+    )
+
+
+def _kl_spike(history: History) -> tuple[str, str] | None:
+    if not (moves := _series(history, "step_kl")):
+        return None
+    step, largest = max(moves[-2 * _RECENT :], key=lambda move: move[1])
+    others = [value for at, value in moves if at != step]
+    if largest < 1.0:
+        return None
+    usual = f", against a median of {statistics.median(others):.3f}" if others else ""
+    return (
+        f"step {step} moved the policy by {largest:.2f} nats a token{usual}",
+        "lower learning_rate, or set kl_coef=0.05",
+    )
+
+
+def _disagreement(history: History) -> tuple[str, str] | None:
+    gaps = _values(history, "logprob_gap")[-_RECENT:]
+    if not gaps or (gap := statistics.median(gaps)) < 0.05:
+        return None
+    return (
+        f"the sampler and the trainer differ by {gap:.3f} nats a token on the same weights",
+        "set precision=float32, and check that both load the same model",
+    )
+
+
+def _overfitting(history: History) -> tuple[str, str] | None:
+    if len(scores := _series(history, "val_reward")) < 2:
+        return None
+    (best_step, best), (step, last) = max(scores, key=lambda each: each[1]), scores[-1]
+    since = {at: metrics for at, metrics in history.items() if best_step <= at <= step}
+    if len(rewards := _values(since, "reward")) < 3 or not _has_improved(since):
+        return None
+    noise = math.hypot(*(history[at].get("val_error", 0.0) for at in (best_step, step)))
+    if best - last <= 2 * noise:
+        return None
+    first, latest = _ends(rewards)
+    return (
+        f"since step {best_step} the training reward rose from {first:.3f} to {latest:.3f}, "
+        f"while validation fell from {best:.3f} to {last:.3f}",
+        "set patience=2, add training tasks, and check that the reward cannot be gamed",
+    )
+
+
+_CHECKS: dict[str, Callable[[History], tuple[str, str] | None]] = {
+    "equal_rewards": _equal_rewards,
+    "cut_off": _cut_off,
+    "entropy_collapse": _entropy_collapse,
+    "kl_spike": _kl_spike,
+    "disagreement": _disagreement,
+    "overfitting": _overfitting,
+}
+
+
+def diagnose(history: History) -> list[Finding]:
+    return [Finding(name, *found) for name, check in _CHECKS.items() if (found := check(history))]
+
+
+class Watch:
+    """Logs each finding when it first holds."""
+
+    def __init__(self, history: History) -> None:
+        self._history = dict(history)
+        self._holding: set[str] = set()
+
+    def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._history[step] = metrics
+        findings = diagnose(self._history)
+        for each in findings:
+            if each.name not in self._holding:
+                logger.warning("Diagnosis %s: %s. Try: %s.", each.name, each.evidence, each.advice)
+        self._holding = {each.name for each in findings}

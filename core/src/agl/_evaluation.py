@@ -1,0 +1,92 @@
+"""`agl eval`: one model's score, or two models' on the same tasks."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agl import _leaks
+from agl._assembly import Plan, Program, assembled
+from agl._behaviour import Behaviour, behaviour
+from agl._errors import UsageError
+from agl._folder import trained_on
+from agl._parts import Parts
+from agl._scores import Change, Score, change, gains, score
+from agl._types import Task, Trajectory
+
+logger = logging.getLogger("agl")
+
+
+@dataclass(frozen=True)
+class Measured(Behaviour, Score):
+    cost: float | None
+    """Dollars in all, if the model has a price."""
+
+
+@dataclass(frozen=True)
+class Moved:
+    """A task whose reward differs between the baseline and the model. Rows count from 1."""
+
+    row: int
+    task: Task
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class EvalResult(Measured):
+    baseline: Measured | None = None
+    change: Change | None = None
+    fixed: list[Moved] = field(default_factory=list)
+    broken: list[Moved] = field(default_factory=list)
+    leaked: list[int] = field(default_factory=list)
+    """The rows that the model's run trained on."""
+    error: str | None = None
+    """Why the evaluation stopped early."""
+
+
+async def evaluate(
+    plan: Plan, program: Program | None, tasks: list[Task], path: Path, baseline: str | None
+) -> EvalResult:
+    core = plan.core
+    models = [core.model, baseline] if baseline else [core.model]
+    engines = [plan.engine(model, training=False) for model in models]
+    leaked = _leaks.leaked(tasks, {each for model in models for each in trained_on(model)})
+    runs: list[list[Trajectory]] = []
+
+    async def work(parts: Parts) -> None:
+        # The baseline is step 1, and so draws other random numbers.
+        numbered, step = dict(enumerate(tasks)), len(runs)
+        groups = await parts.roll_out(numbered, "eval", step, 1, core.val_temperature)
+        runs.append([each for (each,) in groups])
+        succeeded = any(each.rollout.reward is not None for each in runs[-1])
+        if succeeded and not any(each.calls for each in runs[-1]):
+            logger.warning("No call reached the model, so this score is not the model's.")
+
+    async with assembled(plan, program, path, lambda folder: None) as machinery:
+        if leaked:
+            logger.warning("%s", _leaks.warning(leaked, len(tasks)))
+        for engine, model in zip(engines, models, strict=True):
+            await machinery.using(engine, model, work, first_version=len(runs))
+        failure = machinery.recorder.failure
+    if isinstance(failure, UsageError):
+        raise failure
+    measured, *other = (_measure(run, core.success_reward) for run in runs)
+    after, before = ([each.rollout for each in run] for run in (runs[0], runs[-1]))
+    moved = [Moved(row + 1, tasks[row], *pair) for row, pair in gains(before, after).items()]
+    return EvalResult(
+        **vars(measured),
+        baseline=other[0] if other else None,
+        change=change(before, after) if other else None,
+        fixed=[each for each in moved if each.after > each.before],
+        broken=[each for each in moved if each.after < each.before],
+        leaked=leaked,
+        error=failure and str(failure),
+    )
+
+
+def _measure(run: list[Trajectory], success_reward: float) -> Measured:
+    return Measured(
+        **vars(score([each.rollout for each in run])),
+        **vars(behaviour(run, success_reward)),
+        cost=sum(each.cost or 0.0 for each in run) or None,
+    )
