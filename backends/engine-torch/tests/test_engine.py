@@ -31,7 +31,7 @@ async def test_concurrent_calls_share_one_batch_and_one_prefix(tiny):
         requests = [ChatRequest(say("x" * 200), max_tokens=30, seed=seed) for seed in range(16)]
         replies = await asyncio.gather(*map(engine.complete, requests))
         sampled = sum(reply.completion_tokens for reply in replies)
-        assert engine._worker.decoder.tokens_computed <= replies[0].prompt_tokens + sampled
+        assert engine._worker.decoders[""].tokens_computed <= replies[0].prompt_tokens + sampled
         assert len(passes) < sampled / 4
 
 
@@ -43,7 +43,7 @@ async def test_a_reply_does_not_depend_on_its_batch_or_on_a_full_cache(tiny):
         async with started(tiny, cache_tokens=cache_tokens) as engine:
             together = await asyncio.gather(*map(engine.complete, requests))
             assert [reply.choices[0].token_ids for reply in together] == alone
-            assert engine._worker.decoder._capacity <= max(cache_tokens, 850)
+            assert engine._worker.decoders[""]._capacity <= max(cache_tokens, 850)
 
 
 async def test_tokens_are_drawn_with_the_probabilities_reported(tiny):
@@ -88,7 +88,7 @@ async def test_a_cancelled_call_stops_decoding(tiny):
         call.cancel()
         await engine.complete(HELLO)
         await engine.keep_reference()  # waits for whatever is in flight
-        assert engine._worker.decoder.tokens_computed < 500
+        assert engine._worker.decoders[""].tokens_computed < 500
 
 
 @pytest.mark.parametrize("lora", [True, False])

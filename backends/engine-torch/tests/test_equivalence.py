@@ -148,7 +148,7 @@ async def test_mixed_precision_stays_close_and_trains_float32_weights(tiny):
 @pytest.mark.parametrize("budget", [1, 7, 12, 1000])
 def test_every_row_is_packed_once_whatever_the_budget(budget):
     rows = [[1, 2, 3], [1, 2, 3], [1, 2], [1, 2, 4, 5], [9], [1, 7, 7, 7, 7], [9, 2, 3]]
-    packs = list(pack(rows, budget))
+    packs = list(pack(dict(enumerate(rows)), budget))
     unpacked = [
         (i, [p.tokens[place] for place in path]) for p in packs for i, path in p.paths.items()
     ]

@@ -1,4 +1,4 @@
-"""The embedded engine, and the CPU device."""
+"""The embedded engine, and the devices that need nothing but torch."""
 
 from agl.plugin import hookimpl
 
@@ -10,4 +10,4 @@ def agl_engines() -> dict[str, str]:
 
 @hookimpl
 def agl_devices() -> dict[str, str]:
-    return {"cpu": "agl_engine_torch._cpu:CPU"}
+    return {"cpu": "agl_engine_torch._cpu:CPU", "mps": "agl_engine_torch._mps:MPS"}

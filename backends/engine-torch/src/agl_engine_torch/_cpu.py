@@ -5,6 +5,36 @@ from typing import Any, Literal
 
 import psutil
 
+_FLOAT32 = {"param_dtype": "fp32", "reduce_dtype": "fp32", "buffer_dtype": "fp32"}
+# verl has no platform or sampler for a CPU. agl-algorithm-verl adds these two.
+_VERL = {
+    "ray_kwargs.ray_init.runtime_env.env_vars.VERL_PLATFORM": "cpu",
+    "actor_rollout_ref.rollout.name": "transformers",
+    "trainer.device": "cpu",
+    "trainer.n_gpus_per_node": 1,
+    "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
+    "actor_rollout_ref.actor.strategy": "fsdp2",
+    "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": 2048,
+    "critic.strategy": "fsdp2",
+    **{
+        f"{model}.{key}": value
+        for model in ("actor_rollout_ref.model", "critic.model")
+        for key, value in (
+            ("use_remove_padding", False),
+            ("override_config.attn_implementation", "sdpa"),
+        )
+    },
+    **{
+        f"{part}.{key}": value
+        for part in (
+            "actor_rollout_ref.actor.fsdp_config",
+            "actor_rollout_ref.ref.fsdp_config",
+            "critic.fsdp",
+        )
+        for key, value in (("use_torch_compile", False), ("mixed_precision", _FLOAT32))
+    },
+}
+
 
 class CPU:
     priority = 0
@@ -25,4 +55,4 @@ class CPU:
         return psutil.virtual_memory().available
 
     def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
-        return {"trainer.device": "cpu"} if library == "verl" else {"dtype": self.dtype()}
+        return dict(_VERL) if library == "verl" else {"dtype": self.dtype()}

@@ -35,8 +35,9 @@ Step = tuple[torch.Tensor, dict[Cursor, int]]
 class TreeDecoder:
     """Keeps each distinct token's keys and values once, for as long as there is room."""
 
-    def __init__(self, network: Network, capacity: int) -> None:
+    def __init__(self, network: Network, policy: str | None, capacity: int) -> None:
         self._network = network
+        self._policy = policy
         self._usual_capacity = capacity
         self.tokens_computed = 0
         self.clear()
@@ -49,6 +50,7 @@ class TreeDecoder:
 
     def step(self, cursors: Sequence[Cursor]) -> Step:
         """Read on, oldest first. A cursor with no room waits, or starts again later."""
+        self._network.use(self._policy)
         self._make_room(cursors)
         tokens, positions, written, runs = [], [], [], []
         query_of: dict[int, int] = {}
@@ -124,8 +126,9 @@ class RowDecoder:
     _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
     _MAX_ROWS = 16
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, policy: str | None) -> None:
         self._network = network
+        self._policy = policy
         parameters = inspect.signature(network.plain.forward).parameters
         self._cache_name = next((name for name in self._CACHE_NAMES if name in parameters), None)
         self.tokens_computed = 0
@@ -134,6 +137,7 @@ class RowDecoder:
         """Each cache ends with its cursor."""
 
     def step(self, cursors: Sequence[Cursor]) -> Step:
+        self._network.use(self._policy)
         cursors, rows = cursors[: self._MAX_ROWS], []
         for cursor in cursors:
             cached = {} if cursor.cache is None else {self._cache_name or "": cursor.cache}

@@ -2,54 +2,49 @@
 
 import asyncio
 import ctypes
+import dataclasses
 import functools
+import logging
 import random
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from agl import UsageError
-from agl.plugin import (
-    ChatRequest,
-    Completion,
-    EngineSpec,
-    RequestError,
-    TokenLoss,
-    Triplet,
-    find_device,
-)
+from agl.plugin import ChatRequest, Completion, EngineSpec, TokenLoss, Triplet, find_device
 from agl_engine_torch._decoders import Cursor, RowDecoder, TreeDecoder
 from agl_engine_torch._grammar import Grammars
 from agl_engine_torch._learner import Learner
-from agl_engine_torch._model import Source, restore
+from agl_engine_torch._model import Source
 from agl_engine_torch._network import Network
 from agl_engine_torch._options import TorchOptions
+from agl_engine_torch._reward_model import RewardModel
 from agl_engine_torch._sampler import Reply
 from agl_engine_torch._worker import Worker
-from agl_renderer import Renderer
+from agl_renderer import Prompt, Sampled
+
+logger = logging.getLogger("agl")
 
 FORMAT = 1
 _STATE_FILE = "optimizer.pt"
-_DEFAULT_MAX_TOKENS = 512
 
 
 class TorchEngine:
     Options = TorchOptions
     conformance = "agl_engine_torch._conformance"
+    reward_model = RewardModel
 
     def __init__(self, spec: EngineSpec, options: TorchOptions) -> None:
         self._spec = spec
         self._options = options
         self._device = find_device(spec.device)
-        self._source = Source(spec.model)
-        self._end_ids = self._source.end_ids()
-        self._renderer = Renderer(self._source.tokenizer, self._end_ids)
-        config = self._source.config.get_text_config()
-        limits = (options.context_length, getattr(config, "max_position_embeddings", None))
-        self._context = min(filter(None, limits), default=2**31)
-        self._grammars = Grammars(self._source.tokenizer, config.vocab_size, self._end_ids)
+        self._source = Source(spec.model, options)
+        chat = self._chat = self._source.chat
+        vocabulary = chat.config.get_text_config().vocab_size
+        self._grammars = Grammars(chat.tokenizer, vocabulary, chat.end_ids)
 
     async def start(self) -> None:
         self._worker = Worker()
@@ -62,35 +57,15 @@ class TorchEngine:
             vars(self).pop(name, None)
 
     async def complete(self, request: ChatRequest) -> Completion:
-        prompt = self._renderer.render(request)
-        if (room := self._context - len(prompt.ids)) < 1:
-            message = (
-                f"the prompt has {len(prompt.ids)} tokens, and the context holds {self._context}"
-            )
-            raise RequestError(message, "context_length_exceeded")
-        replies = [
-            Reply(
-                Cursor(list(prompt.ids)),
-                max_tokens=min(request.max_tokens or _DEFAULT_MAX_TOKENS, room),
-                temperature=1.0 if request.temperature is None else request.temperature,
-                top_p=1.0 if request.top_p is None else request.top_p,
-                draws=random.Random(f"{request.seed}/{index}"),
-                stopped=functools.partial(self._renderer.stopped, prompt),
-                constraint=None
-                if prompt.schema is None
-                else self._grammars.constraint(prompt.schema),
-            )
-            for index in range(request.n)
-        ]
-        await self._worker.sample(replies)
-        return Completion(
-            choices=[self._renderer.parse(prompt, reply.ids, reply.logprobs) for reply in replies],
-            prompt_ids=prompt.ids,
-            prompt_tokens=len(prompt.ids),
-            completion_tokens=sum(len(reply.ids) for reply in replies),
-            policy_version=replies[0].version,
-            schema=prompt.schema,
-        )
+        completion = await self._chat.complete(request, self._sample)
+        return dataclasses.replace(completion, policy=self._source.policies.of(request.agent))
+
+    def version(self) -> int:
+        return self._worker.version
+
+    def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
+        policy = self._source.policies.of(request.agent)
+        return dataclasses.replace(self._chat.encode(request, reply), policy=policy)
 
     async def update(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
         def update() -> dict[str, float]:
@@ -110,6 +85,9 @@ class TorchEngine:
     ) -> list[list[float]]:
         return await self._worker.run(lambda: self._learner.logprobs(triplets, reference=reference))
 
+    async def states(self, triplets: Sequence[Triplet]) -> list[Any]:
+        return await self._worker.run(lambda: self._learner.states(triplets))
+
     async def save(self, folder: Path) -> None:
         def save() -> None:
             self._source.save(self._network.model, folder)
@@ -125,39 +103,58 @@ class TorchEngine:
             if state["format"] != FORMAT:
                 raise UsageError(f"{folder} has format {state['format']}: upgrade agl-engine-torch")
             self._drop_cache()
-            restore(self._network.model, folder)
+            self._source.restore(self._network.model, folder)
             self._learner.restore_optimizer(state["optimizer"])
             self._worker.version = state["policy_version"]
 
         await self._worker.run(load)
 
     async def export(self, folder: Path) -> None:
-        # Merged in float32: rounding to bfloat16 would erase much of a small adapter.
-        await asyncio.to_thread(
-            lambda: self._source.save(self._source.merged(torch.float32), folder)
-        )
+        await asyncio.to_thread(self._source.export, folder)
+
+    async def _sample(self, prompt: Prompt, max_tokens: int) -> list[Sampled]:
+        request, schema = prompt.request, prompt.schema
+        replies = [
+            Reply(
+                Cursor(list(prompt.ids)),
+                policy=self._source.policies.of(request.agent),
+                max_tokens=max_tokens,
+                temperature=1.0 if request.temperature is None else request.temperature,
+                top_p=1.0 if request.top_p is None else request.top_p,
+                draws=random.Random(f"{request.seed}/{index}"),
+                stopped=functools.partial(self._chat.renderer.stopped, prompt),
+                constraint=None if schema is None else self._grammars.constraint(schema),
+            )
+            for index in range(request.n)
+        ]
+        await self._worker.sample(replies)
+        return [Sampled(reply.ids, reply.logprobs, reply.version) for reply in replies]
 
     def _load_model(self) -> None:
         options, training = self._options, self._spec.training
         device = torch.device(self._device.setup())
-        dtype = getattr(
-            torch, self._device.dtype() if options.precision == "auto" else options.precision
-        )
+        precision = self._device.dtype() if options.precision == "auto" else options.precision
+        logger.info("Computing on %s in %s", device, precision)
+        dtype = getattr(torch, precision)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._spec.seed)
-            model = self._source.load(options, dtype, training=training)
-        network = self._network = Network(model, device, dtype)
-        if network.takes_trees:
-            self._worker.decoder = TreeDecoder(network, options.cache_tokens)
-        else:
-            self._worker.decoder = RowDecoder(network)
+            model = self._source.load(dtype, training=training)
+        adapters = self._source.policies.adapters or {"": "default"}
+        network = self._network = Network(model, device, dtype, adapters)
+        # Each policy gives the same tokens other keys and values, and so has its own cache.
+        for policy in (*adapters, None):
+            self._worker.decoders[policy] = (
+                TreeDecoder(network, policy, options.cache_tokens)
+                if network.takes_trees
+                else RowDecoder(network, policy)
+            )
         if training:
             self._learner = Learner(network, self._grammars, options)
 
     def _drop_cache(self) -> None:
         """Its keys and values came from the old weights, and training can use their memory."""
-        assert self._worker.decoder
-        self._worker.decoder.clear()
+        for decoder in self._worker.decoders.values():
+            decoder.clear()
         _release_memory()
 
 

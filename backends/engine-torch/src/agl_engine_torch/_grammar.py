@@ -10,9 +10,7 @@ import llguidance.hf
 import torch
 
 from agl.plugin import RequestError
-
-# Free whitespace lets a small model fill its whole reply with blanks.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from agl_renderer import JSON_LAYOUT
 
 
 class Constraint:
@@ -39,7 +37,7 @@ class Grammars:
         return llguidance.hf.from_tokenizer(*self._arguments)
 
     def constraint(self, schema: dict[str, Any]) -> Constraint:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), _LAYOUT)
+        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
         return Constraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))
 
     def replay(self, schema: dict[str, Any], response: Sequence[int]) -> torch.Tensor:

@@ -33,19 +33,20 @@ class Learner:
 
     def accumulate(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
         self._optimizer.zero_grad()
-        shared, packs = self._plan(triplets)
-        with self._saving_memory(len(shared)):
-            stem = Stem(self._network, shared)
-        total, computed = 0.0, len(shared)
-        for packed in packs:
-            with self._saving_memory(len(packed.tokens)):
-                losses = [loss(*each) for each in self._score(stem, packed, triplets)]
-            part = torch.stack(losses).sum()
-            part.backward()
-            total += part.item()
-            computed += len(packed.tokens)
-            del losses, part  # with them go the logits, before the next ones are made
-        stem.backward()
+        total, computed = 0.0, 0
+        for shared, packs in self._plans(triplets):
+            with self._saving_memory(len(shared)):
+                stem = Stem(self._network, shared)
+            computed += len(shared)
+            for packed in packs:
+                with self._saving_memory(len(packed.tokens)):
+                    losses = [loss(*each) for each in self._score(stem, packed, triplets)]
+                part = torch.stack(losses).sum()
+                part.backward()
+                total += part.item()
+                computed += len(packed.tokens)
+                del losses, part  # with them go the logits, before the next ones are made
+            stem.backward()
         return {"loss": total, "tokens_computed": computed}
 
     def step(self) -> float:
@@ -62,14 +63,21 @@ class Learner:
     @torch.no_grad()
     def logprobs(self, triplets: Sequence[Triplet], *, reference: bool) -> list[list[float]]:
         with self._reference_weights() if reference else contextlib.nullcontext():
-            shared, packs = self._plan(triplets)
-            stem = Stem(self._network, shared)
             scores = {
                 index: logprobs.tolist()
-                for packed in packs
+                for stem, packed in self._passes(triplets)
                 for index, logprobs, _ in self._score(stem, packed, triplets)
             }
         return [scores[index] for index in range(len(triplets))]
+
+    @torch.no_grad()
+    def states(self, triplets: Sequence[Triplet]) -> list[torch.Tensor]:
+        found: dict[int, torch.Tensor] = {}
+        for stem, packed in self._passes(triplets):
+            states = self._network.pack_states(packed, stem.length, stem.before).float().cpu()
+            for index, path in packed.paths.items():
+                found[index] = states[path[-len(triplets[index].response_ids) :]]
+        return [found[index] for index in range(len(triplets))]
 
     def optimizer_state(self) -> dict[Any, Any]:
         return self._optimizer.state_dict()["state"]
@@ -97,13 +105,21 @@ class Learner:
             recompute = tokens > self._options.micro_batch_tokens
         return self._network.recomputing() if recompute else contextlib.nullcontext()
 
-    def _plan(self, triplets: Sequence[Triplet]) -> tuple[list[int], Iterator[Pack]]:
-        """The tokens that start every prompt, and micro-batches of all the rest."""
-        shared = []
-        if self._network.takes_trees:
-            shared = common_prefix([triplet.prompt_ids[:-1] for triplet in triplets])
-        rests = [(each.prompt_ids + each.response_ids)[len(shared) : -1] for each in triplets]
-        return shared, self._network.packs(rests, self._options.micro_batch_tokens)
+    def _plans(self, triplets: Sequence[Triplet]) -> Iterator[tuple[list[int], Iterator[Pack]]]:
+        """For each policy in turn: the tokens that start all its prompts, and packs of the rest."""
+        for policy in dict.fromkeys(triplet.policy for triplet in triplets):
+            self._network.use(policy)
+            own = {index: each for index, each in enumerate(triplets) if each.policy == policy}
+            shared = []
+            if self._network.takes_trees:
+                shared = common_prefix([each.prompt_ids[:-1] for each in own.values()])
+            rests = {i: (t.prompt_ids + t.response_ids)[len(shared) : -1] for i, t in own.items()}
+            yield shared, self._network.packs(rests, self._options.micro_batch_tokens)
+
+    def _passes(self, triplets: Sequence[Triplet]) -> Iterator[tuple[Stem, Pack]]:
+        for shared, packs in self._plans(triplets):
+            stem = Stem(self._network, shared)
+            yield from ((stem, packed) for packed in packs)
 
     def _score(self, stem: Stem, packed: Pack, triplets: Sequence[Triplet]) -> Iterator[Scored]:
         network = self._network

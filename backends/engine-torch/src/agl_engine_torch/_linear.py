@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,29 @@ import torch
 from peft.tuners import lora
 
 
-def streamline(model: torch.nn.Module) -> None:
+@dataclass
+class Switch:
+    adapter: str | None = "default"
+    """The LoRA adapter in use. None leaves the base model alone."""
+
+
+def streamline(model: torch.nn.Module, switch: Switch) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear and not module.weight.requires_grad:
             # Column-major: the few rows of a decoding step multiply up to twice as fast.
             weight = module.weight.data = module.weight.data.T.contiguous().T
             if weight.is_cpu and weight.dtype == torch.float32 and _mkl_is_slow():
                 vars(module)["forward"] = functools.partial(_frozen_forward, module)
-        elif type(module) is lora.Linear and not module.lora_variant:
-            (name,) = module.active_adapters
-            if not module.lora_bias[name]:
-                parts = (module.base_layer, module.lora_A[name], module.lora_B[name])
-                module.forward = functools.partial(_lora_forward, *parts, module.scaling[name])
+        elif type(module) is lora.Linear and _is_plain(module):
+            adapters = {
+                name: (down.weight, module.lora_B[name].weight, module.scaling[name])
+                for name, down in module.lora_A.items()
+            }
+            module.forward = functools.partial(_lora_forward, module.base_layer, adapters, switch)
+
+
+def _is_plain(layer: lora.Linear) -> bool:
+    return not (layer.lora_variant or any(layer.lora_bias.values()))
 
 
 @functools.cache
@@ -53,8 +65,13 @@ def _frozen_forward(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _lora_forward(base: Any, down: Any, up: Any, scaling: float, x: torch.Tensor) -> torch.Tensor:
+def _lora_forward(
+    base: Any, adapters: dict[str, Any], switch: Switch, x: torch.Tensor
+) -> torch.Tensor:
     """PEFT's sum, with its multiply, scale and add in one call."""
+    if switch.adapter is None:
+        return base(x)
+    down, up, scaling = adapters[switch.adapter]
     rows = x.reshape(-1, x.shape[-1])
-    output = torch.addmm(base(rows), rows @ down.weight.T, up.weight.T, alpha=scaling)
+    output = torch.addmm(base(rows), rows @ down.T, up.T, alpha=scaling)
     return output.view(*x.shape[:-1], -1)

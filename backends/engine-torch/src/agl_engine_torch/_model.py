@@ -1,6 +1,5 @@
-"""Finds, loads and saves a Hugging Face model, with or without a LoRA adapter."""
+"""Loads and saves a Hugging Face model, with no LoRA adapter, one, or one for each policy."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -11,96 +10,117 @@ import transformers
 
 from agl import UsageError
 from agl_engine_torch._options import TorchOptions
+from agl_engine_torch._policies import Policies
+from agl_renderer import Chat
 
 logger = logging.getLogger("agl")
 
-_ADAPTER_CONFIG = "adapter_config.json"
-
 
 class Source:
-    """Where a model's parts are. Building one reads its config and tokenizer, and no weights."""
+    """Where a model's parts are. Building one reads no weights."""
 
-    def __init__(self, model: str) -> None:
-        transformers.utils.logging.disable_progress_bar()
-        self.adapter = model if (Path(model) / _ADAPTER_CONFIG).is_file() else None
-        try:
-            if self.adapter:
-                config = json.loads((Path(model) / _ADAPTER_CONFIG).read_text(encoding="utf-8"))
-                model = config["base_model_name_or_path"]
-            self.base = str(Path(model).resolve()) if Path(model).exists() else model
-            self.config = transformers.AutoConfig.from_pretrained(
-                self.base, trust_remote_code=False
-            )
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.base)
-        except (OSError, ValueError, KeyError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
+    def __init__(self, model: str, options: TorchOptions) -> None:
+        self._options = options
+        saved = Policies.saved_in(Path(model))
+        self.saved = {name: str(Path(model, name)) for name in saved.adapters.values()}
+        """The folder of each adapter that the model has already."""
+        self.chat = Chat(next(iter(self.saved.values()), model), options.context_length)
+        self.policies = Policies(options.policies or saved.patterns)
+        if self.saved and not self.chat.adapter:
+            raise UsageError(f"{model} holds a model for each policy: name one of its folders")
+        if self.chat.adapter and self.policies != saved:
             raise UsageError(
-                f"model {model!r} cannot be read: give a Hugging Face name, a model folder or a "
-                f"run folder ({cause})"
-            ) from None
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise UsageError(f"model {model!r} is not a causal language model")
+                f"{model} was trained with other policies: leave that setting out, or start "
+                "from the folder that `agl export` makes of it"
+            )
+        if self.chat.adapter and not self.saved:
+            self.saved = {"default": self.chat.adapter}
 
-    def end_ids(self) -> set[int]:
-        try:
-            declared: Any = transformers.GenerationConfig.from_pretrained(self.base).eos_token_id
-        except OSError:
-            declared = None
-        ids = declared if isinstance(declared, list) else [declared]
-        return {id for id in (*ids, self.tokenizer.eos_token_id) if id is not None}
-
-    def merged(self, dtype: torch.dtype) -> Any:
+    def merged(self, dtype: torch.dtype, adapter: str | None) -> Any:
         model = self._base_model(dtype)
-        if self.adapter:
-            with_adapter: Any = peft.PeftModel.from_pretrained(model, self.adapter)
+        if adapter:
+            with_adapter: Any = peft.PeftModel.from_pretrained(model, adapter)
             return with_adapter.merge_and_unload()
         return model
 
-    def load(self, options: TorchOptions, dtype: torch.dtype, *, training: bool) -> Any:
-        if not training:
-            if self.adapter and dtype != torch.float32:  # merging would round much of it away
-                return peft.PeftModel.from_pretrained(self._base_model(dtype), self.adapter)
-            return self.merged(dtype).requires_grad_(False)
-        if not options.lora:
+    def load(self, dtype: torch.dtype, *, training: bool) -> Any:
+        options, adapter = self._options, self.chat.adapter
+        if training and not options.lora:
+            if self.policies.patterns:
+                raise UsageError("each of the policies is a LoRA adapter: leave lora=true")
             # Small updates vanish in bfloat16, so what is trained stays float32.
-            return self.merged(torch.float32).requires_grad_(True)
-        model = self._base_model(dtype)
-        if self.adapter:
-            logger.info("Training the model's own LoRA adapter further, at its own rank.")
-            return peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
-        config = peft.LoraConfig(
-            r=options.lora_rank,
-            lora_alpha=options.lora_alpha,
-            target_modules="all-linear",
-            task_type="CAUSAL_LM",
-        )
-        try:
-            return peft.get_peft_model(model, config)
-        except ValueError as error:
-            raise UsageError(f"LoRA does not fit {self.base}: set lora=false ({error})") from None
-
-    def _base_model(self, dtype: torch.dtype) -> Any:
-        try:
-            loader: Any = transformers.AutoModelForCausalLM
-            model, report = loader.from_pretrained(self.base, dtype=dtype, output_loading_info=True)
-        except OSError as error:
-            raise UsageError(f"the weights of {self.base} cannot be read: {error}") from None
-        if missing := sorted(report["missing_keys"]):  # transformers fills them at random
-            raise UsageError(f"{self.base} lacks {len(missing)} weights, such as {missing[0]}")
+            return self.merged(torch.float32, adapter).requires_grad_(True)
+        # Merging in bfloat16 would round much of an adapter away.
+        if not (training or self.policies.patterns or (adapter and dtype != torch.float32)):
+            return self.merged(dtype, adapter).requires_grad_(False)
+        if self.saved and training:
+            logger.info("Training the model's own LoRA weights further, at their own rank.")
+        model = (self._with_saved if self.saved else self._with_new)(self._base_model(dtype))
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(training and "lora_" in name)
         return model
 
     def save(self, model: Any, folder: Path) -> None:
         if isinstance(model, peft.PeftModel):
             model.save_pretrained(str(folder), save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+            self.policies.save(folder)
         else:
             model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+            self.chat.tokenizer.save_pretrained(folder)
+
+    def export(self, folder: Path) -> None:
+        """Merged in float32: rounding to bfloat16 would erase much of a small adapter."""
+        for name, adapter in (self.saved or {"default": None}).items():
+            self.save(self.merged(torch.float32, adapter), _folder_of(name, folder))
+        self.policies.save(folder)
+
+    def restore(self, model: Any, folder: Path) -> None:
+        """Put the weights that `save` wrote back into the same model."""
+        if not isinstance(model, peft.PeftModel):
+            saved = Source(str(folder), self._options)
+            model.load_state_dict(saved.merged(torch.float32, None).state_dict())
+            return
+        for name in model.peft_config:
+            weights = peft.load_peft_weights(str(_folder_of(name, folder)), device="cpu")
+            peft.set_peft_model_state_dict(model, weights, name)
+
+    def _with_saved(self, model: Any) -> Any:
+        (first, folder), *others = self.saved.items()
+        model = peft.PeftModel.from_pretrained(model, folder, first, is_trainable=True)
+        for name, folder in others:
+            model.load_adapter(folder, name, is_trainable=True)
+        return model
+
+    def _with_new(self, model: Any) -> Any:
+        def config() -> peft.LoraConfig:
+            sizes: Any = {"r": self._options.lora_rank, "lora_alpha": self._options.lora_alpha}
+            return peft.LoraConfig(**sizes, target_modules="all-linear", task_type="CAUSAL_LM")
+
+        first, *others = self.policies.adapters.values() or ["default"]
+        try:
+            model = peft.get_peft_model(model, config(), first)
+        except ValueError as error:
+            problem = f"LoRA does not fit {self.chat.base}"
+            raise UsageError(f"{problem}: set lora=false ({error})") from None
+        for name in others:
+            model.add_adapter(name, config())
+            model.peft_config[name].base_model_name_or_path = self.chat.base
+        return model
+
+    def _base_model(self, dtype: torch.dtype) -> Any:
+        return pretrained(transformers.AutoModelForCausalLM, self.chat.base, dtype)
 
 
-def restore(model: Any, folder: Path) -> None:
-    """Put the weights that `Source.save` wrote back into the same model."""
-    if isinstance(model, peft.PeftModel):
-        peft.set_peft_model_state_dict(model, peft.load_peft_weights(str(folder), device="cpu"))
-    else:
-        model.load_state_dict(Source(str(folder)).merged(torch.float32).state_dict())
+def _folder_of(adapter: str, folder: Path) -> Path:
+    return folder if adapter == "default" else folder / adapter
+
+
+def pretrained(loader: Any, name: str, dtype: torch.dtype) -> Any:
+    try:
+        model, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
+    except OSError as error:
+        raise UsageError(f"the weights of {name} cannot be read: {error}") from None
+    if missing := sorted(report["missing_keys"]):  # transformers fills them at random
+        raise UsageError(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
+    return model

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import peft
@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agl_engine_torch import _attention
 from agl_engine_torch._attention import Remember, Tree, UnsupportedError, lay_out
-from agl_engine_torch._linear import streamline
+from agl_engine_torch._linear import Switch, streamline
 from agl_engine_torch._packing import Pack, pack
 
 logger = logging.getLogger("agl")
@@ -22,10 +22,15 @@ _MIN_BLOCK = 128
 
 
 class Network:
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype, adapters: dict[str, str]
+    ) -> None:
+        """`adapters` names each policy's."""
         # Always in eval mode: dropout would part the trainer's probabilities from the sampler's.
         self.model = model.to(device).eval()
-        streamline(self.model)
+        self.adapters = adapters
+        self._switch = Switch(next(iter(adapters.values())))
+        streamline(self.model, self._switch)
         self.plain: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         self.config = self.plain.config.get_text_config()
         self.device = device
@@ -35,6 +40,9 @@ class Network:
     def __call__(self, tokens: Sequence[int], **inputs: Any) -> Any:
         with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
             return self.plain(input_ids=self.tensor(tokens)[None], **inputs)
+
+    def use(self, policy: str | None) -> None:
+        self._switch.adapter = None if policy is None else self.adapters[policy]
 
     def tensor(self, numbers: Sequence[int]) -> torch.Tensor:
         return torch.tensor(numbers, dtype=torch.long, device=self.device)
@@ -51,11 +59,11 @@ class Network:
         )
         return output.logits[0].float()
 
-    def packs(self, sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
+    def packs(self, sequences: Mapping[int, list[int]], budget: int) -> Iterator[Pack]:
         if self.takes_trees:
             yield from pack(sequences, budget)
             return
-        for index, sequence in enumerate(sequences):
+        for index, sequence in sequences.items():
             row = Pack()
             row.add(index, sequence, [])
             yield row
@@ -72,6 +80,18 @@ class Network:
         blocks = max(1, len(positions) // max(_MIN_BLOCK, max(positions) // 2))
         tree = lay_out(runs, -(-len(positions) // blocks), self.device, remember)
         return self.tree_logits(packed.tokens, positions, tree, wanted)
+
+    def pack_states(self, packed: Pack, offset: int, remember: Remember) -> torch.Tensor:
+        """What the output layer would read at each of the pack's tokens."""
+        seen: list[torch.Tensor] = []
+
+        def take(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+            seen.append(inputs[0][0])
+            return inputs[0][:, :1] if self.takes_trees else inputs[0]
+
+        with self.plain.get_output_embeddings().register_forward_pre_hook(take):
+            self.pack_logits(packed, range(len(packed.tokens)), offset, remember)
+        return seen[0]
 
     @contextlib.contextmanager
     def recomputing(self) -> Iterator[None]:

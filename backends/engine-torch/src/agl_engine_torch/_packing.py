@@ -1,6 +1,6 @@
 """Packs token sequences into prefix trees of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 
@@ -23,14 +23,14 @@ class Pack:
         self.runs.append((path, new))
 
 
-def pack(sequences: Sequence[list[int]], budget: int) -> Iterator[Pack]:
+def pack(sequences: Mapping[int, list[int]], budget: int) -> Iterator[Pack]:
     """A pack holds up to `budget` tokens, or twice its first sequence if that is more.
 
     The second bound keeps a long prompt from being computed again for each of its replies.
     """
     current, previous, path, limit = Pack(), [], [], budget
     # Once sorted, a sequence shares the most with the one just before it.
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+    for index in sorted(sequences, key=sequences.__getitem__):
         sequence = sequences[index]
         shared = _common_length(previous, sequence)
         if current.paths and len(current.tokens) + len(sequence) - shared > limit:

@@ -15,6 +15,7 @@ from agl_engine_torch._grammar import Constraint
 @dataclass(eq=False)
 class Reply:
     cursor: Cursor
+    policy: str | None
     max_tokens: int
     temperature: float
     top_p: float

@@ -26,7 +26,8 @@ class _Job:
 
 class Worker:
     def __init__(self) -> None:
-        self.decoder: TreeDecoder | RowDecoder | None = None
+        self.decoders: dict[str | None, TreeDecoder | RowDecoder] = {}
+        """By policy."""
         self.version = 0
         self._inbox: queue.SimpleQueue[list[Reply] | _Job] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="agl-torch", daemon=True).start()
@@ -58,10 +59,11 @@ class Worker:
                 else:
                     job = item
             if active := [reply for reply in active if not reply.done.done()]:
-                self._advance(active)
+                for policy in {reply.policy for reply in active}:
+                    self._advance(policy, [reply for reply in active if reply.policy == policy])
             elif job:
                 if job.work is None:
-                    self.decoder = None
+                    self.decoders.clear()
                     return _settle(job.done, None)
                 try:
                     _settle(job.done, job.work())
@@ -69,12 +71,11 @@ class Worker:
                     _settle(job.done, error)
                 job = None
 
-    def _advance(self, active: list[Reply]) -> None:
-        assert self.decoder
+    def _advance(self, policy: str | None, active: list[Reply]) -> None:
         try:
-            ended = advance(self.decoder, active)
+            ended = advance(self.decoders[policy], active)
         except Exception as error:
-            self.decoder.clear()  # it may name slots that were never filled
+            self.decoders[policy].clear()  # it may name slots that were never filled
             ended = dict.fromkeys(active, error)
         for reply, error in ended.items():
             _settle(reply.done, error)

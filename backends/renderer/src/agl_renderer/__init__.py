@@ -1,5 +1,7 @@
 """Chat messages to tokens and back, for engines that take tokens and return tokens."""
 
+from agl_renderer._chat import Chat, Sampled
 from agl_renderer._renderer import Prompt, Renderer
+from agl_renderer._schemas import JSON_LAYOUT
 
-__all__ = ["Prompt", "Renderer"]
+__all__ = ["JSON_LAYOUT", "Chat", "Prompt", "Renderer", "Sampled"]

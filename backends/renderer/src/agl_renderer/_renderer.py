@@ -73,6 +73,28 @@ class Renderer:
         tail = self._decode(ids[-max(len(stop.encode()) for stop in stops) - 1 :])
         return any(stop in tail for stop in stops)
 
+    def length_until_stop(self, prompt: Prompt, ids: list[int]) -> int:
+        """A server may run on past a stop string, and the agent never sees those tokens."""
+        ends = (n for n in range(1, len(ids)) if ids[n - 1] in self._end_ids)
+        length = next(ends, len(ids))
+        if any(stop in self._decode(ids[:length]) for stop in prompt.request.stop):
+            return next((n for n in range(1, length) if self.stopped(prompt, ids[:n])), length)
+        return length
+
+    def encode(self, request: ChatRequest, reply: Message) -> tuple[list[int], list[int]]:
+        """The tokens of a prompt, and of a reply that someone else wrote."""
+        prompt = self.render(request)
+        messages = [normalise(message) for message in (*request.messages, reply)]
+        try:
+            whole = self._text(messages, request.tools, open_reply=False)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise RequestError(f"the model's chat template refuses the reply: {error}") from None
+        ids = self._encode(whole.removeprefix(prompt.text))
+        ends = [n for n, token in enumerate(ids, 1) if token in self._end_ids]
+        if not (whole.startswith(prompt.text) and ends):
+            raise RequestError("the chat template writes a finished reply unlike a sampled one")
+        return prompt.ids, ids[: ends[-1]]
+
     def parse(self, prompt: Prompt, ids: list[int], logprobs: list[float]) -> Choice:
         request, ended = prompt.request, ids[-1] in self._end_ids
         body = ids[:-1] if ended else ids
@@ -131,13 +153,13 @@ class Renderer:
                 return [*turn.ids, *self._encode(rest)]
         return None
 
-    def _text(self, messages: list[Message], tools: Tools) -> str:
+    def _text(self, messages: list[Message], tools: Tools, *, open_reply: bool = True) -> str:
         if not self._native:
             messages, tools = as_hermes(messages, tools), []
         if not self._takes_system and [m["role"] for m in messages[:2]] == ["system", "user"]:
             system, user, *rest = messages
             messages = [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
-        return self._template(messages, tools, True)
+        return self._template(messages, tools, open_reply)
 
     def _template(self, messages: list[Message], tools: Tools, add_generation_prompt: bool) -> str:
         return self._tokenizer.apply_chat_template(

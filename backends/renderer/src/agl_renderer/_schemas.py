@@ -6,6 +6,9 @@ from agl.plugin import ChatRequest, RequestError
 
 Schema = dict[str, Any]
 
+# For llguidance. Free whitespace lets a small model fill its whole reply with blanks.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
 
 def forces_call(request: ChatRequest) -> bool:
     return request.tool_choice not in ("auto", "none")
