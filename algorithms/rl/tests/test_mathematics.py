@@ -17,17 +17,19 @@ def flat(rows):
 
 
 def test_a_rollout_has_one_vote_however_many_calls_it_made():
-    assert advantages([[1], [0] * 9], scale=False) == [[0.5], [-0.5] * 9]
+    outcomes, steps = [1, 0], [[0], [0] * 9]
+    assert advantages(outcomes, steps, scale=False) == [[0.5], [-0.5] * 9]
     # The standard deviation of (1, 0) is sqrt(1/2).
-    assert flat(advantages([[1], [0] * 9])) == pytest.approx([0.707106] + [-0.707106] * 9, abs=1e-5)
+    scaled = flat(advantages(outcomes, steps))
+    assert scaled == pytest.approx([0.707106] + [-0.707106] * 9, abs=1e-5)
 
 
 def test_advantages_are_standardised_within_the_group():
     # Mean 1/4; squares 9/16 + 3/16 over 3 degrees of freedom: a deviation of 1/2.
-    assert flat(advantages([[1], [0], [0], [0]])) == pytest.approx(
+    assert flat(advantages([1, 0, 0, 0], [[0]] * 4)) == pytest.approx(
         [1.5, -0.5, -0.5, -0.5], abs=1e-5
     )
-    assert flat(advantages([[2], [4], [6]])) == pytest.approx([-1, 0, 1], abs=1e-5)
+    assert flat(advantages([2, 4, 6], [[0]] * 3)) == pytest.approx([-1, 0, 1], abs=1e-5)
 
 
 def trajectory(id, reward, reason=None, calls=(("write", 0.0),), token_errors=()):

@@ -1,8 +1,9 @@
-"""Reinforcement learning on a trainable engine."""
+"""Ways to learn weights on a trainable engine."""
 
 from agl.plugin import hookimpl
 
 
 @hookimpl
 def agl_algorithms() -> dict[str, str]:
-    return {"grpo": "agl_algorithm_rl._grpo:GRPO"}
+    names = ("grpo", "ppo", "dpo", "sft")
+    return {name: f"agl_algorithm_rl._{name}:{name.upper()}" for name in names}

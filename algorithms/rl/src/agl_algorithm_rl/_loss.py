@@ -1,16 +1,16 @@
-"""GRPO's loss: a clipped ratio against the sampler, with optional KL and entropy terms."""
+"""The policy loss of GRPO and PPO: a clipped ratio, with optional KL and entropy terms."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
 
-from agl_algorithm_rl._advantages import Credited
-from agl_algorithm_rl._options import GRPOOptions
+from agl_algorithm_rl._batch import Credited
+from agl_algorithm_rl._options import PolicyOptions
 
 
 def clipped_surrogate(
-    ratio: torch.Tensor, advantage: float, low: float, high: float
+    ratio: torch.Tensor, advantage: torch.Tensor, low: float, high: float
 ) -> torch.Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
 
@@ -21,7 +21,7 @@ def kl_estimate(logprobs: torch.Tensor, reference: torch.Tensor) -> torch.Tensor
     return gap.exp() - gap - 1
 
 
-def token_weights(lengths: Sequence[int], options: GRPOOptions) -> list[float]:
+def token_weights(lengths: Sequence[int], options: PolicyOptions) -> list[float]:
     """What one token counts for, in each of the rollouts with these numbers of response tokens."""
     if options.loss_average == "rollout":
         return [1 / (len(lengths) * length) for length in lengths]
@@ -31,30 +31,43 @@ def token_weights(lengths: Sequence[int], options: GRPOOptions) -> list[float]:
 
 
 class PolicyLoss:
-    """The loss of one update, call by call, with its statistics."""
+    """The loss of one update, call by call, with its statistics.
 
-    def __init__(self, rollouts: Sequence[Credited], options: GRPOOptions) -> None:
+    A call from before `version` is stale. Its ratio is clipped against the weights that the step
+    began with, and each token is weighted by how much likelier it is now than when it was sampled.
+    """
+
+    def __init__(
+        self, rollouts: Sequence[Credited], options: PolicyOptions, version: int = 0
+    ) -> None:
         lengths = [sum(len(call.response_ids) for call, _ in calls) for calls in rollouts]
         weights = token_weights(lengths, options)
         self.triplets = [call for calls in rollouts for call, _ in calls]
         self.reference: list[list[float]] | None = None
+        self.at_start: list[list[float]] | None = None
+        """Scores under the weights that the step began with, if they have changed since."""
         self._advantages = [advantage for calls in rollouts for _, advantage in calls]
         self._weights = [w for calls, w in zip(rollouts, weights, strict=True) for _ in calls]
         self._options = options
-        self._tokens = sum(lengths)
+        self._version = version
         self._sums: dict[str, float] = defaultdict(float)
+        self._tokens: Counter[str] = Counter()
 
     def __call__(self, index: int, logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
-        options = self._options
+        options, triplet = self._options, self.triplets[index]
         low, high = options.clip, options.clip_high or options.clip
-        gap = logprobs - logprobs.new_tensor(self.triplets[index].logprobs)
-        ratio = gap.exp()
-        loss = clipped_surrogate(ratio, self._advantages[index], low, high)
-        observed = {
-            "entropy": entropy,
-            "logprob_gap": gap.abs(),
-            "clipped": (ratio < 1 - low) | (ratio > 1 + high),
-        }
+        anchor = sampled = logprobs.new_tensor(triplet.logprobs)
+        observed = {"entropy": entropy}
+        if triplet.policy_version >= self._version:
+            observed["logprob_gap"] = (logprobs - sampled).abs()
+        elif self.at_start:
+            anchor = logprobs.new_tensor(self.at_start[index])
+        else:
+            anchor = logprobs.detach()
+        importance = (anchor - sampled).exp().clamp(max=options.importance_cap)
+        ratio, advantage = (logprobs - anchor).exp(), logprobs.new_tensor(self._advantages[index])
+        loss = importance * clipped_surrogate(ratio, advantage, low, high)
+        observed["clipped"] = (ratio < 1 - low) | (ratio > 1 + high)
         if self.reference:
             observed["kl"] = kl_estimate(logprobs, logprobs.new_tensor(self.reference[index]))
             loss = loss + options.kl_coef * observed["kl"]
@@ -62,7 +75,8 @@ class PolicyLoss:
             loss = loss - options.entropy_coef * entropy
         for name, values in observed.items():
             self._sums[name] += values.detach().sum().item()
+            self._tokens[name] += len(values)
         return loss.sum() * self._weights[index]
 
     def means(self) -> dict[str, float]:
-        return {name: total / self._tokens for name, total in self._sums.items()}
+        return {name: total / self._tokens[name] for name, total in self._sums.items()}

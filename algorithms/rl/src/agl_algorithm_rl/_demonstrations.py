@@ -1,0 +1,96 @@
+"""Replies that someone else wrote, as tokens for SFT. An example is the calls of one chat."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from agl import UsageError
+from agl.plugin import ChatRequest, RequestError, Run, TrainableEngine, Triplet, read_run
+
+logger = logging.getLogger("agl")
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def check_chats(rows: Sequence[dict[str, Any]]) -> None:
+    for number, row in enumerate(rows, 1):
+        messages = row.get("messages")
+        roles = [m.get("role") if isinstance(m, dict) else None for m in messages or ()]
+        if not isinstance(messages, list) or any(role not in _ROLES for role in roles):
+            raise UsageError(
+                f"training row {number}: with chats=true, `messages` must be a list of messages in "
+                f"OpenAI's format, whose roles are among {', '.join(_ROLES)}"
+            )
+        if "assistant" not in roles[1:]:
+            raise UsageError(f"training row {number}: no assistant's reply follows a message")
+
+
+def from_chats(engine: TrainableEngine, rows: Sequence[dict[str, Any]]) -> list[list[Triplet]]:
+    examples = []
+    for number, row in enumerate(rows, 1):
+        messages, about = (
+            row["messages"],
+            {"tools": row.get("tools") or [], "agent": row.get("agent")},
+        )
+        try:
+            calls = [
+                engine.encode(ChatRequest(messages[:index], **about), message)
+                for index, message in enumerate(messages)
+                if index and message["role"] == "assistant"
+            ]
+        except (RequestError, LookupError, TypeError) as error:
+            raise UsageError(f"training row {number} cannot be rendered: {error}") from None
+        if calls[0].policy is None:
+            raise UsageError(f"training row {number}: its `agent` matches none of the policies")
+        examples.append(calls)
+    return examples
+
+
+async def from_teacher(
+    engine: TrainableEngine, run: Run, folder: Path, floor: float | None
+) -> list[list[Triplet]]:
+    """Its good rollouts on this run's training tasks. Held-out tasks never come in this way."""
+    wanted = {json.dumps(task, sort_keys=True) for task in run.train_tasks}
+    scored = [
+        (each, each.rollout.reward)
+        for each in await read_run(folder)
+        if each.rollout.reward is not None
+        and json.dumps(each.rollout.task, sort_keys=True) in wanted
+    ]
+    if not scored:
+        raise UsageError(
+            f"{folder} holds no rollout of a training task: make it with "
+            f"`agl eval AGENT --data TRAIN --model TEACHER --run {folder}`"
+        )
+    rewards = [reward for _, reward in scored]
+    if floor is None and min(rewards) == max(rewards) <= 0:
+        raise UsageError(
+            f"the teacher always scored {rewards[0]:g}: if that is good, set min_reward"
+        )
+    floor = min(fmean(rewards), max(rewards)) if floor is None else floor
+    examples = []
+    for trajectory in (each for each, reward in scored if reward >= floor):
+        calls = []
+        for call in trajectory.calls:
+            said, (choice, *_) = call.attributes, call.attributes["choices"]
+            if choice["finish_reason"] == "length":  # it would teach the model to stop there
+                continue
+            request = ChatRequest(said["messages"], said["tools"], agent=call.agent)
+            try:
+                calls.append(engine.encode(request, choice["message"]))
+            except RequestError as error:
+                raise UsageError(f"{folder}, rollout {trajectory.rollout.id}: {error}") from None
+        if calls := list(filter(run.selects, calls)):
+            examples.append(calls)
+    if not examples:
+        raise UsageError(
+            f"no rollout in {folder} has a reward of {floor:g} and a whole reply by a selected "
+            "agent: lower min_reward, or widen --agent-match"
+        )
+    logger.info(
+        "Imitating %d of %d rollouts, with rewards from %g", len(examples), len(scored), floor
+    )
+    return examples

@@ -1,0 +1,157 @@
+"""The training loop that all four algorithms share: sample, score, step, validate, save."""
+
+import abc
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+
+from agl import AGLError, UsageError
+from agl.plugin import Resource, Run, TrainableEngine, Triplet
+from agl_algorithm_rl._batch import Batch, Groups
+from agl_algorithm_rl._loss import kl_estimate
+from agl_algorithm_rl._options import LoopOptions
+from agl_algorithm_rl._position import Position
+from agl_algorithm_rl._supply import Supply
+
+logger = logging.getLogger("agl")
+Settings = TypeVar("Settings", bound=LoopOptions)
+
+_ADVICE = {
+    "equal_rewards": "Every rollout of a task gets the same reward: give partial credit, mix in "
+    "easier or harder tasks, or raise group_size or temperature.",
+    "no_calls": "No call reaches the model: build the client from the agent's `llm` parameter, or "
+    "give it no base URL.",
+    "no_matching_calls": "The agents that --agent-match selects are seldom called: widen it.",
+    "context_length_exceeded": "Shorten the prompts, or choose a model with a longer context.",
+    "not_best": "No rollout reaches min_reward: lower it, or learn from a teacher.",
+    "unpaired": "No two rollouts differ by more than min_margin: lower it.",
+    "awaiting_review": "Score the waiting rollouts in `agl ui`, or lower the human part's share.",
+}
+
+
+class Loop(abc.ABC, Generic[Settings]):
+    needs = "gradients"
+    run: Run
+    engine: TrainableEngine
+    position: Position
+
+    def __init__(self, options: Settings) -> None:
+        self.options = options
+
+    @abc.abstractmethod
+    async def assemble(self, groups: Groups) -> Batch: ...
+
+    @abc.abstractmethod
+    async def learn(self, batch: Batch) -> dict[str, float]: ...
+
+    async def prepare(self) -> None:
+        """Runs on the weights that the run started from, before any checkpoint is loaded."""
+
+    async def next_batch(self) -> Batch:
+        return await self.assemble([*await self._supply.take(), *await self.run.reviewed()])
+
+    async def save(self, folder: Path) -> None:
+        await self.engine.save(folder)
+
+    async def load(self, folder: Path) -> None:
+        await self.engine.load(folder)
+
+    def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
+        if self.options.patience and not val_tasks:
+            raise UsageError("patience stops on the validation score: pass --val")
+
+    async def train(self, run: Run) -> None:
+        self.run, self.engine = run, cast(TrainableEngine, run.engine)
+        await self.prepare()
+        saved = run.checkpoints.steps()
+        position = Position(**run.checkpoints.state(saved[-1])) if saved else Position()
+        self.position, self._supply = position, Supply(run, position, self.options)
+        if saved:
+            await self.load(run.checkpoints.folder(position.step))
+            await run.publish(Resource("llm", "model", run.model, position.step))
+        else:
+            await self._end_step({})
+        try:
+            while position.step < run.steps and not self._out_of_patience():
+                position.step += 1
+                await self._end_step(await self._step())
+            await self._supply.finish()
+        finally:
+            await self._supply.cancel()
+        if position.step < run.steps:
+            logger.info(
+                "Stopped early: no gain in %d validations.", position.validations_since_best
+            )
+        if 0 < position.best_step < position.step:
+            logger.info("The best validation was at %s", run.checkpoints.folder(position.best_step))
+
+    async def _step(self) -> dict[str, float]:
+        run, position, started = self.run, self.position, time.monotonic()
+        batch = await self.next_batch()
+        metrics = {"trained": len(batch.rollouts), "rollout_seconds": time.monotonic() - started}
+        if batch.rollouts:
+            position.idle_steps, started, version = 0, time.monotonic(), self.engine.version()
+            metrics |= await self.learn(batch) | await self._movement(batch.triplets, version)
+            metrics["trained_tokens"] = sum(len(call.response_ids) for call in batch.triplets)
+            metrics["update_seconds"] = time.monotonic() - started
+            await run.publish(Resource("llm", "model", run.model, position.step))
+        credit = [
+            (call, fmean(advantage) if isinstance(advantage, list) else advantage)
+            for calls in batch.rollouts
+            for call, advantage in calls
+        ]
+        await run.account(position.step, batch.verdicts, credit)
+        if not batch.rollouts:
+            await self._idle(batch, metrics)
+        return metrics
+
+    async def _movement(self, triplets: list[Triplet], version: int) -> dict[str, float]:
+        """How far the step moved the policy, on a few of the calls that it sampled just before."""
+        if not (sampled := [each for each in triplets if each.logprobs]):
+            return {}
+        metrics = {"staleness": fmean(version - each.policy_version for each in sampled)}
+        sampled.sort(key=lambda each: -each.policy_version)
+        if probe := sampled[: self.options.kl_probe]:
+            before = [value for each in probe for value in each.logprobs]
+            after = [value for each in await self.engine.logprobs(probe) for value in each]
+            # Bounded, since one rare token that became likely would swamp the mean.
+            moved = kl_estimate(torch.tensor(before), torch.tensor(after)).clamp(max=20)
+            metrics["step_kl"] = moved.mean().item()
+        return metrics
+
+    async def _idle(self, batch: Batch, metrics: dict[str, float]) -> None:
+        position, counts = self.position, Counter(batch.verdicts.values()).most_common()
+        reasons = f"nothing to learn from ({', '.join(f'{n} {why}' for why, n in counts)})"
+        position.idle_steps += 1
+        logger.warning("Step %d is skipped: %s.", position.step, reasons)
+        # A short run whose agent never got as far as a comparison must not end as a success.
+        never_worked = position.idle_steps == position.step == self.run.steps
+        broken = never_worked and "equal_rewards" not in batch.verdicts.values()
+        if broken or position.idle_steps >= self.options.max_idle_steps:
+            await self._end_step(metrics, last=True)
+            advice = _ADVICE.get(str(counts[0][0]), "The warnings above give the errors.")
+            raise AGLError(f"{position.idle_steps} steps in a row had {reasons}. {advice}")
+
+    async def _end_step(self, metrics: dict[str, float], *, last: bool = False) -> None:
+        run, position, step = self.run, self.position, self.position.step
+        last = last or step == run.steps
+        validating = run.val_tasks and (last or step % self.options.val_every == 0)
+        if validating:
+            metrics |= await run.validate(step)
+            position.note_validation(metrics["val_reward"])
+        await run.report(step, metrics)
+        if validating or last or step % self.options.save_every == 0:
+            state = vars(position) | {"unfinished": self._supply.unfinished()}
+            with run.checkpoints.writing(step, state) as folder:
+                await self.save(folder)
+            run.checkpoints.keep_only({step, position.best_step or step})
+
+    def _out_of_patience(self) -> bool:
+        patience = self.options.patience
+        return patience is not None and self.position.validations_since_best >= patience

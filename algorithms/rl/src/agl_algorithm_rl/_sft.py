@@ -1,0 +1,60 @@
+"""SFT: imitate the policy's own best rollouts, a teacher's, or a file of chats."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from agl_algorithm_rl import _demonstrations
+from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
+from agl_algorithm_rl._loop import Loop
+from agl_algorithm_rl._options import SFTOptions
+
+
+class SFT(Loop[SFTOptions]):
+    Options = SFTOptions
+
+    def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
+        super().check(train_tasks, val_tasks)
+        if self.options.chats:
+            _demonstrations.check_chats(train_tasks)
+
+    async def prepare(self) -> None:
+        options, self._examples = self.options, []
+        if options.chats:
+            self._examples = _demonstrations.from_chats(self.engine, self.run.train_tasks)
+        elif options.teacher:
+            self._examples = await _demonstrations.from_teacher(
+                self.engine, self.run, Path(options.teacher), options.min_reward
+            )
+
+    async def next_batch(self) -> Batch:
+        if not (size := len(self._examples)):
+            return await super().next_batch()
+        drawn = self.position.draw(min(self.options.tasks_per_step, size), size, self.run.seed)
+        return Batch([[(call, 1.0) for call in self._examples[index]] for index in drawn])
+
+    async def assemble(self, groups: Groups) -> Batch:
+        batch, floor = Batch(), self.options.min_reward
+        for rivals in batch.rivals(groups, self.run.selects, self.options):
+            # With no floor, a group of equals may as well be all wrong.
+            reason = why_incomparable([[each.total] for each in rivals]) if floor is None else None
+            best = max(each.total for each in rivals)
+            for each in rivals:
+                if not reason and each.total == best and (floor is None or best >= floor):
+                    batch.take(each, [1.0] * len(each.calls))
+            batch.leave(rivals, reason or "not_best")
+        return batch
+
+    async def learn(self, batch: Batch) -> dict[str, float]:
+        triplets = [dataclasses.replace(call, temperature=1.0) for call in batch.triplets]
+        tokens, entropy = sum(len(call.response_ids) for call in triplets), 0.0
+
+        def likelihood(_: int, logprobs: torch.Tensor, entropies: torch.Tensor) -> torch.Tensor:
+            nonlocal entropy
+            entropy += entropies.detach().sum().item()
+            return -logprobs.sum() / tokens
+
+        return await self.engine.update(triplets, likelihood) | {"entropy": entropy / tokens}

@@ -1,0 +1,37 @@
+"""The gradient steps that GRPO and PPO take on a batch."""
+
+import itertools
+from statistics import fmean
+
+from agl import AGLError
+from agl.plugin import TrainableEngine
+from agl_algorithm_rl._batch import Batch
+from agl_algorithm_rl._loss import PolicyLoss
+from agl_algorithm_rl._options import PolicyOptions
+
+
+async def improve(
+    engine: TrainableEngine, batch: Batch, options: PolicyOptions
+) -> dict[str, float]:
+    version, count = engine.version(), len(batch.rollouts)
+    updates = min(options.updates_per_step, count)
+    bounds = itertools.pairwise(count * i // updates for i in range(updates + 1))
+    losses = [PolicyLoss(batch.rollouts[start:end], options, version) for start, end in bounds]
+    for loss in losses[1:]:
+        if any(triplet.policy_version < version for triplet in loss.triplets):
+            loss.at_start = await engine.logprobs(loss.triplets)
+    results, gap = [], None
+    for loss in losses:
+        if options.kl_coef:
+            loss.reference = await engine.logprobs(loss.triplets, reference=True)
+        results.append(await engine.update(loss.triplets, loss) | loss.means())
+        # Only the first update sees the very weights that sampled.
+        gap = results[0].get("logprob_gap")
+        if gap is not None and not gap <= options.max_logprob_gap:
+            raise AGLError(
+                f"the trainer and the sampler disagree by {gap:.3f} nats a token, so this step "
+                "was not saved: try precision=float32, or raise max_logprob_gap"
+            )
+    names = results[0].keys() - {"logprob_gap"}
+    means = {name: fmean(result[name] for result in results) for name in sorted(names)}
+    return means if gap is None else means | {"logprob_gap": gap}
