@@ -1,0 +1,46 @@
+"""Moves what verl saved into the run's own checkpoints, where it resumes and serves as a model."""
+
+import json
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+
+from agl.plugin import Checkpoints
+
+_LORA = "lora_train_meta.json"
+_INNER = "global_step_{}"  # verl reads the step from this name
+
+
+def resume_point(checkpoints: Checkpoints) -> tuple[int, Path | None]:
+    if not (steps := checkpoints.steps()):
+        return 0, None
+    return steps[-1], (checkpoints.folder(steps[-1]) / _INNER.format(steps[-1])).resolve()
+
+
+def adopt(checkpoints: Checkpoints, scratch: Path, step: int, base: str) -> None:
+    if not (saved := scratch / _INNER.format(step)).is_dir():
+        return
+    with checkpoints.writing(step, {}) as folder:
+        actor = Path(shutil.move(saved, folder)) / "actor"
+        if (actor / _LORA).exists():
+            _write_adapter(actor, base, folder)
+        else:
+            for path in (actor / "huggingface").iterdir():
+                path.rename(folder / path.name)
+    checkpoints.keep_only({step})
+
+
+def _write_adapter(actor: Path, base: str, folder: Path) -> None:
+    """With LoRA, what verl calls the model has PEFT's names, and no loader takes it."""
+    weights = {}
+    for path in (actor / "huggingface").glob("*.safetensors"):
+        with safetensors.safe_open(path, "pt") as saved:
+            names = [name for name in saved.keys() if ".lora_" in name]  # noqa: SIM118
+            weights |= {name.replace(".default.", "."): saved.get_tensor(name) for name in names}
+        path.unlink()
+    targets = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in weights})
+    about = {"peft_type": "LORA", "base_model_name_or_path": base, "target_modules": targets}
+    config = json.loads((actor / _LORA).read_text(encoding="utf-8")) | about
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    safetensors.torch.save_file(weights, folder / "adapter_model.safetensors")

@@ -1,0 +1,179 @@
+"""Composes verl's config: its defaults, then ours, the device's, the user's, and our hooks."""
+
+import contextlib
+import dataclasses
+import difflib
+import importlib
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from agl import UsageError
+from agl_algorithm_verl._options import VerlOptions
+
+_HOOKS = "agl_algorithm_verl._hooks"
+ENV = "ray_kwargs.ray_init.runtime_env.env_vars"
+_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+# Below these, verl takes any key.
+_OPEN = ("ray_kwargs.ray_init.", "override_", "_kwargs.", ".mixed_precision", ".wrap_policy")
+_NO_EFFECT = {
+    f"{_ROLLOUT}.top_p": "the trainer scores the whole distribution",
+    f"{_ROLLOUT}.top_k": "the trainer scores the whole distribution",
+    f"{_ROLLOUT}.val_kwargs": "set val_temperature",
+    "reward.": "the agent gives the reward: see the setting rewards",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: str
+    seed: int
+    steps: int
+    train_tasks: int
+    validates: bool
+    folder: Path
+    resume_from: Path | None = None
+
+
+def compose(options: VerlOptions, device: Mapping[str, Any], job: Job) -> DictConfig:
+    given, fixed = dict(_flat(options.verl)), _fixed(options, job)
+    groups = [f"{key}={given.pop(key)}" for key in list(given) if key == "model_engine" or "@" in key]
+    for key in given:
+        why = next((why for start, why in _NO_EFFECT.items() if key.startswith(start)), None)
+        if why or key in fixed:
+            raise UsageError(f"verl.{key} cannot be set: {why or fixed[key][1]}")
+    try:
+        with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+            config = hydra.compose("ppo_trainer", groups)
+        ours = {**_defaults(options, job), **device, **{k: v for k, (v, _) in fixed.items()}}
+        for key, value in given.items():
+            if key not in ours:
+                _check_known(config, key)
+            ours[key.lstrip("+")] = _parsed(key, value)
+        with open_dict(config):
+            for key, value in ours.items():
+                OmegaConf.update(config, key, value, force_add=True)
+            mini_batch = given.get(f"{_ACTOR}.ppo_mini_batch_size")
+            config.agl = {"updates_per_step": None if mini_batch else options.updates_per_step}
+        _validate(config)
+    except (AssertionError, ValueError, TypeError, HydraException, OmegaConfBaseException) as error:
+        raise UsageError(f"verl refuses these settings: {' '.join(str(error).split())}") from None
+    return config
+
+
+def _defaults(options: VerlOptions, job: Job) -> dict[str, Any]:
+    tokens = options.max_prompt_tokens + options.max_response_tokens
+    tasks = min(options.tasks_per_step, job.train_tasks)
+    defaults = {
+        "algorithm.adv_estimator": "gae" if options.method == "ppo" else "grpo",
+        "data.seed": job.seed,
+        "data.dataloader_num_workers": 0,
+        f"{_ACTOR}.optim.lr": options.learning_rate,
+        f"{_ACTOR}.optim.weight_decay": 0.0,
+        f"{_ACTOR}.use_kl_loss": bool(options.kl_coef),
+        f"{_ACTOR}.kl_loss_coef": options.kl_coef,
+        f"{_ACTOR}.use_dynamic_bsz": True,
+        f"{_ACTOR}.ppo_max_token_len_per_gpu": max(16384, tokens),
+        f"{_ACTOR}.ppo_mini_batch_size": max(1, tasks // options.updates_per_step),
+        f"{_ROLLOUT}.name": "vllm",
+        f"{_ROLLOUT}.tensor_model_parallel_size": 1,
+        f"{_ROLLOUT}.max_model_len": tokens,
+        "critic.model.path": job.model,
+        "reward.num_workers": 0,
+        "trainer.project_name": "agl",
+        "trainer.experiment_name": job.folder.parent.name,
+        "trainer.logger": [],
+        "trainer.v1.sampler.max_off_policy_threshold": options.max_staleness + 1,
+    }
+    if options.overlap:
+        defaults |= {
+            "trainer.v1.trainer_mode": "colocate_async",
+            "trainer.v1.colocate_async.num_warmup_batches": options.overlap,
+            "algorithm.rollout_correction.rollout_is": "token",
+        }
+    return defaults
+
+
+def _fixed(options: VerlOptions, job: Job) -> dict[str, tuple[Any, str]]:
+    """Each value, and what to do in place of changing it."""
+    hook, data, run = "it joins verl to AGL", "pass --train and --val", "pass --run"
+    validating = options.val_every if job.validates else -1
+    return {
+        "actor_rollout_ref.model.path": (job.model, "pass --model"),
+        f"{_ACTOR}.checkpoint.save_contents": (["model", "optimizer", "extra", "hf_model"], hook),
+        f"{_ACTOR}.checkpoint.async_save": (False, hook),
+        f"{_ROLLOUT}.n": (options.group_size, "set group_size"),
+        f"{_ROLLOUT}.temperature": (options.temperature, "set temperature"),
+        f"{_ROLLOUT}.calculate_log_probs": (True, hook),
+        f"{_ROLLOUT}.agent.agent_loop_manager_class": (f"{_HOOKS}.Manager", hook),
+        "data.train_batch_size": (min(options.tasks_per_step, job.train_tasks), "set tasks_per_step"),
+        "data.max_prompt_length": (options.max_prompt_tokens, "set max_prompt_tokens"),
+        "data.max_response_length": (options.max_response_tokens, "set max_response_tokens"),
+        "data.train_files": (str(job.train_tasks), data),
+        "data.val_files": ("1", data),
+        "data.custom_cls.path": (f"pkg://{_HOOKS}", hook),
+        "data.custom_cls.name": ("TaskNumbers", hook),
+        "trainer.use_v1": (True, hook),
+        "trainer.v1.sampler.custom_sampler.path": (f"pkg://{_HOOKS}", hook),
+        "trainer.v1.sampler.custom_sampler.name": ("replay_buffer", hook),
+        "trainer.v1.sampler.sync_refill_failed_groups": (True, hook),
+        "trainer.total_training_steps": (job.steps, "pass --steps, or set epochs"),
+        "trainer.total_epochs": (job.steps, "set epochs"),
+        "trainer.test_freq": (validating, "set val_every"),
+        "trainer.val_before_train": (job.validates and not job.resume_from, "pass --val"),
+        "trainer.save_freq": (options.save_every, "set save_every"),
+        "trainer.default_local_dir": (str(job.folder), run),
+        "trainer.resume_mode": ("resume_path" if job.resume_from else "disable", run),
+        "trainer.resume_from_path": (job.resume_from and str(job.resume_from), run),
+        f"{ENV}.VERL_FILE_LOGGER_PATH": (str(job.folder / "metrics.jsonl"), hook),
+    }
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _parsed(key: str, value: Any) -> Any:
+    """Text is read as on verl's own command line."""
+    if key.startswith(ENV):
+        return str(value)
+    return OmegaConf.from_dotlist([f"it={value}"]).it if isinstance(value, str) else value
+
+
+def _check_known(config: DictConfig, key: str) -> None:
+    """A key that starts with + is new, as in Hydra."""
+    if key.startswith("+") or any(part in key for part in _OPEN):
+        return
+    *path, last = key.split(".")
+    node: Any = OmegaConf.to_container(config)
+    for name in path:
+        node = node.get(name) if isinstance(node, dict) else None
+    known = set(node) if isinstance(node, dict) else set()
+    with contextlib.suppress(KeyError, TypeError):  # its dataclass has fields that its YAML lacks
+        module, _, name = node["_target_"].rpartition(".")
+        known |= {f.name for f in dataclasses.fields(getattr(importlib.import_module(module), name))}
+    if last not in known:
+        keys = [each for each, _ in _flat(OmegaConf.to_container(config))]  # type: ignore[arg-type]
+        nearest = "".join(f": did you mean {k!r}?" for k in difflib.get_close_matches(key, keys, 1))
+        raise UsageError(f"verl has no setting {key!r}{nearest}")
+
+
+def _validate(config: DictConfig) -> None:
+    from verl.trainer.ppo.utils import need_critic, need_reference_policy
+    from verl.utils.config import omega_conf_to_dataclass, validate_config
+
+    config.trainer.logger = sorted({*config.trainer.logger, "file"})
+    with warnings.catch_warnings(), contextlib.redirect_stdout(None):
+        warnings.simplefilter("ignore")
+        validate_config(config, need_reference_policy(config), need_critic(config))
+        omega_conf_to_dataclass(config.actor_rollout_ref.rollout)

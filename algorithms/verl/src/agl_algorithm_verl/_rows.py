@@ -1,0 +1,66 @@
+"""From a group of rollouts to the rows that verl trains on."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sift
+
+
+@dataclass
+class Row:
+    """Calls whose tokens continue exactly. What came between them is masked out."""
+
+    prompt: list[int]
+    response: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+
+    def leads_to(self, call: Triplet) -> bool:
+        return call.prompt_ids[: len(self.prompt) + len(self.response)] == self.prompt + self.response
+
+    def add(self, call: Triplet, reward: float) -> None:
+        between = call.prompt_ids[len(self.prompt) + len(self.response) :]
+        self.response += between + call.response_ids
+        self.mask += [0] * len(between) + [1] * len(call.response_ids)
+        self.logprobs += [0.0] * len(between) + call.logprobs
+        self.rewards += [0.0] * (len(self.response) - len(self.rewards) - 1) + [reward]
+        self.versions.append(call.policy_version)
+
+
+def filler(reward: float = 0.0, *, counts: bool = False) -> Row:
+    """verl needs a row for each task. Unless this one `counts`, it is not in the loss."""
+    return Row([0], [0], [int(counts)], [0.0], [reward], [0])
+
+
+def rows_of(rollout: Scored, *, by_token: bool) -> list[Row]:
+    """An estimator that works `by_token` finds each step reward where it was earned."""
+    rows: list[Row] = []
+    for call, step_reward in zip(rollout.calls, rollout.step_rewards, strict=True):
+        row = next((row for row in reversed(rows) if row.leads_to(call)), None)
+        if row is None:
+            rows.append(row := Row(call.prompt_ids))
+        row.add(call, step_reward if by_token else 0.0)
+    for row in rows:
+        row.rewards[-1] += rollout.reward if by_token else rollout.total
+    return rows
+
+
+def arrange(
+    group: Sequence[Trajectory],
+    selects: Callable[[Triplet], bool],
+    options: GroupOptions,
+    *,
+    by_token: bool,
+) -> tuple[list[list[Row]], dict[str, str | None]]:
+    """The rows of each rollout that trains, and every rollout's verdict."""
+    scored, verdicts = sift(group, selects, options)
+    totals, reason = [each.total for each in scored], None
+    if not by_token and len(scored) < 2:
+        reason = "group_too_small"
+    elif not by_token and math.isclose(min(totals), max(totals), rel_tol=1e-12):
+        reason = "equal_rewards"
+    verdicts |= {each.id: reason for each in scored}
+    return [] if reason else [rows_of(each, by_token=by_token) for each in scored], verdicts

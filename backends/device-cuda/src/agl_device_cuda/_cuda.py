@@ -1,0 +1,49 @@
+"""The `cuda` device. It takes the first GPU of CUDA_VISIBLE_DEVICES, and verl takes them all."""
+
+import os
+import shutil
+import warnings
+from typing import Any, Literal
+
+import torch
+
+
+class CUDA:
+    priority = 30
+    collective_backend = "nccl"
+
+    def missing(self) -> str | None:
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            if torch.version.cuda and torch.cuda.is_available():
+                return None
+        needs = []
+        if not shutil.which("nvidia-smi"):
+            needs.append("install NVIDIA's driver (nvidia-smi is not on the PATH)")
+        if not torch.version.cuda:
+            needs.append(f"install a CUDA build of torch in place of {torch.__version__}")
+        if needs:
+            return ", and ".join(needs)
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and not said:
+            return f"CUDA_VISIBLE_DEVICES={visible!r} names no GPU of this machine"
+        cause = f" ({str(said[0].message).splitlines()[0]})" if said else ""
+        return f"torch finds no GPU{cause}: install a driver for CUDA {torch.version.cuda} or later"
+
+    def setup(self) -> str:
+        return "cuda"
+
+    def dtype(self) -> Literal["float32", "bfloat16"]:
+        # Before Ampere, bfloat16 is emulated.
+        return "bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float32"
+
+    def memory(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
+    def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
+        if library == "vllm":
+            return {"dtype": self.dtype()}
+        return {
+            "ray_kwargs.ray_init.runtime_env.env_vars.VERL_PLATFORM": "nvidia",
+            "trainer.device": "cuda",
+            "trainer.n_gpus_per_node": torch.cuda.device_count(),
+        }

@@ -1,0 +1,150 @@
+"""The `vllm` engine: vLLM samples, and the torch engine trains a LoRA adapter for it."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from agl import AGLError, UsageError
+from agl.plugin import (
+    ChatRequest,
+    Completion,
+    EngineSpec,
+    TokenLoss,
+    TrainableEngine,
+    Triplet,
+    find_device,
+)
+from agl_engine_vllm._client import Client, root_of
+from agl_engine_vllm._options import TorchEngine, VLLMOptions
+from agl_engine_vllm._process import Server, as_arguments, find_program
+from agl_engine_vllm._sampler import Sampler
+from agl_renderer import Chat
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM builds kernels for
+
+
+class VLLMEngine:
+    Options = VLLMOptions
+    conformance = TorchEngine.conformance
+
+    def __init__(self, spec: EngineSpec, options: VLLMOptions) -> None:
+        if options.policies or (spec.training and not options.lora):
+            raise UsageError(
+                "the vllm engine serves one LoRA adapter: use the torch engine for several "
+                "policies, and --algorithm verl to train all weights"
+            )
+        self._spec = spec
+        self._options = options
+        self._urls = [root_of(url) for url in filter(None, (spec.endpoint, *options.vllm_servers))]
+        self._chat = Chat(spec.model, options.context_length)
+        self._trainer: TrainableEngine = TorchEngine(spec, options)
+        self._stack = contextlib.AsyncExitStack()
+
+    async def start(self) -> None:
+        options, stack = self._options, self._stack
+        if options.adapter_folder:
+            Path(options.adapter_folder).mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="agl-vllm-", dir=options.adapter_folder)
+        self._scratch = Path(stack.enter_context(scratch)).resolve()
+        key = os.environ.get("AGL_ENDPOINT_KEY")
+        clients = [self._client(url, key) for url in self._urls] or [await self._own_server()]
+        self._sampler = Sampler(self._chat, clients, training=self._spec.training)
+        await self._sampler.connect()
+        stack.push_async_callback(self._unload)
+        if self._spec.training:
+            stack.push_async_callback(self._trainer.close)
+            await self._trainer.start()
+            await self._publish()
+        elif self._chat.adapter:
+            await self._sampler.switch(0, str(Path(self._chat.adapter).resolve()))
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    async def complete(self, request: ChatRequest) -> Completion:
+        return await self._chat.complete(request, self._sampler.sample)
+
+    def version(self) -> int:
+        return self._trainer.version()
+
+    def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
+        return self._chat.encode(request, reply)
+
+    async def update(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
+        metrics = await self._trainer.update(triplets, loss)
+        await self._publish()
+        return metrics
+
+    async def keep_reference(self) -> None:
+        await self._trainer.keep_reference()
+
+    async def logprobs(
+        self, triplets: Sequence[Triplet], *, reference: bool = False
+    ) -> list[list[float]]:
+        return await self._trainer.logprobs(triplets, reference=reference)
+
+    async def states(self, triplets: Sequence[Triplet]) -> list[Any]:
+        return await self._trainer.states(triplets)
+
+    async def save(self, folder: Path) -> None:
+        await self._trainer.save(folder)
+
+    async def load(self, folder: Path) -> None:
+        await self._trainer.load(folder)
+        await self._publish()
+
+    async def export(self, folder: Path) -> None:
+        await self._trainer.export(folder)
+
+    async def _publish(self) -> None:
+        earlier = list(self._scratch.glob("adapter-*"))
+        folder = Path(tempfile.mkdtemp(prefix="adapter-", dir=self._scratch))
+        await self._trainer.save(folder)
+        for path in (self._scratch, folder, *folder.iterdir()):
+            path.chmod(0o755)  # a server that we joined may be another user's
+        await self._sampler.switch(self.version(), str(folder))
+        for path in earlier:
+            shutil.rmtree(path)
+
+    async def _unload(self) -> None:
+        with contextlib.suppress(AGLError):  # a server that has died holds nothing
+            await self._sampler.switch(0, None)
+
+    def _client(self, url: str, key: str | None) -> Client:
+        client = Client(url, key, self._options.endpoint_retries)
+        self._stack.push_async_callback(client.close)
+        return client
+
+    async def _own_server(self) -> Client:
+        options, server = self._options, Server(self._scratch / "vllm.log")
+        command = [find_program(options.vllm_program), "serve", self._chat.base]
+        self._stack.push_async_callback(server.stop)
+        await server.start([*command, *as_arguments(self._flags())], options.vllm_env)
+        client = self._client(server.url, server.key)
+        await server.wait_until(client.is_up, options.vllm_start_seconds)
+        return client
+
+    def _flags(self) -> dict[str, Any]:
+        options, rank = self._options, self._options.lora_rank
+        flags = find_device(self._spec.device).settings("vllm") | {
+            "logprobs_mode": "processed_logprobs",
+            "generation_config": "vllm",
+            # The trainer replays llguidance's masks, so the server must use the same.
+            "structured_outputs_config": {"backend": "guidance"},
+            "max_model_len": options.context_length,
+        }
+        if options.precision != "auto":
+            flags["dtype"] = options.precision
+        if self._chat.adapter:
+            rank = json.loads(Path(self._chat.adapter, "adapter_config.json").read_text())["r"]
+        if self._spec.training or self._chat.adapter:
+            fitting = next((each for each in _RANKS if each >= rank), rank)
+            flags |= {"enable_lora": True, "max_lora_rank": fitting, "max_loras": 2}
+        if self._spec.training:
+            flags["gpu_memory_utilization"] = 0.4  # the rest is the trainer's
+        return flags | {key.replace("-", "_"): value for key, value in options.vllm_flags.items()}

@@ -1,0 +1,97 @@
+"""A `vllm serve` of our own, on a free loopback port."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import sys
+import sysconfig
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from agl import UsageError
+
+# Its standard input ends when we do, however we do. A server left behind would keep the GPU.
+_WARDEN = """
+import os, signal, subprocess, sys, threading, time
+def end():
+    os.read(0, 1)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+def stop(*_):
+    os.killpg(0, signal.SIGTERM)
+    threading.Timer(10, os.killpg, (0, signal.SIGKILL)).start()
+server = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGUSR1, stop)
+threading.Thread(target=end, daemon=True).start()
+os._exit(server.wait() & 255)
+"""
+
+
+def find_program(name: str) -> str:
+    if found := shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts")):
+        return found
+    raise UsageError(
+        f"there is no program {name!r}: install vllm, set vllm_program to the one in its own "
+        "environment, or join a server with --endpoint"
+    )
+
+
+def as_arguments(flags: Mapping[str, Any]) -> list[str]:
+    arguments = []
+    for key, value in flags.items():
+        name, text = key.replace("_", "-"), value if isinstance(value, str) else json.dumps(value)
+        if text.lower() in ("true", "false"):
+            arguments.append(f"--{name}" if text.lower() == "true" else f"--no-{name}")
+        elif value is not None:
+            arguments.append(f"--{name}={text}")
+    return arguments
+
+
+class Server:
+    def __init__(self, log: Path) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self._port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self._port}"
+        self.key = secrets.token_hex(24)
+        self._log = log
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def start(self, command: list[str], env: Mapping[str, str]) -> None:
+        ours = {"VLLM_API_KEY": self.key, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+        with self._log.open("wb") as log:
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-c", _WARDEN, *command),
+                *("--host=127.0.0.1", f"--port={self._port}"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={"VLLM_NO_USAGE_STATS": "1", **os.environ, **env, **ours},
+                start_new_session=True,
+            )
+
+    async def wait_until(self, is_up: Callable[[], Awaitable[bool]], seconds: float) -> None:
+        assert self._process
+        deadline = time.monotonic() + seconds
+        while not await is_up():
+            ended = self._process.returncode is not None
+            if ended or time.monotonic() > deadline:
+                what = "ended" if ended else "was not ready within vllm_start_seconds"
+                tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-15:])
+                raise UsageError(f"vLLM {what}. It last said:\n{tail}")
+            await asyncio.sleep(0.1)
+
+    async def stop(self) -> None:
+        if process := self._process:
+            assert process.stdin
+            process.stdin.close()
+            await process.wait()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its workers

@@ -1,0 +1,111 @@
+"""Samples on several servers, under an adapter that is replaced while calls go on."""
+
+import asyncio
+import secrets
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from agl import UsageError
+from agl.plugin import EngineError
+from agl_engine_vllm._client import Client
+from agl_renderer import JSON_LAYOUT, Chat, Prompt, Sampled
+
+# Or the model's generation_config.json would fill these in, and reshape the distribution.
+_NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "frequency_penalty": 0.0}
+_NEUTRAL |= {"presence_penalty": 0.0}
+
+
+@dataclass
+class _Weights:
+    version: int
+    adapter: str | None
+    calls: set[asyncio.Future[Any]] = field(default_factory=set)
+
+
+class Sampler:
+    def __init__(self, chat: Chat, clients: list[Client], *, training: bool) -> None:
+        self._chat = chat
+        self._clients = clients
+        self._training = training
+        self._weights = _Weights(0, None)
+        self._base_names: dict[Client, str] = {}
+        self._raw: set[Client] = set()
+        """Those whose log-probabilities take no account of temperature."""
+
+    async def connect(self) -> None:
+        for client in self._clients:
+            models = [model for model in await client.models() if not model.get("parent")]
+            ours = [m for m in models if self._chat.base in (m["id"], m.get("root"))]
+            if not ours:
+                served = ", ".join(model["id"] for model in models)
+                raise UsageError(f"{client.name} serves {served}, and not {self._chat.base}")
+            self._base_names[client] = ours[0]["id"]
+            self._chat.context = min(self._chat.context, ours[0].get("max_model_len") or 2**31)
+            # Once all but one token are cut, that one is certain.
+            probe = self._body([0], 1) | {"model": ours[0]["id"], "temperature": 1.0, "top_k": 1}
+            if _read((await client.complete(probe))[0], client, 0).logprobs[0] < -1e-3:
+                self._raw.add(client)
+
+    async def switch(self, version: int, path: str | None) -> None:
+        """A new name each time: vLLM keys its prefix cache on the adapter's name."""
+        name = path and f"agl-{secrets.token_hex(4)}-v{version}"
+        if name and path:
+            await asyncio.gather(*(client.load_adapter(name, path) for client in self._clients))
+        old, self._weights = self._weights, _Weights(version, name)
+        if old.calls:
+            await asyncio.wait(old.calls)
+        if old.adapter:
+            await asyncio.gather(*(client.unload_adapter(old.adapter) for client in self._clients))
+
+    async def sample(self, prompt: Prompt, max_tokens: int) -> list[Sampled]:
+        request, weights = prompt.request, self._weights
+        # A rollout stays on one server, whose cache holds its history.
+        client = self._clients[zlib.crc32(request.conversation.encode()) % len(self._clients)]
+        temperature = 1.0 if request.temperature is None else request.temperature
+        reshaped = temperature != 1 or prompt.schema is not None
+        if self._training and temperature and reshaped and client in self._raw:
+            raise UsageError(
+                f"{client.name} reports probabilities from before temperature and JSON masks: "
+                "start it with --logprobs-mode processed_logprobs"
+            )
+        body = self._body(prompt.ids, max_tokens) | {
+            "model": weights.adapter or self._base_names[client],
+            "n": request.n,
+            "temperature": temperature,
+            # vLLM refuses 0, which asks for the likeliest token alone.
+            "top_p": 1.0 if request.top_p is None else max(request.top_p, 1e-9),
+            "seed": request.seed,
+            "stop": request.stop,
+        }
+        if prompt.schema is not None:
+            body["structured_outputs"] = {"json": prompt.schema | {"x-guidance": JSON_LAYOUT}}
+        if not temperature:
+            body["n"] = 1  # it refuses more, since they would all be the same
+        weights.calls.add(call := asyncio.ensure_future(client.complete(body)))
+        call.add_done_callback(weights.calls.discard)
+        choices = await call
+        if any(choice.get("prompt_token_ids") not in (None, prompt.ids) for choice in choices):
+            raise EngineError(f"{client.name} read other `prompt_token_ids` than it was sent")
+        replies = [_read(choice, client, weights.version) for choice in choices]
+        return replies if temperature else replies * request.n
+
+    def _body(self, prompt_ids: list[int], max_tokens: int) -> dict[str, Any]:
+        return _NEUTRAL | {
+            "prompt": prompt_ids,
+            "max_tokens": max_tokens,
+            "stop_token_ids": sorted(self._chat.end_ids),
+            "logprobs": 0,
+            "return_token_ids": True,
+            "skip_special_tokens": False,
+        }
+
+
+def _read(choice: dict[str, Any], client: Client, version: int) -> Sampled:
+    if choice.get("finish_reason") not in ("stop", "length"):
+        raise EngineError(f"{client.name} ended a reply with {choice.get('finish_reason')!r}")
+    logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
+    if not choice.get("token_ids") or not logprobs or None in logprobs:
+        lacking = "logprobs" if choice.get("token_ids") else "token_ids"
+        raise UsageError(f"{client.name} returned no `{lacking}`: it must be vLLM 0.12 or later")
+    return Sampled(choice["token_ids"], logprobs, version)
