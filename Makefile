@@ -2,10 +2,12 @@ PYTHON ?= python3
 SEED ?= 0
 RUN ?= runs/demo-$(SEED)
 BIN := .venv/bin
+TORCH := $(shell grep ^torch== requirements-dev.txt)
 # These frameworks cannot share an environment with the rest, so each has its own under .envs.
 APART := crewai semantic-kernel metagpt
 ALL := $(patsubst %/pyproject.toml,%,$(wildcard */pyproject.toml */*/pyproject.toml))
-PACKAGES := $(filter-out examples/% $(addprefix adapters/,$(APART)),$(ALL))
+PACKAGES := $(filter-out examples/% algorithms/verl $(addprefix adapters/,$(APART)),$(ALL))
+WANTED := -r requirements-dev.txt $(addprefix -e ./,$(PACKAGES))
 ENVS := $(APART) pydantic-ai
 source = $(if $(filter pydantic-ai,$1),examples/plugin-template,adapters/$1)
 
@@ -13,13 +15,35 @@ source = $(if $(filter pydantic-ai,$1),examples/plugin-template,adapters/$1)
 
 setup: .venv/installed
 
+# uv is the faster, but it ignores pip's settings, which may choose torch's build or a mirror.
 .venv/installed: requirements-dev.txt $(addsuffix /pyproject.toml,$(PACKAGES))
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("AGL needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt $(addprefix -e ./,$(PACKAGES))
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python .venv $(WANTED) || $(BIN)/python -m pip install --quiet $(WANTED)
 	@touch $@
 
-envs: $(ENVS:%=.envs/%/installed)
+envs: $(ENVS:%=.envs/%/installed) .envs/verl/installed .envs/vllm/installed
+
+define with-torch
+$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+$(BIN)/python -m pip --python $(@D) install --quiet --no-deps --no-compile $(TORCH)
+endef
+
+# verl holds transformers and numpy to older releases.
+.envs/verl/installed: $(addsuffix /pyproject.toml,$(ALL)) | setup
+	$(with-torch)
+	$(BIN)/uv pip install --quiet --python $(@D) $(TORCH) openai pytest-asyncio pytest-timeout \
+		$(addprefix -e ,core conformance algorithms/rl algorithms/verl backends/renderer) \
+		$(addprefix -e backends/,engine-torch device-cuda device-ascend)
+	@touch $@
+
+# vLLM's protocol classes, without its GPU libraries.
+.envs/vllm/installed: backends/engine-vllm/tests/requirements.txt | setup
+	$(with-torch)
+	$(BIN)/uv pip install --quiet --python $(@D) $(TORCH) -r $<
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps vllm==0.35.0
+	@touch $@
 
 .envs/%/installed: $(addsuffix /pyproject.toml,$(ALL)) | setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .envs/$*
