@@ -11,7 +11,10 @@ WANTED := -r requirements-dev.txt $(addprefix -e ./,$(PACKAGES))
 ENVS := $(APART) pydantic-ai
 source = $(if $(filter pydantic-ai,$1),examples/plugin-template,adapters/$1)
 
-.PHONY: setup envs demo test test-apart test-install lint
+# The environments under .envs compile a module when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup envs demo test test-apart test-verl test-install lint
 
 setup: .venv/installed
 
@@ -20,7 +23,8 @@ setup: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("AGL needs Python 3.11 or later: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile $(TORCH) uv
-	$(BIN)/uv pip install --quiet --python .venv $(WANTED) || $(BIN)/python -m pip install --quiet $(WANTED)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv $(WANTED) \
+		|| $(BIN)/python -m pip install --quiet $(WANTED)
 	@touch $@
 
 envs: $(ENVS:%=.envs/%/installed) .envs/verl/installed .envs/vllm/installed
@@ -64,6 +68,9 @@ test: setup
 test-apart: envs
 	$(PYTEST) -m apart
 
+test-verl: .envs/verl/installed
+	OMP_NUM_THREADS=1 .envs/verl/bin/python -m pytest algorithms/verl
+
 # Builds new environments from the committed tree, which takes minutes.
 test-install: setup
 	$(PYTEST) -m install
@@ -73,4 +80,5 @@ lint: envs
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python $(PACKAGES:=/src) benchmarks docs examples/sql examples/teams/autogen_team.py examples/teams/agents_team.py
 	$(BIN)/pyright --pythonpath .envs/crewai/bin/python examples/teams/crewai_team.py
+	$(BIN)/pyright --pythonpath .envs/verl/bin/python algorithms/verl/src
 	$(foreach name,$(ENVS),$(BIN)/pyright --pythonpath .envs/$(name)/bin/python $(call source,$(name))/src &&) true

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 
 import pytest
@@ -19,6 +20,9 @@ os.environ |= {
 }
 for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL", "AGL_ENDPOINT_KEY"):
     os.environ.pop(name, None)
+
+# `make test-verl` runs these in verl's own environment.
+collect_ignore = [] if importlib.util.find_spec("verl") else ["algorithms/verl"]
 
 
 @pytest.fixture

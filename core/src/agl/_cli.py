@@ -139,6 +139,10 @@ def _train(args: argparse.Namespace) -> int:
     for setting in args.set:
         key, _, value = setting.partition("=")
         evaluate += ["--set", f"{key}={without_password(value)}"]
+    if args.algorithm and (args.set or args.config):  # or its settings would be unknown
+        evaluate += ["--set", f"algorithm={args.algorithm}"]
+    if args.endpoint:
+        evaluate += ["--endpoint", args.endpoint.partition("?")[0]]
     if args.server or is_server(args.store):
         evaluate += ["--server", without_password(args.server or args.store)]
     evaluate += ["--data", args.val or "TASKS.jsonl"]

@@ -1,5 +1,6 @@
 """Writes rows to verl's TransferQueue, in the form that its own agent loop does."""
 
+import logging
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ import transfer_queue
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from agl_algorithm_verl._rows import Row
+
+# On a small machine it warns of its thread count at every write.
+logging.getLogger("transfer_queue.utils.common").addFilter(lambda r: r.levelno > logging.WARNING)
 
 
 def fields_of(uid: str, row: Row) -> dict[str, Any]:

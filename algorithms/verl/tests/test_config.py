@@ -1,0 +1,71 @@
+"""Settings and recipes, against verl's own schema."""
+
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from agl import Trainer, UsageError
+from agl.plugin import load_plugin
+from agl_algorithm_verl._config import Job, compose
+from agl_algorithm_verl._options import VerlOptions
+
+RECIPES = sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))
+
+
+def composed(device="cpu", **settings):
+    job = Job("a-model", 0, 438, 7000, True, Path("run/verl"))
+    return compose(VerlOptions(**settings), load_plugin("device", device)().settings("verl"), job)
+
+
+@pytest.fixture
+def eight_devices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    npu = types.SimpleNamespace(device_count=lambda: 8)
+    monkeypatch.setattr("agl_device_ascend._ascend._npu", lambda: npu)
+
+
+@pytest.mark.usefixtures("eight_devices")
+@pytest.mark.parametrize("name", ["spider-cuda", "spider-ascend", "spider-multi-node"])
+def test_a_recipe_composes_into_the_reference_job(name):
+    (path,) = (each for each in RECIPES if each.stem == name)
+    Trainer(config=path)  # every key is known
+    settings = yaml.safe_load(path.read_text())
+    config = composed(**settings)
+    data, trainer, parts = config.data, config.trainer, config.actor_rollout_ref
+    assert (data.train_batch_size, parts.rollout.n, parts.actor.optim.lr) == (32, 4, 1e-6)
+    assert (data.max_prompt_length, data.max_response_length) == (4096, 2048)
+    assert (trainer.val_before_train, trainer.test_freq, trainer.save_freq) == (True, 32, 64)
+    assert not config.algorithm.use_kl_in_reward and settings["epochs"] == 2
+    assert trainer.device == ("npu" if "ascend" in name else "cuda")
+    assert trainer.nnodes == (2 if "multi" in name else 1)
+    assert len(RECIPES) == 3
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "ascend"])
+@pytest.mark.usefixtures("eight_devices")
+def test_verl_knows_every_setting_that_a_device_gives(device):
+    settings = load_plugin("device", device)().settings("verl")
+    assert composed(device, verl=settings).trainer.device == settings["trainer.device"]
+
+
+def test_any_setting_passes_through_nested_or_dotted():
+    given = {"actor_rollout_ref": {"actor.clip_ratio_high": "0.28"}, "algorithm.gamma": 0.9}
+    config = composed(verl=given)
+    assert (config.actor_rollout_ref.actor.clip_ratio_high, config.algorithm.gamma) == (0.28, 0.9)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("trainer.n_nodes", 2, "did you mean 'trainer.nnodes'"),
+        ("actor_rollout_ref.rollout.n", 2, "set group_size"),
+        ("actor_rollout_ref.rollout.top_p", 0.5, "whole distribution"),
+        ("actor_rollout_ref.actor.loss_agg_mode", "best", "verl refuses"),
+    ],
+)
+def test_a_setting_that_cannot_hold_is_refused(key, value, message):
+    with pytest.raises(UsageError, match=message):
+        composed(verl={key: value})

@@ -1,0 +1,131 @@
+"""Stands in for `vllm serve`, which has no CPU build here. It runs in vLLM's own environment.
+
+vLLM's own classes parse its flags and requests, and build its replies. Transformers samples.
+"""
+
+import json
+import os
+import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import llguidance
+import llguidance.hf
+import peft
+import torch
+import transformers
+from vllm.entrypoints.common.cli_args import (
+    FlexibleArgumentParser,
+    make_arg_parser,
+    validate_parsed_serve_args,
+)
+from vllm.entrypoints.openai.completion import protocol
+from vllm.entrypoints.serve.engine.protocol import ModelCard, ModelList, UsageInfo
+from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
+from vllm.v1.structured_output.backend_guidance import serialize_guidance_grammar
+from vllm.v1.structured_output.backend_types import StructuredOutputOptions
+
+flags = make_arg_parser(FlexibleArgumentParser()).parse_args(sys.argv[2:])
+validate_parsed_serve_args(flags)
+BASE = flags.model_tag
+tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
+models = {BASE: transformers.AutoModelForCausalLM.from_pretrained(BASE)}
+names_ever = set()
+
+
+def strictly(kind, body):
+    """vLLM would ignore a field that it does not know."""
+    assert not (unknown := set(body) - set(kind.model_fields)), f"unknown fields {unknown}"
+    return kind.model_validate(body)
+
+
+def list_models(_):
+    limit = flags.max_model_len or models[BASE].config.max_position_embeddings
+    cards = [ModelCard(id=BASE, root=BASE, max_model_len=limit)]
+    return ModelList(data=cards + [ModelCard(id=n, parent=BASE) for n in models if n != BASE])
+
+
+def load(body):
+    request = strictly(LoadLoRAAdapterRequest, body)
+    assert flags.enable_lora and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    assert request.lora_name not in names_ever, "its prefix cache would hold the old weights' work"
+    names_ever.add(request.lora_name)
+    base = transformers.AutoModelForCausalLM.from_pretrained(BASE)
+    model = peft.PeftModel.from_pretrained(base, request.lora_path)
+    assert model.peft_config["default"].r <= flags.max_lora_rank
+    models[request.lora_name] = model
+
+
+def unload(body):
+    del models[strictly(UnloadLoRAAdapterRequest, body).lora_name]
+
+
+@torch.inference_mode()
+def sample(request, params, index):
+    ids, logprobs, matcher, reason = [], [], None, "length"
+    draws = torch.Generator().manual_seed((params.seed or 0) + index)
+    if params.structured_outputs:
+        schema = json.dumps(params.structured_outputs.json)
+        grammar = serialize_guidance_grammar(StructuredOutputOptions.JSON, schema)
+        matcher = llguidance.LLMatcher(llguidance.hf.from_tokenizer(tokenizer), grammar)
+    while len(ids) < params.max_tokens and reason == "length":
+        raw = models[request.model](torch.tensor([request.prompt + ids])).logits[0, -1]
+        scores = raw / (params.temperature or 1)
+        if matcher:
+            scores[torch.tensor(list(matcher.compute_logit_bias())) == 0] = -torch.inf
+        if params.top_k > 0:
+            scores[scores < scores.topk(params.top_k).values[-1]] = -torch.inf
+        drawn = scores.softmax(0).multinomial(1, generator=draws)
+        ids.append(token := int(drawn if params.temperature else scores.argmax()))
+        reported = scores if flags.logprobs_mode == "processed_logprobs" else raw
+        logprobs.append(float(reported.log_softmax(0)[token]))
+        if matcher:
+            matcher.consume_token(token)
+        if token in params.stop_token_ids or any(s in tokenizer.decode(ids) for s in params.stop):
+            reason = "stop"
+    return protocol.CompletionResponseChoice(
+        index=index,
+        text=tokenizer.decode(ids),
+        finish_reason=reason,
+        logprobs=None
+        if params.logprobs is None
+        else protocol.CompletionLogProbs(token_logprobs=logprobs),
+        token_ids=ids if request.return_token_ids else None,
+        prompt_token_ids=request.prompt if request.return_token_ids else None,
+    )
+
+
+def complete(body):
+    request = strictly(protocol.CompletionRequest, body)
+    params = request.to_sampling_params(request.max_tokens)
+    choices = [sample(request, params, index) for index in range(params.n)]
+    return protocol.CompletionResponse(model=request.model, choices=choices, usage=UsageInfo())
+
+
+ROUTES = {
+    "/health": lambda _: None,
+    "/v1/models": list_models,
+    "/v1/completions": complete,
+    "/v1/load_lora_adapter": load,
+    "/v1/unload_lora_adapter": unload,
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        key = os.environ.get("VLLM_API_KEY")
+        try:
+            assert not key or self.headers["Authorization"] == f"Bearer {key}"
+            reply = ROUTES[self.path](body)
+            status, text = 200, reply.model_dump_json() if reply else "Success"
+        except Exception as error:
+            status, text = 400, repr(error)
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    do_POST = do_GET
+
+
+HTTPServer.request_queue_size = 256
+HTTPServer((flags.host, flags.port), Handler).serve_forever()
