@@ -10,7 +10,7 @@ import services
 from frameworks_table import PAGE, REPORTS, row_start
 from harness import APART, ROOT, python_of
 
-from agl._plugins import registry
+from agl._plugins import load_plugin, registry
 
 ADAPTERS = sorted(path.parent.name for path in ROOT.glob("adapters/*/pyproject.toml"))
 OTHERS = [
@@ -19,6 +19,7 @@ OTHERS = [
     if kind != "adapter"
     for name in sorted(names)
     if name not in ("https", "postgres", "mongodb+srv")  # the same classes under other schemes
+    and name != "vllm"  # its own tests start a server for it
 ]
 
 
@@ -44,6 +45,8 @@ def test_an_adapter_conforms_as_the_docs_say(name):
 def test_any_other_plugin_conforms(kind, name, database, tmp_path):
     with contextlib.ExitStack() as stack:
         flags, env = [], None
+        if kind == "device" and (missing := load_plugin(kind, name)().missing()):
+            pytest.skip(f"no such hardware: {missing}")
         if name in ("postgresql", "mongodb"):
             flags = ["--set", f"url={database(name)[0]}"]
         elif name == "http":
@@ -56,4 +59,7 @@ def test_any_other_plugin_conforms(kind, name, database, tmp_path):
     training = {"logprobs", "update", "versions", "reference", "checkpoints", "export"}
     training |= {"encoding", "states"}
     allowed = {"scripted": training, "endpoint": training, "inline": {"replacement", "scaling"}}
+    weights = {"agent-match", "learning", "resuming"}
+    allowed |= {"litellm": training | {"tokens"}, "apo": weights, "gepa": weights}
+    allowed |= {"select": weights | {"steps"}}
     assert lacking == allowed.get(name, set())

@@ -1,5 +1,8 @@
 """The CPU, with one rule broken in each subclass."""
 
+import torch
+from torch.overrides import TorchFunctionMode
+
 from agl_engine_torch._cpu import CPU
 
 
@@ -15,3 +18,37 @@ class Arithmetic(CPU):
 
     def setup(self):
         return "meta"
+
+
+class Faulty(CPU):
+    """One kernel is wrong, on the engine's own thread alone."""
+
+    def setup(self):
+        faulty = self
+
+        class Mode(TorchFunctionMode):
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                if function is faulty.kernel[0]:
+                    return faulty.kernel[1](*args)
+                return function(*args, **kwargs or {})
+
+        Mode().__enter__()
+        return "cpu"
+
+
+class Sampling(Faulty):
+    seen = "the CPU's scores differ"
+    kernel = (torch.nn.functional.silu, torch.relu)
+
+
+class GradientStep(Faulty):
+    seen = "the gradient is"
+    kernel = (torch.nn.functional.silu, lambda x: (x * x.sigmoid()).detach())
+
+
+class Checkpoints(Faulty):
+    seen = "the saved and the loaded differ"
+    kernel = (
+        torch.Tensor.copy_,
+        lambda to, source: to if to.requires_grad else to.set_(source.clone()),
+    )

@@ -34,7 +34,7 @@ class Run:
         self.folder = parts.folder.path
         self.checkpoints = parts.folder.checkpoints
         self.prompts: dict[str, str] = dict(parts.folder.record.get("prompts", {}))
-        """The agent's prompts at the start, by parameter. Complete after the first validation."""
+        """The agent's prompts at the start, by parameter. Complete after the first rollout."""
         self._parts = parts
         self._listeners = listeners
         self._pattern = parts.options.agent_match
@@ -80,10 +80,6 @@ class Run:
         result = score(rollouts)
         if result.mean_reward is None:
             raise AGLError(f"every validation rollout failed. {commonest_failure(rollouts)}")
-        for root in (
-            span for each in trajectories for span in each.spans if span.kind == "rollout"
-        ):
-            self.prompts = root.attributes.get("prompts", {}) | self.prompts
         error = standard_error([each.reward for each in rollouts if each.reward is not None])
         return {"val_reward": result.mean_reward, "val_error": error, "val_failed": result.failed}
 
@@ -163,6 +159,9 @@ class Run:
         groups = await self._parts.roll_out(tasks, mode, step, repeats, temperature, resources)
         if self._parts.recorder.failure:
             raise self._parts.recorder.failure
+        for span in (span for group in groups for each in group for span in each.spans):
+            if span.kind == "rollout":
+                self.prompts = span.attributes.get("prompts", {}) | self.prompts
         triplets = [triplet for group in groups for each in group for triplet in each.triplets]
         self._agents_seen |= {triplet.agent for triplet in triplets}
         self._any_selected = self._any_selected or any(map(self.selects, triplets))

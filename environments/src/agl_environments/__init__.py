@@ -1,0 +1,7 @@
+"""Environments as in Gymnasium, and a sandbox for the code that a model writes."""
+
+from agl_environments._agent import as_agent
+from agl_environments._code import CodeEnv
+from agl_environments._sandbox import Execution, run_python
+
+__all__ = ["CodeEnv", "Execution", "as_agent", "run_python"]

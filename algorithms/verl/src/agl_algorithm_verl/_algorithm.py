@@ -1,5 +1,7 @@
 """`--algorithm verl`: verl's own trainer takes the steps, and AGL gives it the rollouts."""
 
+import asyncio
+import importlib
 import logging
 import math
 import shutil
@@ -40,6 +42,8 @@ class Verl:
         return self._engine
 
     async def train(self, run: Run) -> None:
+        # Off the loop: it can take a minute, and the runners would be given up for hung.
+        await asyncio.to_thread(importlib.import_module, "agl_algorithm_verl._cluster")
         from ray.exceptions import RayError
 
         from agl_algorithm_verl._cluster import launched

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import logging
 import os
+import socket
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +16,6 @@ from verl.trainer.main_ppo import TaskRunnerV1
 
 from agl import UsageError
 from agl_algorithm_verl._mailbox import NAME, Mailbox
-
 
 
 @contextlib.contextmanager
@@ -51,9 +50,13 @@ def launched(config: DictConfig) -> Iterator[tuple[Any, asyncio.Future[None]]]:
 
 
 def _connect(settings: dict[str, Any]) -> None:
+    settings = {"address": os.environ.get("RAY_ADDRESS", "auto")} | settings
+    host, _, port = str(settings["address"]).rpartition(":")
     try:
-        ray.init(**{"address": os.environ.get("RAY_ADDRESS", "auto")} | settings)
-    except ConnectionError:
+        if port.isdigit() and "/" not in host:  # Ray would try a dead address for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), 10).close()
+        ray.init(**settings)
+    except OSError:
         raise UsageError(
             "verl needs a Ray cluster, and none answers: `ray start --head`, or set RAY_ADDRESS"
         ) from None

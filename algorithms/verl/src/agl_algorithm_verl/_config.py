@@ -43,7 +43,9 @@ class Job:
 
 def compose(options: VerlOptions, device: Mapping[str, Any], job: Job) -> DictConfig:
     given, fixed = dict(_flat(options.verl)), _fixed(options, job)
-    groups = [f"{key}={given.pop(key)}" for key in list(given) if key == "model_engine" or "@" in key]
+    groups = [
+        f"{key}={given.pop(key)}" for key in list(given) if key == "model_engine" or "@" in key
+    ]
     for key in given:
         why = next((why for start, why in _NO_EFFECT.items() if key.startswith(start)), None)
         if why or key in fixed:
@@ -112,7 +114,10 @@ def _fixed(options: VerlOptions, job: Job) -> dict[str, tuple[Any, str]]:
         f"{_ROLLOUT}.temperature": (options.temperature, "set temperature"),
         f"{_ROLLOUT}.calculate_log_probs": (True, hook),
         f"{_ROLLOUT}.agent.agent_loop_manager_class": (f"{_HOOKS}.Manager", hook),
-        "data.train_batch_size": (min(options.tasks_per_step, job.train_tasks), "set tasks_per_step"),
+        "data.train_batch_size": (
+            min(options.tasks_per_step, job.train_tasks),
+            "set tasks_per_step",
+        ),
         "data.max_prompt_length": (options.max_prompt_tokens, "set max_prompt_tokens"),
         "data.max_response_length": (options.max_response_tokens, "set max_response_tokens"),
         "data.train_files": (str(job.train_tasks), data),
@@ -161,7 +166,9 @@ def _check_known(config: DictConfig, key: str) -> None:
     known = set(node) if isinstance(node, dict) else set()
     with contextlib.suppress(KeyError, TypeError):  # its dataclass has fields that its YAML lacks
         module, _, name = node["_target_"].rpartition(".")
-        known |= {f.name for f in dataclasses.fields(getattr(importlib.import_module(module), name))}
+        known |= {
+            f.name for f in dataclasses.fields(getattr(importlib.import_module(module), name))
+        }
     if last not in known:
         keys = [each for each, _ in _flat(OmegaConf.to_container(config))]  # type: ignore[arg-type]
         nearest = "".join(f": did you mean {k!r}?" for k in difflib.get_close_matches(key, keys, 1))

@@ -19,7 +19,9 @@ class Row:
     versions: list[int] = field(default_factory=list)
 
     def leads_to(self, call: Triplet) -> bool:
-        return call.prompt_ids[: len(self.prompt) + len(self.response)] == self.prompt + self.response
+        return (
+            call.prompt_ids[: len(self.prompt) + len(self.response)] == self.prompt + self.response
+        )
 
     def add(self, call: Triplet, reward: float) -> None:
         between = call.prompt_ids[len(self.prompt) + len(self.response) :]

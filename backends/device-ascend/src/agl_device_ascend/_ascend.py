@@ -55,7 +55,9 @@ class Ascend:
 
     def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
         if _version("vllm") and not _version("vllm-ascend"):
-            raise UsageError("vLLM reaches an NPU through vllm-ascend: install its matching release")
+            raise UsageError(
+                "vLLM reaches an NPU through vllm-ascend: install its matching release"
+            )
         if library == "vllm":
             return {"dtype": self.dtype()}
         return {

@@ -31,7 +31,9 @@ class Client:
         self._retries = retries
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(sock_connect=10),  # the rollout's time-out bounds the rest
+            timeout=aiohttp.ClientTimeout(
+                sock_connect=10
+            ),  # the rollout's time-out bounds the rest
             headers={"Authorization": f"Bearer {key}"} if key else None,
         )
 

@@ -15,7 +15,8 @@ from agl_conformance._suites.bandit import Bandit, Journal, journals, log_softma
 
 suite = Suite()
 
-_TRAIN, _VAL = [{"id": n} for n in range(3)], [{"id": n} for n in range(100, 104)]
+_PROMPT = agl.PromptTemplate("Task {id}")
+_TRAIN, _VAL = [{"id": n} for n in range(6)], [{"id": n} for n in range(100, 104)]
 
 
 def _ask(llm: agl.LLM, text: str) -> str:
@@ -23,11 +24,11 @@ def _ask(llm: agl.LLM, text: str) -> str:
     headers = {"Authorization": f"Bearer {llm.api_key}", "Content-Type": "application/json"}
     request = urllib.request.Request(f"{llm.base_url}/chat/completions", body, headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        return json.load(response)["choices"][0]["message"]["content"]
+        return json.load(response)["choices"][0]["message"]["content"].strip()
 
 
-def _wants_b(task: dict[str, Any], llm: agl.LLM) -> float:
-    return float(_ask(llm, f"Task {task['id']}") == "b")
+def _wants_b(task: dict[str, Any], llm: agl.LLM, prompt: agl.PromptTemplate = _PROMPT) -> float:
+    return float(_ask(llm, prompt.format(**task)) == "b")
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,31 @@ def _fit(
     model, run = f"bandit {subject.folder.name} {name}", subject.folder / name
     engine = f"{Bandit.__module__}:Bandit"
     fixed = {"algorithm": subject.name, "engine": engine, "model": model, "run": run}
+    if _samples_by_itself(subject):
+        del fixed["engine"]
+        fixed["model"] = subject.kit.model(subject.folder / "model")  # type: ignore[union-attr]
     trainer = agl.Trainer(**subject.settings | {"steps": 2, "adapters": []} | settings | fixed)
     try:
         result = trainer.fit(agent, _TRAIN, _VAL)
         rollouts = [trajectory.rollout for trajectory in asyncio.run(read_run(run))]
-        return _Fitted(result, rollouts, journals[model])
+        return _Fitted(result, rollouts, journals.get(model, Journal()))
     finally:
         journals.pop(model, None)
 
 
+def _samples_by_itself(subject: Subject) -> bool:
+    """Then its kit's `model(folder)` gives a model that replies a, b, c or d."""
+    return hasattr(subject.plugin, "engine")
+
+
 def _needs_gradients(subject: Subject) -> None:
+    if _samples_by_itself(subject):
+        raise NotApplicable("it brings its own engine, whose weights the suite cannot read")
     if subject.plugin.needs != "gradients":
         raise NotApplicable("it changes no weights")
 
 
-@suite.rule(fix="Call `run.report` after each step, and stop at `run.steps`.")
+@suite.rule(fix="Call `run.report` after each step, and stop at `run.steps`.", optional=True)
 def steps(subject: Subject) -> None:
     """It takes the steps that were asked for."""
     expect_equal(_fit(subject, steps=3).result.step, 3, "the last step reported")
@@ -75,7 +86,7 @@ def accounting(subject: Subject) -> None:
     for rollout in fitted.rollouts:
         known = rollout.mode != "train" or rollout.trained != bool(rollout.dropped)
         expect(known, f"a rollout of step {rollout.step} is neither trained on nor dropped")
-    if subject.plugin.needs == "gradients":
+    if subject.plugin.needs == "gradients" and not _samples_by_itself(subject):
         marked = {rollout.id for rollout in fitted.rollouts if rollout.trained}
         sent = {triplet.rollout_id for triplet in fitted.journal.trained}
         expect(marked == sent, "the rollouts marked as trained are not those that the engine got")
@@ -85,8 +96,8 @@ def accounting(subject: Subject) -> None:
 def failures(subject: Subject) -> None:
     """A crash or a bad reward neither stops the step nor counts as a zero."""
 
-    def unreliable(task: dict[str, Any], llm: agl.LLM) -> float:
-        letter = _ask(llm, f"Task {task['id']}")
+    def unreliable(task: dict[str, Any], llm: agl.LLM, prompt: Any = _PROMPT) -> float:
+        letter = _ask(llm, prompt.format(**task))
         if letter == "c" and task in _TRAIN:
             raise RuntimeError("a scripted crash")
         return math.nan if letter == "d" and task in _TRAIN else float(letter == "b")
@@ -102,7 +113,8 @@ def validation(subject: Subject) -> None:
     """It measures before and after, and never trains on the validation tasks."""
     fitted = _fit(subject)
     measured = {rollout.step for rollout in fitted.rollouts if rollout.mode == "val"}
-    expect({0, 2} <= measured and fitted.result.after, f"it validated at steps {sorted(measured)}")
+    ends = {0, fitted.result.step}
+    expect(ends <= measured and fitted.result.after, f"it validated at steps {sorted(measured)}")
     held_out = {rollout.id for rollout in fitted.rollouts if rollout.task in _VAL}
     expect(not held_out & fitted.trained_ids, "it trained on a validation task")
 

@@ -48,7 +48,7 @@ class Bandit:
         message = {"role": "assistant", "content": LETTERS[token]}
         prompt = list(json.dumps(request.messages).encode())
         choice = Choice(message, "stop", [token], [logprobs[token]])
-        return Completion([choice], prompt, len(prompt), 1, self._version)
+        return Completion([choice], prompt, len(prompt), 1, self._version, cost=0.0)
 
     def version(self) -> int:
         return self._version

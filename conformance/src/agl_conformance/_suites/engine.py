@@ -62,7 +62,7 @@ async def _choice(engine: Engine, content: Any = "Write a story.", **fields: Any
     return (await engine.complete(_request(content, **fields))).choices[0]
 
 
-async def _sample(engine: Engine) -> list[Triplet]:
+async def sample(engine: Engine) -> list[Triplet]:
     answer = await engine.complete(_request(n=4, max_tokens=8))
     about = {"temperature": _TEMPERATURE, "policy_version": answer.policy_version}
     return [
@@ -71,17 +71,17 @@ async def _sample(engine: Engine) -> list[Triplet]:
     ]
 
 
-async def _reinforce(engine: TrainableEngine, triplets: list[Triplet]) -> None:
-    await engine.update(triplets, lambda index, logprobs, entropies: -logprobs.sum())
+async def reinforce(engine: TrainableEngine, triplets: list[Triplet]) -> dict[str, float]:
+    return await engine.update(triplets, lambda index, logprobs, entropies: -logprobs.sum())
 
 
-def _gap(these: list[list[float]], those: list[list[float]]) -> float:
+def gap_between(these: list[list[float]], those: list[list[float]]) -> float:
     pairs = [pair for a, b in zip(these, those, strict=True) for pair in zip(a, b, strict=True)]
     return sum(abs(a - b) for a, b in pairs) / len(pairs)
 
 
 async def _expect_agreement(engine: TrainableEngine, triplets: list[Triplet]) -> None:
-    gap = _gap(await engine.logprobs(triplets), [triplet.logprobs for triplet in triplets])
+    gap = gap_between(await engine.logprobs(triplets), [triplet.logprobs for triplet in triplets])
     expect(gap < _CLOSE, f"the trainer and the sampler differ by {gap:.3f} nats a token")
 
 
@@ -196,16 +196,16 @@ async def cancellation(subject: Subject) -> None:
 async def logprobs(subject: Subject) -> None:
     """The trainer's log-probabilities equal the sampler's."""
     async with _trainable(subject) as engine:
-        await _expect_agreement(engine, await _sample(engine))
+        await _expect_agreement(engine, await sample(engine))
 
 
 @suite.rule(fix="Take one descent step on the sum of the triplets' losses.")
 async def update(subject: Subject) -> None:
     """A gradient step makes reinforced replies more likely."""
     async with _trainable(subject) as engine:
-        triplets = await _sample(engine)
+        triplets = await sample(engine)
         before = sum(map(sum, await engine.logprobs(triplets)))
-        await _reinforce(engine, triplets)
+        await reinforce(engine, triplets)
         after = sum(map(sum, await engine.logprobs(triplets)))
     expect(after > before, f"their log-probability went from {before:.4f} to {after:.4f}")
 
@@ -214,9 +214,9 @@ async def update(subject: Subject) -> None:
 async def versions(subject: Subject) -> None:
     """Calls after an update come from the new weights, and say so."""
     async with _trainable(subject) as engine:
-        old = await _sample(engine)
-        await _reinforce(engine, old)
-        new = await _sample(engine)
+        old = await sample(engine)
+        await reinforce(engine, old)
+        new = await sample(engine)
         expect(new[0].policy_version > old[0].policy_version, "the policy version stayed")
         expect_equal(engine.version(), new[0].policy_version, "`version`")
         await _expect_agreement(engine, new)
@@ -240,7 +240,7 @@ async def encoding(subject: Subject) -> None:
 async def states(subject: Subject) -> None:
     """A state knows all before its token, and nothing of the token itself."""
     async with _trainable(subject) as engine:
-        first, *_ = await _sample(engine)
+        first, *_ = await sample(engine)
         pair = [dataclasses.replace(first, response_ids=[n, 9]) for n in (7, 8)]
         one, other = await engine.states(pair)
     expect_equal((len(one), len(other)), (2, 2), "the states of two tokens")
@@ -252,12 +252,12 @@ async def states(subject: Subject) -> None:
 async def reference(subject: Subject) -> None:
     """The reference stays where it was kept."""
     async with _trainable(subject) as engine:
-        triplets = await _sample(engine)
+        triplets = await sample(engine)
         await engine.keep_reference()
         before = await engine.logprobs(triplets)
-        await _reinforce(engine, triplets)
-        moved = _gap(await engine.logprobs(triplets), before)
-        gap = _gap(await engine.logprobs(triplets, reference=True), before)
+        await reinforce(engine, triplets)
+        moved = gap_between(await engine.logprobs(triplets), before)
+        gap = gap_between(await engine.logprobs(triplets, reference=True), before)
     expect(gap < moved / 10, f"it moved by {gap:.4f} nats a token, and the policy by {moved:.4f}")
 
 
@@ -266,20 +266,20 @@ async def checkpoints(subject: Subject) -> None:
     """Training from a checkpoint goes as if it had never stopped."""
 
     async def go_on(engine: TrainableEngine) -> tuple[list[list[float]], int]:
-        await _reinforce(engine, triplets[2:])
-        return await engine.logprobs(triplets), (await _sample(engine))[0].policy_version
+        await reinforce(engine, triplets[2:])
+        return await engine.logprobs(triplets), (await sample(engine))[0].policy_version
 
     (folder := subject.folder / "checkpoint").mkdir()
     async with _trainable(subject) as engine:
-        triplets = await _sample(engine)
-        await _reinforce(engine, triplets[:2])
+        triplets = await sample(engine)
+        await reinforce(engine, triplets[:2])
         await engine.save(folder)
         saved = await engine.logprobs(triplets)
         unbroken, version = await go_on(engine)
     async with _trainable(subject) as engine:
         await engine.load(folder)
         resumed, resumed_version = await go_on(engine)
-    gap, step = _gap(resumed, unbroken), _gap(saved, unbroken)
+    gap, step = gap_between(resumed, unbroken), gap_between(saved, unbroken)
     expect(gap < step / 20, f"the next step, of {step:.4f} nats a token, differs by {gap:.4f}")
     expect_equal(resumed_version, version, "the policy version")
 
@@ -290,8 +290,8 @@ async def export(subject: Subject) -> None:
     saved, exported = subject.folder / "checkpoint", subject.folder / "exported"
     saved.mkdir()
     async with _trainable(subject) as engine:
-        triplets = await _sample(engine)
-        await _reinforce(engine, triplets)
+        triplets = await sample(engine)
+        await reinforce(engine, triplets)
         await engine.save(saved)
         trained = await engine.logprobs(triplets)
     async with _started(subject, str(saved)) as engine:

@@ -26,7 +26,10 @@ class _Module(types.ModuleType):
         if "memory_" in name:
             return lambda *_: 0
         known = {
-            "mem_get_info": lambda *_: (psutil.virtual_memory().available, psutil.virtual_memory().total),
+            "mem_get_info": lambda *_: (
+                psutil.virtual_memory().available,
+                psutil.virtual_memory().total,
+            ),
             "get_device_name": lambda *_: "CPU",
             "get_rng_state": torch.get_rng_state,
             "set_rng_state": torch.set_rng_state,

@@ -46,7 +46,10 @@ class Server:
     @torch.inference_mode()
     def _sample(self, unread: list[int], settings: dict[str, Any]) -> tuple[list[int], list[float]]:
         ids, logprobs, cache = [], [], None
-        draws, temperature = torch.Generator().manual_seed(settings["seed"]), settings["temperature"]
+        draws, temperature = (
+            torch.Generator().manual_seed(settings["seed"]),
+            settings["temperature"],
+        )
         nucleus: Any = transformers.TopPLogitsWarper(settings["top_p"])
         for _ in range(settings["max_tokens"]):
             output = self._model(torch.tensor([unread]), past_key_values=cache, logits_to_keep=1)
@@ -64,7 +67,9 @@ class Server:
 class Replica(RolloutReplica):
     async def launch_servers(self) -> None:
         name = self._server_address = _NAME.format(self.replica_rank)
-        server: Any = ray.remote(Server).options(name=name, num_cpus=0).remote(self.model_config.path)
+        server: Any = (
+            ray.remote(Server).options(name=name, num_cpus=0).remote(self.model_config.path)
+        )
         self._server_handle, self.servers = server, [server]
 
 

@@ -1,0 +1,119 @@
+"""APO: a beam search over prompts. A critic rewrites them, and good rollouts become examples."""
+
+import asyncio
+import dataclasses
+import random
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from agl import UsageError
+from agl.plugin import Run, Trajectory
+from agl_algorithm_apo import _critic, _traces
+from agl_algorithm_apo._options import APOOptions
+from agl_algorithm_apo._race import Candidate, race, ranked, scores
+from agl_algorithm_apo._templates import Example
+from agl_algorithm_apo._tuning import Tuning, check_tasks
+
+_SHOWN, _KEPT = 3, 200
+
+
+class APO:
+    Options = APOOptions
+    needs = "text"
+
+    def __init__(self, options: APOOptions) -> None:
+        self._options = options
+
+    def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
+        check_tasks(train_tasks, self._options)
+        if not (self._options.rewrites or self._options.example_sets):
+            raise UsageError("rewrites and example_sets are both 0, so there is nothing to try")
+
+    async def train(self, run: Run) -> None:
+        tuning = self._tuning = Tuning(run, self._options)
+        await tuning.start()
+        self._beam = [Candidate(**each) for each in tuning.saved.get("beam", [])]
+        # For each prompt, (a reward, what was asked, the reply) of the best rollouts so far.
+        self._good: dict[str, list[Any]] = tuning.saved.get("good", {})
+        self._tried: list[dict[str, str]] = tuning.saved.get("tried", [tuning.first])
+        if not self._beam:
+            self._beam.append(Candidate(tuning.first))
+            await self._try_on(self._beam[0], len(tuning.race_tasks))
+            await self._end_step(0)
+        while not self._is_over():
+            tuning.step += 1
+            await self._end_step(await self._step())
+
+    def _is_over(self) -> bool:
+        tuning = self._tuning
+        one_more = len(tuning.race_tasks) + self._options.tasks_per_step
+        return tuning.step >= tuning.run.steps or not tuning.affords(one_more)
+
+    async def _step(self) -> int:
+        tuning, options = self._tuning, self._options
+        draws = random.Random(f"{tuning.run.seed}/apo/{tuning.step}")
+        parent = self._beam[(tuning.step - 1) % len(self._beam)]
+        size, pool = options.tasks_per_step, tuning.study_tasks
+        start = (tuning.step - 1) * size
+        indices = [pool[(start + n) % len(pool)] for n in range(min(size, len(pool)))]
+        studied = await tuning.roll_out(parent.prompts, indices)
+        self._remember(parent, studied)
+
+        proposed = [self._with_examples(parent, draws) for _ in range(options.example_sets)]
+        rewrites = [self._rewritten(parent, studied, draws) for _ in range(options.rewrites)]
+        challengers = []
+        for candidate in filter(None, [*proposed, *await asyncio.gather(*rewrites)]):
+            if candidate.prompts not in self._tried:
+                self._tried.append(candidate.prompts)
+                challengers.append(candidate)
+        finishers = await race(challengers, self._beam[0], size, self._try_on)
+        self._beam = ranked([*self._beam, *finishers])[: options.beam_width]
+        return len(challengers)
+
+    def _remember(self, parent: Candidate, studied: Sequence[Trajectory]) -> None:
+        raced = [reward for reward in parent.rewards if reward is not None]
+        # Where all are alike they may be all wrong, and only a positive reward says otherwise.
+        bar = fmean(raced) if len(set(raced)) > 1 else min([0.0, *raced])
+        for name, template in parent.prompts.items():
+            good = self._good.setdefault(name, [])
+            for each in studied:
+                reward, example = each.rollout.reward, _traces.example(each, template)
+                if example and reward is not None and reward > bar:
+                    good[:] = [old for old in good if old[1] != example[0]] + [[reward, *example]]
+            good[:] = sorted(reversed(good), key=lambda each: -each[0])[:_KEPT]
+
+    def _with_examples(self, parent: Candidate, draws: random.Random) -> Candidate | None:
+        if not (names := [name for name, good in self._good.items() if good]):
+            return None
+        name, most = draws.choice(names), self._options.max_examples
+        good = self._good[name]
+        bar = good[min(len(good), 2 * most) - 1][0]
+        pool = [(asked, reply) for reward, asked, reply in good if reward >= bar]
+        draws.shuffle(pool)
+        # Different replies first: a model copies a reply that it sees again and again.
+        distinct: dict[str, Example] = {reply.strip().lower(): (q, reply) for q, reply in pool}
+        chosen = list(dict.fromkeys([*distinct.values(), *pool]))[:most]
+        draws.shuffle(chosen)
+        return Candidate(parent.templates, parent.examples | {name: chosen})
+
+    async def _rewritten(
+        self, parent: Candidate, studied: Sequence[Trajectory], draws: random.Random
+    ) -> Candidate | None:
+        name, seed = draws.choice(list(parent.templates)), draws.getrandbits(31)
+        shuffled = draws.sample(studied, len(studied))
+        worst = sorted(shuffled, key=lambda t: (t.rollout.reward is not None, t.rollout.reward))
+        text = await _critic.rewrite(self._tuning.ask, parent.templates[name], worst[:_SHOWN], seed)
+        return Candidate(parent.templates | {name: text}, parent.examples) if text else None
+
+    async def _try_on(self, candidate: Candidate, size: int) -> None:
+        tuning, done = self._tuning, len(candidate.rewards)
+        if tuning.affords(len(tuning.race_tasks) - done):  # or it could never finish
+            ended = await tuning.roll_out(candidate.prompts, tuning.race_tasks[done:size])
+            candidate.rewards += [each.rollout.reward for each in ended]
+
+    async def _end_step(self, challengers: int) -> None:
+        beam = [dataclasses.asdict(each) for each in self._beam]
+        state = {"beam": beam, "good": self._good, "tried": self._tried[-_KEPT:]}
+        metrics = {"best_reward": round(fmean(scores(self._beam)[0]), 8), "candidates": challengers}
+        await self._tuning.end_step(self._beam[0].prompts, metrics, state, self._is_over())

@@ -1,0 +1,141 @@
+"""`--algorithm gepa`: the gepa package searches, and AGL runs its rollouts and its critic."""
+
+import asyncio
+import concurrent.futures
+import importlib.util
+import logging
+import shutil
+import threading
+import types
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any
+
+from agl import UsageError
+from agl.plugin import RequestError, Run
+from agl_algorithm_apo import _templates, _traces
+from agl_algorithm_apo._options import TuningOptions
+from agl_algorithm_apo._tuning import Tuning, check_tasks
+
+logger = logging.getLogger("agl")
+
+
+class _Abort(BaseException):
+    """gepa logs a critic's Exception and goes on, even if it says that the budget is spent."""
+
+
+class GEPA:
+    Options = TuningOptions
+    needs = "text"
+    propose_new_texts = None  # gepa's own reflection does that
+
+    def __init__(self, options: TuningOptions) -> None:
+        self._options = options
+        self._stopped = threading.Event()
+        self._lowest = 0.0
+        self._asked = 0
+
+    def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
+        if not importlib.util.find_spec("gepa"):
+            raise UsageError("--algorithm gepa needs its package: install agl-algorithm-apo[gepa]")
+        check_tasks(train_tasks, self._options)
+
+    async def train(self, run: Run) -> None:
+        self._loop, self._tuning = asyncio.get_running_loop(), Tuning(run, self._options)
+        await self._tuning.start()
+        self._recorded = self._tuning.step if self._tuning.saved else -1
+        self._asked, self._lowest = self._tuning.saved.get("gepa", (0, 0.0))
+        if self._tuning.saved and self._is_over():
+            return
+        if not self._tuning.saved:
+            shutil.rmtree(run.folder / "gepa", ignore_errors=True)
+        try:
+            if error := await asyncio.to_thread(self._optimize):
+                raise error
+        finally:
+            self._stopped.set()
+
+    def _optimize(self) -> BaseException | None:
+        import gepa
+
+        tuning = self._tuning
+        adapter: Any = self
+        try:
+            gepa.optimize(
+                {name: _templates.readable(text) for name, text in tuning.first.items()},
+                tuning.study_tasks,
+                tuning.race_tasks,
+                adapter,
+                reflection_lm=self._reflect,
+                skip_perfect_score=False,  # a reward has no known ceiling
+                stop_callbacks=self._between_steps,
+                logger=types.SimpleNamespace(log=lambda text: logger.debug("%s", text)),  # type: ignore[arg-type]
+                run_dir=str(tuning.run.folder / "gepa"),
+                seed=tuning.run.seed,
+            )
+        except _Abort as abort:
+            return abort.__cause__
+        return None
+
+    def evaluate(self, batch: list[int], candidate: dict[str, str], capture_traces: bool) -> Any:
+        from gepa import EvaluationBatch
+
+        prompts, tasks = self._prompts(candidate), list(dict.fromkeys(batch))
+        ended = self._wait(self._tuning.roll_out(prompts, tasks))
+        ended = [ended[tasks.index(index)] for index in batch]
+        rewards = [each.rollout.reward for each in ended]
+        self._lowest = min([self._lowest, *(r for r in rewards if r is not None)])
+        records = [
+            {"Conversation": _traces.transcript(each), "Feedback": _traces.feedback(each)}
+            for each in ended
+        ]
+        scores = [self._lowest if reward is None else reward for reward in rewards]
+        return EvaluationBatch(list(rewards), scores, records if capture_traces else None)
+
+    def make_reflective_dataset(self, candidate: Any, batch: Any, names: list[str]) -> Any:
+        return dict.fromkeys(names, batch.trajectories)
+
+    def _prompts(self, candidate: Mapping[str, str]) -> dict[str, str]:
+        """A text that lost a placeholder stands for the first prompt."""
+        return {
+            name: first
+            if candidate[name] == _templates.readable(first)
+            else _templates.rewritten(candidate[name], first) or first
+            for name, first in self._tuning.first.items()
+        }
+
+    def _reflect(self, prompt: str | list[dict[str, Any]]) -> str:
+        self._asked += 1
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        seed = (self._tuning.run.seed * 10**6 + self._asked) % 2**31
+        return self._wait(self._tuning.ask(messages, seed))
+
+    def _between_steps(self, gepa_state: Any) -> bool:
+        tuning, scores = self._tuning, gepa_state.program_full_scores_val_set
+        over = self._is_over()
+        if tuning.step > self._recorded:
+            best = self._prompts(gepa_state.program_candidates[scores.index(max(scores))])
+            gepa_state.save(str(tuning.run.folder / "gepa"))
+            state = {"gepa": (self._asked, self._lowest)}
+            self._wait(tuning.end_step(best, {"best_reward": max(scores)}, state, over))
+            self._recorded = tuning.step
+        tuning.step += not over
+        return over
+
+    def _is_over(self) -> bool:
+        """As in gepa itself, the step that passes max_rollouts is finished."""
+        return self._tuning.step >= self._tuning.run.steps or not self._tuning.affords(1)
+
+    def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        while not self._stopped.is_set():
+            if not concurrent.futures.wait([future], 0.2).done:
+                continue
+            try:
+                return future.result()
+            except RequestError as error:
+                logger.warning("The critic refused to rewrite a prompt: %s", error)
+                raise
+            except Exception as error:
+                raise _Abort from error
+        future.cancel()
+        raise _Abort

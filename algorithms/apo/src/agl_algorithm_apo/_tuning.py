@@ -1,0 +1,130 @@
+"""What APO and GEPA share: try prompts on tasks, ask the critic, and end a step."""
+
+import logging
+import random
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agl import AGLError, UsageError
+from agl.plugin import ChatRequest, Resource, Run, Trajectory
+from agl_algorithm_apo._options import TuningOptions
+from agl_algorithm_apo._templates import placeholders
+
+logger = logging.getLogger("agl")
+# A step's best prompt has the step for its version. Candidates are numbered from here.
+_CANDIDATES = 2**24
+
+
+def check_tasks(train_tasks: Sequence[Any], options: TuningOptions) -> None:
+    if len(train_tasks) < 2:
+        raise UsageError("prompts are written from some tasks and chosen on others: give 2 or more")
+    needed = len(_divide(len(train_tasks), options, 0)[1])
+    if options.max_rollouts and options.max_rollouts < 2 * needed:
+        raise UsageError(
+            f"max_rollouts cannot try two prompts on {needed} tasks: raise it, or lower race_tasks"
+        )
+
+
+def _divide(count: int, options: TuningOptions, seed: int) -> tuple[list[int], list[int]]:
+    """A prompt that quotes a task would win on it, so no task is both studied and raced on."""
+    order = random.Random(f"{seed}/divide").sample(range(count), count)
+    raced = min(options.race_tasks, count * 2 // 3)
+    return order[raced:], order[:raced]
+
+
+class Tuning:
+    """Tasks go by their index in the training data."""
+
+    def __init__(self, run: Run, options: TuningOptions) -> None:
+        self.run = run
+        self.study_tasks, self.race_tasks = _divide(len(run.train_tasks), options, run.seed)
+        self.step = max(run.checkpoints.steps(), default=0)
+        self.saved = run.checkpoints.state(self.step) if run.checkpoints.steps() else {}
+        self.spent: int = self.saved.get("spent", 0)
+        self.first: dict[str, str] = self.saved.get("first", {})
+        self._validation: dict[str, float] = self.saved.get("validation", {})
+        self._options = options
+        self._versions: dict[int, str] = {}
+
+    async def start(self) -> None:
+        run, options = self.run, self._options
+        about = (options.critic_engine, options.critic_endpoint)
+        self._critic = await run.helper(
+            options.critic or (run.model if any(about) else None), *about
+        )
+        if self.saved:
+            return
+        if run.val_tasks:
+            self._validation = await run.validate(0)
+        else:  # only a rollout shows which prompts the agent has
+            await self.roll_out({}, self.study_tasks[:1])
+        if not run.prompts:
+            raise UsageError(
+                "the agent has no prompt to tune: give it a parameter such as "
+                'prompt=agl.PromptTemplate("Answer: {question}")'
+            )
+        if unknown := set(options.prompts) - run.prompts.keys():
+            known = ", ".join(run.prompts)
+            raise UsageError(f"the agent has no prompt {min(unknown)!r}; it has: {known}")
+        self.first = {name: run.prompts[name] for name in options.prompts or run.prompts}
+        for template in self.first.values():
+            placeholders(template)
+
+    def affords(self, rollouts: int) -> bool:
+        return self.spent + rollouts <= (self._options.max_rollouts or float("inf"))
+
+    async def roll_out(
+        self, prompts: Mapping[str, str], indices: Sequence[int]
+    ) -> list[Trajectory]:
+        run, versions = self.run, {name: self._version(text) for name, text in prompts.items()}
+        for name, text in prompts.items():
+            await run.propose(Resource(name, "prompt", text, versions[name]))
+        tasks = {index: run.train_tasks[index] for index in indices}
+        groups = await run.collect(self.step, tasks, 1, self._options.temperature, versions)
+        ended = [each for (each,) in groups]
+        await run.account(self.step, {each.rollout.id: each.rollout.reason for each in ended})
+        self.spent += len(ended)
+        if prompts == self.first and indices == self.race_tasks:
+            _check_it_works(ended)
+        return ended
+
+    async def ask(self, messages: list[dict[str, str]], seed: int) -> str:
+        limit = self._options.critic_tokens
+        request = ChatRequest(list(messages), max_tokens=limit, temperature=1.0, seed=seed)
+        return (await self._critic.complete(request)).choices[0].message.get("content") or ""
+
+    async def end_step(
+        self, best: Mapping[str, str], metrics: dict[str, float], state: dict[str, Any], last: bool
+    ) -> None:
+        run, step = self.run, self.step
+        for name, text in best.items():
+            await run.publish(Resource(name, "prompt", text, step))
+        metrics = metrics | {"rollouts_spent": self.spent}
+        if not step:
+            metrics |= self._validation
+        elif run.val_tasks and (last or step % self._options.val_every == 0):
+            metrics |= await run.validate(step)
+            if last and metrics["val_reward"] < self._validation["val_reward"]:
+                logger.warning("The tuned prompt is worse on the held-out tasks: raise race_tasks.")
+        await run.report(step, metrics)
+        state = state | {"spent": self.spent, "first": self.first, "validation": self._validation}
+        with run.checkpoints.writing(step, state, model=run.model, prompts=best):
+            pass
+        run.checkpoints.keep_only({step})
+
+    def _version(self, text: str) -> int:
+        version = _CANDIDATES + zlib.crc32(text.encode(errors="replace")) % 2**30
+        while self._versions.setdefault(version, text) != text:
+            version += 1
+        return version
+
+
+def _check_it_works(ended: Sequence[Trajectory]) -> None:
+    if all(each.rollout.reward is None for each in ended):
+        cause = (ended[0].rollout.error or "").strip().rpartition("\n")[2]
+        raise AGLError(
+            f"every rollout of the first prompt failed ({ended[0].rollout.reason}: {cause})"
+        )
+    if not any(each.calls for each in ended):
+        raise AGLError("no call reaches the model: build the client from the `llm` parameter")

@@ -1,0 +1,150 @@
+"""The `litellm` engine. It gives text and prices, and no tokens to train on."""
+
+import asyncio
+import importlib
+import logging
+import os
+import random
+import time
+from typing import Any
+
+from pydantic import Field
+
+from agl import UsageError
+from agl.plugin import (
+    ChatRequest,
+    Choice,
+    Completion,
+    EngineError,
+    EngineSpec,
+    Options,
+    RequestError,
+)
+from agl_engine_litellm._waits import retry_after
+
+logger = logging.getLogger("agl")
+_NO_TOKENS = "hosted models return no `token_ids`: tune the prompt with --algorithm apo"
+# LiteLLM takes its own settings as keywords too, so an agent's `api_base` would redirect our key.
+_PASSED_ON = {"frequency_penalty", "presence_penalty", "logit_bias", "parallel_tool_calls"}
+_PASSED_ON |= {"reasoning_effort", "verbosity", "service_tier", "user"}
+
+
+class LiteLLMOptions(Options):
+    endpoint_retries: int = Field(default=6, ge=0)
+    max_requests: int = Field(default=16, ge=1)
+    max_retry_wait: float = Field(default=120.0, gt=0)
+
+
+class LiteLLMEngine:
+    Options = LiteLLMOptions
+    conformance = "agl_engine_litellm._conformance"
+
+    def __init__(self, spec: EngineSpec, options: LiteLLMOptions) -> None:
+        self._options = options
+        self._name = f"the provider of {spec.model}"
+        self._target: dict[str, Any] = {"model": spec.model}
+        self._key = os.environ.get("AGL_ENDPOINT_KEY") if spec.endpoint else None
+        if spec.endpoint:  # never with a provider's key from the environment
+            self._target |= {"api_base": spec.endpoint, "api_key": self._key or "none"}
+        self._room = asyncio.Semaphore(options.max_requests)
+        self._not_before = 0.0
+
+    async def start(self) -> None:
+        os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or it downloads its prices
+        os.environ.setdefault("LITELLM_MODE", "PRODUCTION")  # or it reads any .env file
+        self._litellm: Any = await asyncio.to_thread(importlib.import_module, "litellm")
+        self._litellm.suppress_debug_info, self._litellm.telemetry = True, False
+        model, hosted = self._target["model"], "api_base" not in self._target
+        if not hosted and model.partition("/")[0] not in self._litellm.provider_list:
+            self._target["custom_llm_provider"] = "openai"
+        try:
+            provider = self._target.get("custom_llm_provider")
+            name, provider, *_ = self._litellm.get_llm_provider(model, provider)
+        except self._litellm.BadRequestError:
+            raise UsageError(
+                f"LiteLLM knows no provider for {model!r}: write provider/model"
+            ) from None
+        self._takes_seed = "seed" in (
+            self._litellm.get_supported_openai_params(name, provider) or ()
+        )
+        needs = self._litellm.validate_environment(model) if hosted else {}
+        if needs.get("missing_keys") and not needs["keys_in_environment"]:
+            raise UsageError(f"{model} needs {' and '.join(needs['missing_keys'])} to be set")
+
+    async def close(self) -> None:
+        if hasattr(self, "_litellm"):
+            await self._litellm.close_litellm_async_clients()
+
+    async def complete(self, request: ChatRequest) -> Completion:
+        reply = await self._call(self._arguments(request))
+        if len(reply.choices) != request.n:
+            raise EngineError(f"{self._name} sent {len(reply.choices)} choices for n={request.n}")
+        choices = [Choice(_message(c.message), c.finish_reason or "stop") for c in reply.choices]
+        used, cost = reply.usage, reply._hidden_params.get("response_cost")
+        counts = (used.prompt_tokens, used.completion_tokens)
+        return Completion(choices, [], *counts, token_error=_NO_TOKENS, cost=cost or None)
+
+    def _arguments(self, request: ChatRequest) -> dict[str, Any]:
+        optional = {
+            "tools": request.tools or None,
+            "tool_choice": request.tool_choice if request.tools else None,
+            "response_format": request.response_format,
+            "n": request.n if request.n > 1 else None,
+            "max_tokens": request.max_tokens,
+            "stop": request.stop or None,
+            "temperature": request.temperature,
+            "top_p": None if request.top_p == 1 else request.top_p,  # some take one of the two
+            "seed": request.seed % 2**31 if self._takes_seed else None,
+        }
+        given = {key: value for key, value in optional.items() if value is not None}
+        extra = {key: value for key, value in request.extra.items() if key in _PASSED_ON}
+        return extra | given | self._target | {"messages": request.messages, "max_retries": 0}
+
+    async def _call(self, arguments: dict[str, Any]) -> Any:
+        options, problem = self._options, ""
+        for tries in range(options.endpoint_retries + 1):
+            async with self._room:
+                while (pause := self._not_before - time.monotonic()) > 0:
+                    await asyncio.sleep(pause)
+                try:
+                    return await self._litellm.acompletion(**arguments)
+                except Exception as error:
+                    problem, asked = self._unless_lasting(error), retry_after(_headers(error))
+                    limited = getattr(error, "status_code", None) == 429
+            wait = min(0.5 * 2**tries, 30) * random.uniform(0.5, 1) if asked is None else asked
+            if wait > options.max_retry_wait:
+                raise UsageError(f"{self._name} asks to wait {wait:.0f} s: raise max_retry_wait")
+            if limited:  # the limit is the key's, so every call waits
+                self._not_before = max(self._not_before, time.monotonic() + wait)
+            elif tries < options.endpoint_retries:
+                await asyncio.sleep(wait)
+        raise EngineError(f"{self._name} failed {options.endpoint_retries + 1} times ({problem})")
+
+    def _unless_lasting(self, error: Exception) -> str:
+        """Raises what no retry would mend."""
+        status, text = getattr(error, "status_code", 500), " ".join(str(error).split())
+        text = (text.replace(self._key, "[key]") if self._key else text)[:300]
+        if status in (401, 402, 403, 404) or "insufficient_quota" in str(error):
+            raise UsageError(f"{self._name} answered {status} ({text}); check the name and the key")
+        if isinstance(error, self._litellm.UnsupportedParamsError):
+            raise UsageError(f"{self._name} cannot take the call: {text}")
+        if status < 500 and status not in (408, 409, 429):
+            too_long = isinstance(error, self._litellm.ContextWindowExceededError)
+            too_long = too_long or "context_length_exceeded" in str(getattr(error, "body", ""))
+            code = (
+                "context_length_exceeded"
+                if too_long or "context length" in text
+                else "invalid_request"
+            )
+            raise RequestError(f"{self._name} refused the call: {text}", code)
+        return text
+
+
+def _headers(error: Exception) -> Any:
+    response = getattr(error, "response", None)
+    return getattr(error, "litellm_response_headers", None) or getattr(response, "headers", {})
+
+
+def _message(message: Any) -> dict[str, Any]:
+    fields = message.model_dump(exclude_none=True, exclude={"provider_specific_fields"})
+    return {"content": None} | fields

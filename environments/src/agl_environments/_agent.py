@@ -1,0 +1,110 @@
+"""Makes an agent of an environment: the model reads each observation, and replies to act."""
+
+import contextlib
+import json
+import urllib.error
+import urllib.request
+import zlib
+from collections.abc import Callable, Mapping
+from statistics import fmean
+from typing import Any
+
+import agl
+
+_SOLE = "player"
+
+
+class _Alone:
+    """A Gymnasium environment, as a PettingZoo parallel one with one agent."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def reset(self, **arguments: Any) -> list[dict[str, Any]]:
+        return [{_SOLE: part} for part in self._env.reset(**arguments)]
+
+    def step(self, actions: dict[str, Any]) -> list[dict[str, Any]]:
+        return [{_SOLE: part} for part in self._env.step(actions[_SOLE])]
+
+
+def as_agent(
+    make_env: Callable[[], Any],
+    *,
+    system: str | Mapping[str, str] = "",
+    parse: Callable[[str], Any] = str,
+    max_turns: int = 10,
+) -> Callable[[dict[str, Any], agl.LLM], float]:
+    """An agent that plays one episode for each task, and earns the sum of its rewards.
+
+    The task is `reset`'s `options`. An environment with `possible_agents` follows PettingZoo's
+    parallel interface: each agent has its own conversation, `system` entry and reward.
+    `parse` turns a reply into an action. If it raises ValueError, the model reads why.
+    """
+    if max_turns < 1:
+        raise agl.UsageError("max_turns must be 1 or more")
+
+    def play(task: dict[str, Any], llm: agl.LLM) -> float:
+        with contextlib.closing(make_env()) as env:
+            players = env if hasattr(env, "possible_agents") else _Alone(env)
+            returns = _episode(players, task, llm, system, parse, max_turns)
+        team = fmean(returns.values())
+        for name, own in returns.items() if len(returns) > 1 else ():
+            agl.emit_reward(own - team, "share", agent=name)  # so each call earns its agent's own
+        return team
+
+    return play
+
+
+def _episode(
+    env: Any,
+    task: dict[str, Any],
+    llm: agl.LLM,
+    system: str | Mapping[str, str],
+    parse: Callable[[str], Any],
+    max_turns: int,
+) -> dict[str, float]:
+    # The rollouts of a group are compared, so they must start alike.
+    seed = task.get("seed", zlib.crc32(json.dumps(task, sort_keys=True).encode()))
+    seen, _ = env.reset(seed=int(seed), options=task)
+    returns, chats, actions = dict.fromkeys(seen, 0.0), {}, {}
+    for _ in range(max_turns):
+        complaints = {}
+        for name, observation in seen.items():
+            opening = system if isinstance(system, str) else system.get(name)
+            chat = chats.setdefault(name, [{"role": "system", "content": opening}] * bool(opening))
+            chat.append({"role": "user", "content": _text(observation)})
+            with agl.agent(str(name)):
+                chat.append({"role": "assistant", "content": _reply(llm, chat)})
+            try:
+                actions[name] = parse(chat[-1]["content"])
+            except ValueError as error:
+                complaints[name] = f"That is not an action: {error}"
+        if seen := complaints:
+            continue
+        with agl.span("step"):
+            observations, rewards, ended, cut, infos = env.step(actions)
+        for name, reward in rewards.items():
+            returns[name] = returns.get(name, 0.0) + float(reward)
+            if feedback := infos.get(name, {}).get("feedback"):
+                agl.emit_reward(0.0, "feedback", agent=name, feedback=feedback)
+        actions = {}
+        if not (seen := {k: v for k, v in observations.items() if not (ended[k] or cut[k])}):
+            break
+    return returns
+
+
+def _text(observation: Any) -> str:
+    if isinstance(observation, str):
+        return observation
+    return json.dumps(observation, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+
+
+def _reply(llm: agl.LLM, messages: list[dict[str, Any]]) -> str:
+    body = json.dumps({"model": llm.model, "messages": messages}).encode()
+    headers = {"Authorization": f"Bearer {llm.api_key}", "Content-Type": "application/json"}
+    request = urllib.request.Request(f"{llm.base_url}/chat/completions", body, headers)
+    try:
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)["choices"][0]["message"]["content"] or ""
+    except urllib.error.HTTPError as error:
+        raise RuntimeError(f"the model call failed: {error.read().decode()}") from None
