@@ -10,24 +10,26 @@ ROUTE = agl.PromptTemplate(
     "Which team should get this message: billing, shipping or technical?\nMessage: {message}\nTeam:"
 )
 LOCATE = agl.PromptTemplate("Which city does this message name?\nMessage: {message}\nCity:")
+TEAMS = {"billing", "shipping", "technical"}
 client = OpenAI(api_key="unused")  # with no base URL, it is routed to the rollout that calls
 
 
-def score(question: str, wanted: str) -> float:
+def score(question: str, wanted: str, others: set[str]) -> float:
+    """1 for the right word alone, less for each word around it, and 0 for a wrong one."""
     answer = client.chat.completions.create(
-        model="gpt-4.1-mini", messages=[{"role": "user", "content": question}], max_tokens=6
+        model="gpt-4.1-mini", messages=[{"role": "user", "content": question}], max_tokens=10
     )
     words = re.findall(r"\w+", (answer.choices[0].message.content or "").lower())
-
-    agl.emit_reward(0.0, "format", feedback=f"The reply had to begin with the word {wanted}.")
-    return float(words[:1] == [wanted.lower()])
+    right = wanted.lower() in words and not others & set(words)
+    agl.emit_reward(0.0, "advice", feedback=f"The best reply is the one word {wanted}.")
+    return right / max(len(words), 1)
 
 
 @agl.rollout
 def route(task: dict[str, str], prompt: agl.PromptTemplate = ROUTE) -> float:
-    return score(prompt.format(**task), task["team"])
+    return score(prompt.format(**task), task["team"], TEAMS - {task["team"]})
 
 
 @agl.rollout
 def locate(task: dict[str, str], prompt: agl.PromptTemplate = LOCATE) -> float:
-    return score(prompt.format(**task), task["city"])
+    return score(prompt.format(**task), task["city"], set())

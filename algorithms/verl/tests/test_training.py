@@ -7,9 +7,8 @@ import subprocess
 import pytest
 import safetensors.torch
 import services
-import torch
 import transformers
-from harness import AGL, SMOL, Stored, write_jsonl
+from harness import AGL, Stored, write_jsonl
 from torch_harness import started
 
 from agl_algorithm_rl._advantages import assemble
@@ -66,13 +65,11 @@ def train(ray, tmp_path):
     return run
 
 
-def test_grpo_changes_a_real_model_by_the_gradient_that_our_own_grpo_takes(train, tmp_path):
-    stored = train(SMOL, 2, learning_rate=1e-5)
+def test_grpo_takes_the_gradient_that_our_own_grpo_takes(train, tiny, tmp_path):
+    stored = train(tiny, 2, learning_rate=1e-2)
     load = transformers.AutoModelForCausalLM.from_pretrained
-    before = load(SMOL, dtype=torch.float32).state_dict()
-    after = load(tmp_path / "run/checkpoints/step-000002").state_dict()
-    moved = [float((after[name] - before[name]).abs().max()) for name in before]
-    assert min(moved) > 0 and max(moved) < 1e-4
+    before, after = (load(m).state_dict() for m in (tiny, tmp_path / "run/checkpoints/step-000002"))
+    assert all((after[name] - before[name]).abs().max() > 0.008 for name in before)
     versions = {(t.rollout.step, c.policy_version) for t in stored.trajectories for c in t.triplets}
     assert versions == {(0, 0), (1, 0), (2, 1), (2, 2)}
 
@@ -83,7 +80,7 @@ def test_grpo_changes_a_real_model_by_the_gradient_that_our_own_grpo_takes(train
     batch = assemble(list(groups.values()), lambda _: True, GRPOOptions())
 
     async def our_step():
-        async with started(SMOL, lora=False) as engine:
+        async with started(tiny, lora=False) as engine:
             return await improve(engine, batch, GRPOOptions())
 
     ours, theirs = asyncio.run(our_step()), stored.metrics[1]

@@ -106,7 +106,10 @@ def _parser() -> argparse.ArgumentParser:
     triplets.add_argument("--mode", choices=("train", "val", "eval"), help="only these rollouts")
     triplets.add_argument("--step", type=int, metavar="N", help="only this step")
     exporter = command("export", _export, "write a run's model as a Hugging Face folder")
-    for sub in (status, triplets, exporter):
+    viewer = command("ui", _ui, "show a run in the browser, live")
+    viewer.add_argument("--host", default="127.0.0.1", help="any but loopback needs AGL_TOKEN")
+    viewer.add_argument("--port", type=int, metavar="N", help="default: 4748, or any that is free")
+    for sub in (status, triplets, exporter, viewer):
         sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     exporter.add_argument("out", type=Path, metavar="OUT", help="a new folder")
     plugins = command("plugins", _list_plugins, "list the installed plugins")
@@ -166,6 +169,14 @@ def _serve(args: argparse.Namespace) -> int:
     flags = {name: value for name, value in vars(args).items() if name != "handler"}
     service = _daemons.Service(**flags, token=os.environ.get(TOKEN_VARIABLE))
     _daemons.until_stopped(_daemons.serve(service))
+    return 0
+
+
+def _ui(args: argparse.Namespace) -> int:
+    from agl import _daemons
+
+    token = os.environ.get(TOKEN_VARIABLE)
+    _daemons.until_stopped(_daemons.ui(args.run, args.host, args.port, token))
     return 0
 
 

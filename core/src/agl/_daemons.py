@@ -1,4 +1,4 @@
-"""The commands that run until they are stopped: `agl serve` and `agl run`."""
+"""The commands that run until they are stopped: `agl serve`, `agl ui` and `agl run`."""
 
 import asyncio
 import contextlib
@@ -6,25 +6,31 @@ import logging
 import signal
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from agl import _plugins
 from agl._assembly import Program, runner_spec
+from agl._dashboard.routes import Dashboard
 from agl._errors import UsageError
-from agl._gateway.http import serving
+from agl._gateway.http import errors, serving
 from agl._options import RunnerOptions
 from agl._otlp import receiving, sending
 from agl._remote import wire
 from agl._remote.client import Address
+from agl._reports import opened
+from agl._server.access import is_loopback
 from agl._server.outbox import Outbox
-from agl._server.routes import Routes, is_loopback
+from agl._server.routes import Routes
 from agl._stores import TOKEN_VARIABLE, is_server, open_store, without_password
 
 logger = logging.getLogger("agl")
 
 _START_SECONDS = 20.0
+_UI_PORT = 4748
 
 
 @dataclass(frozen=True)
@@ -38,19 +44,23 @@ class Service:
     otlp_export: str | None = field(repr=False)
 
     def __post_init__(self) -> None:
-        if not (self.token or is_loopback(self.host)):
-            raise UsageError(
-                f"--host {self.host} is open to others, and needs a token: set {TOKEN_VARIABLE}, "
-                "to the output of `openssl rand -hex 32` for example"
-            )
-        if self.token and not (self.token.isascii() and self.token.isprintable()):
-            raise UsageError("the token holds a line break or a letter that is not ASCII")
-        if self.token and self.token != self.token.strip():
-            raise UsageError("the token begins or ends with a space")
-        if not all(0 <= (port or 0) < 2**16 for port in (self.port, self.grpc_port)):
-            raise UsageError("a port is a number from 0 to 65535")
+        _check_listening(self.host, (self.port, self.grpc_port), self.token)
         if is_server(self.store):
             raise UsageError("a server's --store is its database, and not another server")
+
+
+def _check_listening(host: str, ports: tuple[int | None, ...], token: str | None) -> None:
+    if not (token or is_loopback(host)):
+        raise UsageError(
+            f"--host {host} is open to others, and needs a token: set {TOKEN_VARIABLE}, "
+            "to the output of `openssl rand -hex 32` for example"
+        )
+    if token and not (token.isascii() and token.isprintable()):
+        raise UsageError("the token holds a line break or a letter that is not ASCII")
+    if token and token != token.strip():
+        raise UsageError("the token begins or ends with a space")
+    if not all(0 <= (port or 0) < 2**16 for port in ports):
+        raise UsageError("a port is a number from 0 to 65535")
 
 
 async def serve(service: Service) -> None:
@@ -74,6 +84,25 @@ async def serve(service: Service) -> None:
         print(url, flush=True)
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Event().wait()
+
+
+async def ui(path: Path, host: str, port: int | None, token: str | None) -> None:
+    _check_listening(host, (port,), token)
+    async with opened(path) as (folder, store), contextlib.AsyncExitStack() as stack:
+
+        async def listen(port: int) -> str:
+            app = web.Application(middlewares=[errors])
+            app.add_routes(Dashboard(store, token, {folder.id: path.resolve().name}).routes())
+            return await stack.enter_async_context(serving(app, host, port))
+
+        try:
+            url = await listen(_UI_PORT if port is None else port)
+        except UsageError:
+            if port is not None:
+                raise
+            url = await listen(0)
+        print(f"{url}/ui/", flush=True)
+        await asyncio.Event().wait()
 
 
 async def run(program: Program, server: str, options: RunnerOptions) -> None:

@@ -30,7 +30,7 @@ async def validation(store: Store, run: str, step: int, tasks: int) -> list[Roll
 
 
 @contextlib.asynccontextmanager
-async def _opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
+async def opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
     folder = RunFolder.existing(path)
     if not folder.record.get("store") and not (path / "store.db").exists():
         raise UsageError(f"{path}: its store.db is missing")
@@ -43,12 +43,12 @@ async def _opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
 
 async def read_run(path: Path) -> list[Trajectory]:
     """Every rollout in a run folder, in the order asked for."""
-    async with _opened(path) as (folder, store):
+    async with opened(path) as (folder, store):
         return [await read_trajectory(store, rollout) async for rollout in _scan(store, folder.id)]
 
 
 async def status(path: Path) -> dict[str, Any]:
-    async with _opened(path) as (folder, store):
+    async with opened(path) as (folder, store):
         metrics = await store.metrics(folder.id)
         step = max(metrics, default=0)
         turns = sum(values.get("later_turns", 0) for values in metrics.values())
@@ -76,7 +76,7 @@ async def triplets(
 ) -> AsyncIterator[dict[str, Any]]:
     """The calls of each rollout that counts. Raises at the end if some had no token ids."""
     unusable, why = 0, ""
-    async with _opened(path) as (folder, store):
+    async with opened(path) as (folder, store):
         async for rollout in _scan(store, folder.id, mode, step):
             counts = rollout.status == "succeeded" or rollout.trained
             if not counts or rollout.dropped == "interrupted":

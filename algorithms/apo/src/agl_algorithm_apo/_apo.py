@@ -57,7 +57,7 @@ class APO:
         size, pool = options.tasks_per_step, tuning.study_tasks
         start = (tuning.step - 1) * size
         indices = [pool[(start + n) % len(pool)] for n in range(min(size, len(pool)))]
-        studied = await tuning.roll_out(parent.prompts, indices)
+        studied = await tuning.roll_out(parent.prompts, indices, options.study_temperature)
         self._remember(parent, studied)
 
         proposed = [self._with_examples(parent, draws) for _ in range(options.example_sets)]

@@ -19,6 +19,7 @@ class TuningOptions(Options):
 
 class APOOptions(TuningOptions):
     tasks_per_step: int = Field(default=8, ge=1)
+    study_temperature: float = Field(default=0.7, ge=0)
     beam_width: int = Field(default=2, ge=1)
     rewrites: int = Field(default=2, ge=0)
     example_sets: int = Field(default=2, ge=0)

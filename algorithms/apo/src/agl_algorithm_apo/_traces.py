@@ -56,6 +56,6 @@ def example(trajectory: Trajectory, template: str) -> Example | None:
             continue
         if asked:
             reply = _text(choice["message"])
-            whole = choice["finish_reason"] == "stop" and reply.strip()
-            return (asked, reply) if whole and len(asked + reply) <= 4 * _MESSAGE_CHARS else None
+            fits = reply.strip() and len(asked + reply) <= 4 * _MESSAGE_CHARS
+            return (asked, reply) if fits else None
     return None

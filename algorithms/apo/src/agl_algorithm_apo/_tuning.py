@@ -75,13 +75,14 @@ class Tuning:
         return self.spent + rollouts <= (self._options.max_rollouts or float("inf"))
 
     async def roll_out(
-        self, prompts: Mapping[str, str], indices: Sequence[int]
+        self, prompts: Mapping[str, str], indices: Sequence[int], temperature: float | None = None
     ) -> list[Trajectory]:
         run, versions = self.run, {name: self._version(text) for name, text in prompts.items()}
         for name, text in prompts.items():
             await run.propose(Resource(name, "prompt", text, versions[name]))
         tasks = {index: run.train_tasks[index] for index in indices}
-        groups = await run.collect(self.step, tasks, 1, self._options.temperature, versions)
+        temperature = self._options.temperature if temperature is None else temperature
+        groups = await run.collect(self.step, tasks, 1, temperature, versions)
         ended = [each for (each,) in groups]
         await run.account(self.step, {each.rollout.id: each.rollout.reason for each in ended})
         self.spent += len(ended)

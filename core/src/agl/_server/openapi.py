@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from agl._dashboard.routes import REVIEWS, Review
 from agl._gateway.chat import ChatBody
 from agl._gateway.messages import MessagesBody
 from agl._gateway.responses import ResponsesBody
@@ -43,6 +44,7 @@ _EXPORT = _object(resourceSpans=_array(_object(scopeSpans=_array(_object(spans=_
 
 def document() -> Json:
     adapters = {path: TypeAdapter(body) for path, (_, body) in _CALLS.items()}
+    adapters[REVIEWS] = TypeAdapter(Review)
     for method in wire.METHODS:
         adapters[method] = TypeAdapter(wire.arguments_of(method))
         adapters[f"{method} result"] = wire.result_of(method)
@@ -62,6 +64,8 @@ def document() -> Json:
         "/v1/models": _operation("The model of this attempt", "attemptKey"),
         receiving.ROUTE: _operation("OTLP traces, as JSON or protobuf", "attemptKey", _EXPORT),
         tunnel.ROUTE: _operation("A trainer's WebSocket, with `run` and `queue`", "token"),
+        REVIEWS: _operation("The rollouts of `run` that wait for a human score", "token")
+        | _operation("Give a rollout its human score", "token", schemas[REVIEWS]),
         "/metrics": _operation("Prometheus's text format", "token"),
         "/health": _operation("Whether the process is up", None),
         "/openapi.json": _operation("This document", None),

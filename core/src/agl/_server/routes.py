@@ -1,10 +1,7 @@
 """The server's routes: the store, the gateway, OTLP and metrics, and who may use each."""
 
 import asyncio
-import contextlib
 import functools
-import hmac
-import ipaddress
 import logging
 from collections.abc import Sequence
 
@@ -12,6 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agl._bodies import MAX_STORE_BYTES, read_json
+from agl._dashboard.routes import Dashboard
 from agl._deltas import expanded
 from agl._errors import RequestError, StaleAttemptError
 from agl._gateway import http
@@ -19,18 +17,13 @@ from agl._interfaces import Store
 from agl._otlp import receiving, sending
 from agl._remote import tunnel, wire
 from agl._server import openapi
+from agl._server.access import guarded
 from agl._server.metrics import Metrics
 from agl._server.outbox import Outbox
 from agl._server.switchboard import Switchboard
 from agl._types import Rollout
 
 logger = logging.getLogger("agl")
-
-
-def is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
 
 
 class Routes:
@@ -58,27 +51,14 @@ class Routes:
                 ),
                 *(web.post(path, self._model_call) for path in http.DIALECTS),
                 web.get("/v1/models", self._model_call),
+                *Dashboard(self._store, self._token).routes(),
                 web.post(receiving.ROUTE, functools.partial(receiving.over_http, self._store)),
             ]
         )
         return app
 
     def _guarded(self, handler: Handler) -> Handler:
-        async def guarded(request: web.Request) -> web.StreamResponse:
-            if self._token:
-                given = [key.encode(errors="replace") for key in http.keys_of(request)]
-                if not any(hmac.compare_digest(key, self._token.encode()) for key in given):
-                    raise RequestError("this route needs the server's token", "invalid_token", 401)
-            elif "Origin" in request.headers or not is_loopback(_host_of(request)):
-                # Any page in a browser can reach loopback, and a proxy can expose it.
-                raise RequestError(
-                    "from a web page or by another name, the server needs a token",
-                    "invalid_token",
-                    401,
-                )
-            return await handler(request)
-
-        return guarded
+        return guarded(self._token, handler)
 
     async def _scrape(self, request: web.Request) -> web.Response:
         return web.Response(
@@ -141,11 +121,6 @@ class Routes:
         alert |= {"reason": rollout.reason, "error": error}
         if self._webhook:
             self._webhook.post(lambda: asyncio.sleep(0, alert))
-
-
-def _host_of(request: web.Request) -> str:
-    host = request.headers.get("Host", "")
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
 
 
 async def _constant(body: object, request: web.Request) -> web.Response:

@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 import torch
+import transformers
 from verl.plugin.platform import PlatformBase, PlatformRegistry, set_platform
 
 _SAMPLER = "agl_algorithm_verl._cpu.sampler"
@@ -84,10 +85,16 @@ class CPU(PlatformBase):
         yield
 
 
+def _value_model(local_path: str, torch_dtype: Any, model_config: Any, **_: Any) -> Any:
+    """verl's own loader insists on FlashAttention."""
+    load = transformers.AutoModelForTokenClassification.from_pretrained
+    return load(local_path, dtype=torch_dtype, config=model_config, attn_implementation="sdpa")
+
+
 def _install() -> None:
     set_platform(CPU())  # first, since the modules below ask for it as they load
     from verl.single_controller.ray import ResourcePoolManager
-    from verl.utils import distributed
+    from verl.utils import distributed, model
     from verl.workers.rollout import base, replica
 
     # It registers FSDP for GPUs and NPUs alone, counts only those, and would name gloo twice.
@@ -95,6 +102,7 @@ def _install() -> None:
     ResourcePoolManager._check_resource_available = _nothing
     start = functools.partial(distributed.initialize_global_process_group_ray, backend="gloo")
     distributed.initialize_global_process_group_ray = start
+    model.load_valuehead_model = _value_model
     base._ROLLOUT_REGISTRY["transformers", "async"] = f"{_SAMPLER}.Adapter"
     replica.RolloutReplicaRegistry.register(
         "transformers", lambda: importlib.import_module(_SAMPLER).Replica
