@@ -58,7 +58,7 @@ class Tuning:
         if run.val_tasks:
             self._validation = await run.validate(0)
         else:  # only a rollout shows which prompts the agent has
-            await self.roll_out({}, self.study_tasks[:1])
+            _check_it_works(await self.roll_out({}, self.study_tasks[:4]))
         if not run.prompts:
             raise UsageError(
                 "the agent has no prompt to tune: give it a parameter such as "

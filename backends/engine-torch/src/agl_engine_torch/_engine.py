@@ -52,6 +52,10 @@ class TorchEngine:
 
     async def close(self) -> None:
         if worker := vars(self).pop("_worker", None):
+            tokens = sum(decoder.tokens_computed for decoder in worker.decoders.values())
+            logger.debug(
+                "The model worked for %.1f s, and read %d tokens to sample", worker.seconds, tokens
+            )
             await worker.close()
         for name in ("_network", "_learner"):
             vars(self).pop(name, None)
@@ -75,7 +79,7 @@ class TorchEngine:
             _release_memory()
             return metrics
 
-        return await self._worker.run(update)
+        return await self._worker.compute(update)
 
     async def keep_reference(self) -> None:
         await self._worker.run(self._learner.keep_reference)
@@ -83,10 +87,12 @@ class TorchEngine:
     async def logprobs(
         self, triplets: Sequence[Triplet], *, reference: bool = False
     ) -> list[list[float]]:
-        return await self._worker.run(lambda: self._learner.logprobs(triplets, reference=reference))
+        return await self._worker.compute(
+            lambda: self._learner.logprobs(triplets, reference=reference)
+        )
 
     async def states(self, triplets: Sequence[Triplet]) -> list[Any]:
-        return await self._worker.run(lambda: self._learner.states(triplets))
+        return await self._worker.compute(lambda: self._learner.states(triplets))
 
     async def save(self, folder: Path) -> None:
         def save() -> None:

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -29,6 +30,8 @@ class Worker:
         self.decoders: dict[str | None, TreeDecoder | RowDecoder] = {}
         """By policy."""
         self.version = 0
+        self.seconds = 0.0
+        """Spent in the model."""
         self._inbox: queue.SimpleQueue[list[Reply] | _Job] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="agl-torch", daemon=True).start()
 
@@ -39,6 +42,15 @@ class Worker:
 
     async def run(self, work: Callable[[], T]) -> T:
         return await self._submit(_Job(work))
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        return await self.run(self._timed()(work))
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds += time.monotonic() - started
 
     async def close(self) -> None:
         await self._submit(_Job(None))
@@ -73,7 +85,8 @@ class Worker:
 
     def _advance(self, policy: str | None, active: list[Reply]) -> None:
         try:
-            ended = advance(self.decoders[policy], active)
+            with self._timed():
+                ended = advance(self.decoders[policy], active)
         except Exception as error:
             self.decoders[policy].clear()  # it may name slots that were never filled
             ended = dict.fromkeys(active, error)

@@ -67,8 +67,8 @@ class Agent:
             output = await _run_command(self._command, task, trace.llm)
             return await self._call(trace, lambda: self._function(task, output), {})
         arguments = arguments_for(self._function, {**resources, "llm": trace.llm})
-        # The trainer never imports the agent, and learns of its prompts from a validation.
-        prompts = prompts_of(self._function) if rollout.mode == "val" else {}
+        # The trainer never imports the agent, and learns of its prompts before the first step.
+        prompts = {} if rollout.step else prompts_of(self._function)
         about = {"prompts": prompts} if prompts.keys() - resources.keys() else {}
         return await self._call(trace, lambda: self._function(task, **arguments), about)
 

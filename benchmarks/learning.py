@@ -1,0 +1,30 @@
+"""Each algorithm on one agent file and one task: held-out gain, time and memory, as JSONL."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from measuring import SMOL, example_tasks, train
+
+WEIGHTS = {"steps": 20, "tasks_per_step": 6, "group_size": 8, "learning_rate": 3e-4}
+SETTINGS: dict[str, dict[str, Any]] = dict.fromkeys(("grpo", "ppo", "dpo", "sft"), WEIGHTS)
+SETTINGS["apo"] = {"max_rollouts": 400, "race_tasks": 32, "critic_tokens": 96}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algorithms", nargs="*", default=list(SETTINGS))
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (args.keep or Path(scratch)).resolve()
+        flags = [*example_tasks("prompt", folder), "--model", SMOL, "--device", args.device]
+        for name in args.algorithms:
+            settings = SETTINGS[name] | {"algorithm": name, "adapters": "openai", "val_every": 100}
+            done = train("examples/prompt/agent.py:route", folder / name, flags, settings)
+            result = done.last_json()
+            scores = {when: result[when]["mean_reward"] for when in ("before", "after")}
+            costs = {"seconds": round(done.seconds), "peak_gb": done.peak_gb}
+            print(json.dumps({"algorithm": name} | scores | result["change"] | costs), flush=True)
