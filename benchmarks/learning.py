@@ -8,9 +8,15 @@ from typing import Any
 
 from measuring import SMOL, example_tasks, train
 
-WEIGHTS = {"steps": 20, "tasks_per_step": 6, "group_size": 8, "learning_rate": 3e-4}
+WEIGHTS = {
+    "steps": 12,
+    "tasks_per_step": 4,
+    "group_size": 8,
+    "learning_rate": 3e-4,
+    "temperature": 0.8,
+}
 SETTINGS: dict[str, dict[str, Any]] = dict.fromkeys(("grpo", "ppo", "dpo", "sft"), WEIGHTS)
-SETTINGS["apo"] = {"max_rollouts": 400, "race_tasks": 32, "critic_tokens": 96}
+SETTINGS["apo"] = {"max_rollouts": 240, "race_tasks": 24, "critic_tokens": 48}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -12,13 +12,19 @@ from measuring import SMOL, example_tasks, train
 
 from agl.plugin import read_run
 
-SETTINGS = {"tasks_per_step": 6, "group_size": 8, "learning_rate": 3e-4, "adapters": "openai"}
+SETTINGS = {
+    "tasks_per_step": 4,
+    "group_size": 8,
+    "temperature": 0.8,
+    "learning_rate": 3e-4,
+    "adapters": "openai",
+}
 SETTINGS |= {"concurrency": 512, "val_every": 1000}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--overlap", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -24,12 +24,13 @@ def roll_out(prompts: list[Any], trainer: Any) -> dict[str, Any]:
     rendered = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
     outputs = [tasks[prompt[0]["content"]]["tool_outputs"] for prompt in prompts]
     completions, masks = [[] for _ in prompts], [[] for _ in prompts]
+    totals["generation_seconds"] = 0.0  # of the last step
     for turn in range(len(outputs[0]) + 1):
         started, histories = (
             time.monotonic(),
             [a + b for a, b in zip(rendered, completions, strict=True)],
         )
-        replies = trainer._generate_single_turn(histories, None, {})[0]
+        replies = trainer._generate_single_turn(histories, None, {}, 8)[0]
         totals["generation_seconds"] += time.monotonic() - started
         for reply, own, completion, mask in zip(replies, outputs, completions, masks, strict=True):
             text = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

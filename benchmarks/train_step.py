@@ -19,7 +19,9 @@ from agl.plugin import read_run
 class Comparison:
     def __init__(self, case: str, args: argparse.Namespace, folder: Path, tokenizer: Any) -> None:
         self._args, self._folder = args, folder
-        tasks = step_cases.tasks(case, tokenizer, args.tasks * (args.steps + 1), args.data)
+        # A GPU spends its first step on loading kernels. On a CPU that is lost in the step.
+        self._steps = 1 if args.device == "cpu" else 3
+        tasks = step_cases.tasks(case, tokenizer, args.tasks * self._steps, args.data)
         (folder / "tasks.jsonl").write_text("".join(json.dumps(task) + "\n" for task in tasks))
         _, reply_tokens, turns = step_cases.CASES[case]
         self._tokens_a_step = args.tasks * 8 * reply_tokens * turns
@@ -45,35 +47,45 @@ class Comparison:
         self._check(done.last_json()["response_tokens"], steps)
         return done
 
-    def their_best(self) -> dict[str, Any]:
-        """Its sampler and its micro-batch are timed apart, and the faster of each is kept."""
-        sampling, training = {}, {}
-        for continuous, size in ((False, 1), (True, 8 if self._args.device != "cpu" else 4)):
+    def first_round(self) -> tuple[dict[str, Any], float, float]:
+        """TRL's faster sampler and faster micro-batch, their seconds together, and their memory."""
+        sampling, training, memory = {}, {}, {}
+        for continuous, size in ((False, 1), (True, 4 if self._args.device == "cpu" else 8)):
             try:
-                done = self.theirs(1, {"continuous": continuous, "micro_batch": size})
+                done = self.theirs(self._steps, {"continuous": continuous, "micro_batch": size})
             except Failed as error:
                 if not continuous:
                     raise
                 print(f"TRL's continuous batching fails here:\n{error}", file=sys.stderr)
                 continue
             sampling[continuous] = done.last_json()["generation_seconds"]
-            training[size] = done.step_seconds()[0] - sampling[continuous]
-        print(f"TRL's seconds by sampler {sampling}, by micro-batch {training}", file=sys.stderr)
-        best = (min(times, key=times.__getitem__) for times in (sampling, training))
-        return dict(zip(("continuous", "micro_batch"), best, strict=True))
+            training[size], memory[size] = (
+                done.step_seconds()[-1] - sampling[continuous],
+                done.peak_gb,
+            )
+        print(
+            f"TRL's seconds by sampler {sampling}, by micro-batch {training}; GB {memory}",
+            file=sys.stderr,
+        )
+        continuous, size = (min(times, key=times.__getitem__) for times in (sampling, training))
+        setting = {"continuous": continuous, "micro_batch": size}
+        return setting, sampling[continuous] + training[size], memory[size]
 
     def measure(self) -> dict[str, Any]:
-        setting, steps = self.their_best(), self._args.steps + 1
-        pairs = [(self.ours(steps), self.theirs(steps, setting)) for _ in range(self._args.rounds)]
-        ours, theirs = (
-            [s for run in side for s in run.step_seconds()[1:]] for side in zip(*pairs, strict=True)
-        )
+        runs = [self.ours(self._steps)]
+        setting, seconds, memory = self.first_round()
+        theirs = [seconds]
+        for _ in range(self._args.rounds - 1):
+            runs.append(self.ours(self._steps))
+            done = self.theirs(self._steps, setting)
+            theirs, memory = theirs + done.step_seconds()[-1:], done.peak_gb
+        ours = [run.step_seconds()[-1] for run in runs]
         return {
             "ratio": spread([b / a for a, b in zip(ours, theirs, strict=True)]),
             "agl_seconds": round(median(ours), 2),
             "trl_seconds": round(median(theirs), 2),
-            "agl_gb": max(run.peak_gb for run, _ in pairs),
-            "trl_gb": max(run.peak_gb for _, run in pairs),
+            "agl_gb": max(run.peak_gb for run in runs),
+            "trl_gb": memory,
             "trl_setting": setting,
         }
 
@@ -88,9 +100,8 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, help="Spider's folder (default: generated tables)")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
-    parser.add_argument("--tasks", type=int, default=1, help="groups in a step")
-    parser.add_argument("--steps", type=int, default=2, help="timed in a round, after one more")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--tasks", type=int, default=2, help="groups in a step")
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(step_cases.CASES):

@@ -13,7 +13,7 @@ Tasks = list[dict[str, Any]]
 
 
 def write(name: str, folder: Path, data: Path | None = None) -> None:
-    """The example's `generate` gives all tasks, and a fifth, up to 200, is held out."""
+    """The example's `generate` gives all tasks, and a fifth, up to 100, is held out."""
     source = runpy.run_path(str(HERE / name / "tasks.py"))
     if data and "read" not in source:
         raise SystemExit(f"the {name} example reads no --data")
@@ -22,7 +22,7 @@ def write(name: str, folder: Path, data: Path | None = None) -> None:
     else:
         distinct = {json.dumps(task): task for task in source["generate"](random.Random(0))}
         tasks: Tasks = random.Random(0).sample(list(distinct.values()), len(distinct))
-        held_out = min(200, len(tasks) // 5)
+        held_out = min(100, len(tasks) // 5)
         train, val = tasks[held_out:], tasks[:held_out]
     folder.mkdir(parents=True, exist_ok=True)
     for part, rows in (("train", train), ("val", val)):

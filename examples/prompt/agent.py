@@ -7,9 +7,9 @@ from openai import OpenAI
 import agl
 
 ROUTE = agl.PromptTemplate(
-    "Which team should get this message: billing, shipping or technical?\nMessage: {message}\nTeam:"
+    "A customer wrote: {message}\nWhat kind of problem is it, billing, shipping or technical?"
 )
-LOCATE = agl.PromptTemplate("Which city does this message name?\nMessage: {message}\nCity:")
+LOCATE = agl.PromptTemplate("Message: {message}\nWhich city does it name?")
 TEAMS = {"billing", "shipping", "technical"}
 client = OpenAI(api_key="unused")  # with no base URL, it is routed to the rollout that calls
 

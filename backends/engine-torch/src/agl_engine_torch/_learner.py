@@ -10,7 +10,7 @@ from agl.plugin import EngineError, TokenLoss, Triplet
 from agl_engine_torch._grammar import Grammars
 from agl_engine_torch._network import Network
 from agl_engine_torch._options import TorchOptions
-from agl_engine_torch._packing import Pack, common_prefix
+from agl_engine_torch._packing import Pack, stems
 from agl_engine_torch._stem import Stem
 
 # A triplet's index, its response's log-probabilities, and the entropy at each of them.
@@ -47,6 +47,7 @@ class Learner:
                 computed += len(packed.tokens)
                 del losses, part  # with them go the logits, before the next ones are made
             stem.backward()
+            del stem
         return {"loss": total, "tokens_computed": computed}
 
     def step(self) -> float:
@@ -100,21 +101,21 @@ class Learner:
                 weight.data = data
 
     def _saving_memory(self, tokens: int) -> contextlib.AbstractContextManager[None]:
-        recompute = self._options.gradient_checkpointing
-        if recompute is None:
-            recompute = tokens > self._options.micro_batch_tokens
-        return self._network.recomputing() if recompute else contextlib.nullcontext()
+        share = self._options.gradient_checkpointing
+        if share is None:  # only as many layers as bring its memory down to the budget's
+            share = max(0.0, 1 - self._options.micro_batch_tokens / max(tokens, 1))
+        return self._network.recomputing(share)
 
     def _plans(self, triplets: Sequence[Triplet]) -> Iterator[tuple[list[int], Iterator[Pack]]]:
-        """For each policy in turn: the tokens that start all its prompts, and packs of the rest."""
+        """Policy by policy: tokens that start many prompts, and packs of what follows them."""
         for policy in dict.fromkeys(triplet.policy for triplet in triplets):
             self._network.use(policy)
             own = {index: each for index, each in enumerate(triplets) if each.policy == policy}
-            shared = []
-            if self._network.takes_trees:
-                shared = common_prefix([each.prompt_ids[:-1] for each in own.values()])
-            rests = {i: (t.prompt_ids + t.response_ids)[len(shared) : -1] for i, t in own.items()}
-            yield shared, self._network.packs(rests, self._options.micro_batch_tokens)
+            prompts = {index: each.prompt_ids[:-1] for index, each in own.items()}
+            rows = {i: (each.prompt_ids + each.response_ids)[:-1] for i, each in own.items()}
+            budget, in_trees = self._options.micro_batch_tokens, self._network.takes_trees
+            for stem, indices in stems(prompts, rows, budget) if in_trees else [([], list(own))]:
+                yield stem, self._network.packs({i: rows[i][len(stem) :] for i in indices}, budget)
 
     def _passes(self, triplets: Sequence[Triplet]) -> Iterator[tuple[Stem, Pack]]:
         for shared, packs in self._plans(triplets):

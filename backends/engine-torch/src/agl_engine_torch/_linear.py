@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from peft.tuners import lora
 
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 
 @dataclass
 class Switch:
@@ -43,25 +45,28 @@ def _mkl_is_slow() -> bool:
     return "AuthenticAMD" in processor and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def _onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    linear: Any = torch.ops.mkldnn._linear_pointwise
-    return linear(x, weight, bias, "none", [], "")
+def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    # With no AVX-512 to leave unused, MKL is the faster on all but a few rows.
+    if not _HAS_AVX512 and x.numel() > 32 * x.shape[-1]:
+        return torch.nn.functional.linear(x, weight, bias)
+    onednn: Any = torch.ops.mkldnn._linear_pointwise
+    return onednn(x, weight, bias, "none", [], "")
 
 
 class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, layer: torch.nn.Linear) -> torch.Tensor:
         ctx.layer = layer
-        return _onednn(x, layer.weight, layer.bias)
+        return _product(x, layer.weight, layer.bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _onednn(gradients[0], ctx.layer.weight.T, None), None
+        return _product(gradients[0], ctx.layer.weight.T, None), None
 
 
 def _frozen_forward(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     return (
-        _FrozenLinear.apply(x, layer) if x.requires_grad else _onednn(x, layer.weight, layer.bias)
+        _FrozenLinear.apply(x, layer) if x.requires_grad else _product(x, layer.weight, layer.bias)
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -94,9 +95,10 @@ class Network:
         return seen[0]
 
     @contextlib.contextmanager
-    def recomputing(self) -> Iterator[None]:
-        """Gradient checkpointing. Transformers' own switch would turn dropout on."""
+    def recomputing(self, share: float) -> Iterator[None]:
+        """Gradient checkpointing, of a share of the layers. Transformers' would turn dropout on."""
         layers = [m for m in self.plain.modules() if isinstance(m, GradientCheckpointingLayer)]
+        layers = layers[: math.ceil(share * len(layers))]
         for layer in layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         try:

@@ -1,5 +1,6 @@
 """Packs token sequences into prefix trees of bounded size."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -24,24 +25,56 @@ class Pack:
 
 
 def pack(sequences: Mapping[int, list[int]], budget: int) -> Iterator[Pack]:
-    """A pack holds up to `budget` tokens, or twice its first sequence if that is more.
+    """A pack holds up to `budget` tokens, or up to twice its first sequence if they share most.
 
     The second bound keeps a long prompt from being computed again for each of its replies.
     """
-    current, previous, path, limit = Pack(), [], [], budget
     # Once sorted, a sequence shares the most with the one just before it.
-    for index in sorted(sequences, key=sequences.__getitem__):
+    order = sorted(sequences, key=sequences.__getitem__)
+    # A rollout's turns each extend the last, and go into one pack.
+    reach = [len(sequences[index]) for index in order]
+    for place in reversed(range(len(order) - 1)):
+        if sequences[order[place + 1]][: reach[place]] == sequences[order[place]]:
+            reach[place] = reach[place + 1]
+    current, previous, path, first = Pack(), [], [], 0
+    for index, length in zip(order, reach, strict=True):
         sequence = sequences[index]
         shared = _common_length(previous, sequence)
-        if current.paths and len(current.tokens) + len(sequence) - shared > limit:
+        limit = max(budget, first * (2 if 2 * shared > length else 1))
+        if current.paths and len(current.tokens) + length - shared > limit:
             yield current
             current, shared = Pack(), 0
         if not current.paths:
-            limit = max(budget, 2 * len(sequence))
+            first = length
         current.add(index, sequence, path[:shared])
         previous, path = sequence, current.paths[index]
     if current.paths:
         yield current
+
+
+def stems(
+    prompts: Mapping[int, list[int]], sequences: Mapping[int, list[int]], budget: int
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Prefixes to compute once, each with the indices of the sequences that continue it.
+
+    One serves the whole batch, but for any group that spans packs and saves more with its own.
+    """
+    root, rest = common_prefix(list(prompts.values())), []
+    order = sorted(prompts, key=prompts.__getitem__)
+    groups = [[order[0]]]
+    for before, index in itertools.pairwise(order):
+        if _common_length(prompts[before], prompts[index]) <= 2 * len(root) + budget // 4:
+            groups.append([])
+        groups[-1].append(index)
+    for group in groups:
+        rows = sorted(sequences[index] for index in group)
+        shared = itertools.starmap(_common_length, itertools.pairwise(rows))
+        if len(group) > 1 and sum(map(len, rows)) - sum(shared) - len(root) > budget:
+            yield common_prefix([prompts[index] for index in group]), group
+        else:
+            rest += group
+    if rest:
+        yield root, rest
 
 
 def common_prefix(sequences: Sequence[list[int]]) -> list[int]:
