@@ -42,7 +42,7 @@ def vllm_reply(body, text=None, tool_calls=None):
 
 
 class ModelServer(ThreadingHTTPServer):
-    """Answers with `script(body)`: a reply, or (status, reply)."""
+    """Answers with `script(body)`: a reply, (status, reply) or (status, reply, headers)."""
 
     request_queue_size = 512
 
@@ -69,8 +69,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.bodies.append(body)
         self.server.keys.append(self.headers["Authorization"])
         result = self.server.script(body)
-        status, reply = result if isinstance(result, tuple) else (200, result)
+        status, reply, *extra = result if isinstance(result, tuple) else (200, result)
         self.send_response(status)
+        for header in dict(*extra).items():
+            self.send_header(*header)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
@@ -161,3 +163,20 @@ def save_tiny_model(folder, architecture, **config):
     from agl_engine_torch._conformance import model
 
     return model(folder, architecture, **config)
+
+
+BANDIT = "agl_conformance._suites.bandit:Bandit"
+
+
+def fit_bandit(agent, folder, tasks=None, val=None, **settings):
+    """Train a model that says a, b, c or d. Returns what was stored, with `.result`."""
+    usual = {"engine": BANDIT, "model": f"bandit in {folder}", "steps": 2, "adapters": []}
+    trainer = agl.Trainer(run=folder / "run", **usual | settings)
+    result = trainer.fit(agent, tasks or [{"id": n} for n in range(4)], val)
+    stored = Stored(folder / "run")
+    stored.result = result
+    return stored
+
+
+def wants_b(task, llm):
+    return float(ask(llm, "Pick a letter.") == task.get("wanted", "b"))

@@ -175,3 +175,17 @@ def ray_cluster(python=sys.executable, cpus=2):
             while "Ray runtime started" not in log.read_text():
                 time.sleep(0.1)
             yield os.environ | env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+
+
+@contextlib.contextmanager
+def browser(chromium):
+    """Headless, and able to reach loopback alone."""
+    from playwright.sync_api import sync_playwright
+
+    flags = [
+        "--disable-gpu",
+        "--disable-quic",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=flags)

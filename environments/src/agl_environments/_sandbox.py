@@ -76,7 +76,7 @@ def _check_it_starts(program: str) -> None:
 
 
 def _walls(filter_file: int) -> list[str]:
-    flags = ["bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+    flags = [str(shutil.which("bwrap")), "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
     own = str(Path(sys.base_prefix, "lib").resolve())
     for path in dict.fromkeys(("/lib", "/lib64", "/usr/lib", "/usr/lib64", own, _PYTHON)):
         flags += ["--ro-bind-try", path, path]

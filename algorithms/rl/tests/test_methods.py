@@ -1,0 +1,115 @@
+"""SFT's sources, several policies and overlap, through the whole machinery."""
+
+import itertools
+import threading
+import time
+
+import pytest
+import safetensors.torch
+from harness import Stored, ask, evaluate, fit_bandit, run_agl, say, vllm_reply, wants_b
+
+import agl
+from agl_conformance._suites.bandit import journals
+
+TINY = {"precision": "float32", "max_tokens": 3, "adapters": [], "learning_rate": 2e-2}
+
+
+def says_ok(task, llm):
+    return float(ask(llm, task["q"]) == "ok")
+
+
+def test_sft_imitates_chats_and_another_run_starts_from_its_weights(tiny, tmp_path):
+    chats = [{"messages": [*say(q), {"role": "assistant", "content": "ok"}]} for q in "abcd"]
+    val = [{"q": "e"}]
+    trainer = agl.Trainer(
+        algorithm="sft",
+        chats=True,
+        model=tiny,
+        run=tmp_path / "sft",
+        steps=25,
+        save_every=99,
+        **TINY,
+    )
+    taught = trainer.fit(says_ok, chats, val)
+    assert (taught.before.mean_reward, taught.after.mean_reward) == (0, 1)
+
+    trainer = agl.Trainer(
+        algorithm="ppo", model=tmp_path / "sft", run=tmp_path / "ppo", steps=1, **TINY
+    )
+    assert trainer.fit(says_ok, [{"q": "a"}], val).before.mean_reward == 1
+
+
+def test_a_chat_with_no_reply_is_refused_before_the_model_loads(tmp_path):
+    with pytest.raises(agl.UsageError, match="row 1: no assistant's reply"):
+        fit_bandit(wants_b, tmp_path, [{"messages": say("Hi")}], algorithm="sft", chats=True)
+
+
+def test_sft_imitates_only_a_teachers_good_rollouts_on_training_tasks(server, tmp_path):
+    server.script = lambda body: vllm_reply(body, body["messages"][0]["content"])
+    tasks = [{"q": "b"}, {"q": "c"}, {"q": "d"}]
+
+    def agent(task, llm):
+        return float(ask(llm, task["q"]) != "c")
+
+    evaluate(agent, server, tmp_path / "teacher", tasks)
+    settings = {"algorithm": "sft", "teacher": tmp_path / "teacher/run"}
+    fit_bandit(agent, tmp_path, tasks[:2], tasks[2:], **settings)
+    assert {tuple(t.response_ids) for t in journals[f"bandit in {tmp_path}"].trained} == {(1,)}
+
+
+def test_two_adapters_learn_opposite_roles_and_the_frozen_agent_does_not_move(tiny, tmp_path):
+    def team(task, llm):
+        for name, sign in (("plain", 1), ("odd", -1), ("witness", 0)):
+            with agl.agent(name):
+                text = ask(llm, task["q"])
+            agl.emit_reward(sign * sum(map(str.isascii, text)) / 3, agent=name)
+        return 0.0
+
+    run, tasks = tmp_path / "run", [{"q": "Hi"}]
+    settings = TINY | {
+        "learning_rate": 5e-3,
+        "group_size": 16,
+        "val_temperature": 1.0,
+        "save_every": 99,
+    }
+    trainer = agl.Trainer(model=tiny, run=run, policies=["plain", "odd"], steps=10, **settings)
+    trainer.fit(team, tasks, [{"q": "Hi", "n": n} for n in range(16)])
+
+    def held_out(name, step):
+        ended = [
+            t for t in Stored(run).trajectories if (t.rollout.mode, t.rollout.step) == ("val", step)
+        ]
+        return [call for each in ended for call in each.triplets if call.agent == name]
+
+    for name in ("plain", "odd"):
+        before, after = (sum(c.step_reward for c in held_out(name, step)) / 16 for step in (0, 10))
+        assert after > before + 0.15, name
+    for before, after in zip(held_out("witness", 0), held_out("witness", 10), strict=True):
+        assert after.response_ids == before.response_ids
+        assert after.logprobs == pytest.approx(before.logprobs, abs=1e-4)
+
+    assert run_agl("export", run, tmp_path / "out").returncode == 0
+    first, second = (
+        safetensors.torch.load_file(tmp_path / f"out/policy-{n}/model.safetensors") for n in (1, 2)
+    )
+    assert any((first[name] != second[name]).any() for name in first)
+
+
+def test_with_overlap_one_slow_rollout_holds_up_no_step_and_is_dropped_as_stale(tmp_path):
+    order, released = itertools.count(), threading.Event()
+
+    def agent(task, llm):
+        reward = wants_b(task, llm)
+        if next(order) == 0:
+            while not list(tmp_path.glob("run/checkpoints/step-00000[4-9]")):
+                time.sleep(0.01)
+            released.set()
+        return reward
+
+    settings = {"overlap": 1, "max_staleness": 2, "tasks_per_step": 2, "timeout": 60, "attempts": 1}
+    stored = fit_bandit(agent, tmp_path, steps=10, **settings)
+    assert released.is_set()
+    assert [r.step for r in stored.rollouts if r.dropped == "stale"][:8] == [1] * 8
+    assert all(r.trained != bool(r.dropped) for r in stored.rollouts)
+    assert max(r.notes["trained_at"] - r.step for r in stored.rollouts if r.trained) in (1, 2)
+    assert max(metrics.get("staleness", 0) for metrics in stored.metrics.values()) > 0

@@ -1,0 +1,79 @@
+"""Each diagnosis fires on a run that is broken in its way, in the status and in the log."""
+
+import asyncio
+import dataclasses
+import random
+import sys
+
+from harness import ask, fit_bandit, wants_b
+
+from agl._reports import status
+from agl_conformance._suites.bandit import Bandit
+
+
+def diagnosed(folder):
+    findings = asyncio.run(status(folder / "run"))["diagnosis"]
+    for each in findings:
+        assert any(map(str.isdigit, each["evidence"])) and each["advice"]
+        assert f"Diagnosis {each['name']}: " in (folder / "run/run.log").read_text()
+    return {each["name"] for each in findings}
+
+
+def noise(task, llm):
+    return random.Random(ask(llm, "Hi") + str(task)).random()
+
+
+def fit_tiny(agent, folder, model, **settings):
+    settings = {"engine": "torch", "model": model, "precision": "float32", "lora": False} | settings
+    return fit_bandit(agent, folder, **{"max_tokens": 2, "save_every": 99} | settings)
+
+
+def test_none_fires_on_a_run_that_learns(tmp_path):
+    stored = fit_bandit(wants_b, tmp_path, val=[{"id": 9}], steps=14, val_every=3)
+    assert stored.metrics[14]["reward"] > 0.9
+    assert "Diagnosis" not in (tmp_path / "run/run.log").read_text()
+    assert diagnosed(tmp_path) == set()
+
+
+def test_equal_rewards(tmp_path):
+    fit_bandit(wants_b, tmp_path, [{"wanted": "z"}] * 4, steps=3)
+    assert diagnosed(tmp_path) == {"equal_rewards"}
+
+
+def test_cut_off(tiny, tmp_path):
+    fit_tiny(noise, tmp_path, tiny, steps=1)
+    assert diagnosed(tmp_path) == {"cut_off"}
+
+
+def test_kl_spike(tiny, tmp_path):
+    fit_tiny(noise, tmp_path, tiny, steps=1, learning_rate=0.3)
+    assert "kl_spike" in diagnosed(tmp_path)
+
+
+def test_entropy_collapse(tmp_path):
+    def crowded(task, llm):
+        """The first letter pays less at every step, so the policy grows sure and gains nothing."""
+        steps = len((tmp_path / "run/run.log").read_text().split("INFO step"))
+        return float(ask(llm, "Hi") == "a") - 0.1 * steps
+
+    fit_bandit(crowded, tmp_path, steps=18, temperature=1.0, max_idle_steps=99, group_size=16)
+    assert "entropy_collapse" in diagnosed(tmp_path)
+
+
+class Drifting(Bandit):
+    """Its sampler is hotter than its trainer takes it to be."""
+
+    async def complete(self, request):
+        return await super().complete(dataclasses.replace(request, temperature=1.3))
+
+
+def test_disagreement(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "drifting", sys.modules[__name__])
+    fit_bandit(wants_b, tmp_path, engine="drifting:Drifting", steps=5, max_logprob_gap=1)
+    assert diagnosed(tmp_path) == {"disagreement"}
+
+
+def test_overfitting(tmp_path):
+    val = [{"wanted": "a", "id": n} for n in range(60)]
+    fit_bandit(wants_b, tmp_path, val=val, steps=8, val_temperature=1.0)
+    assert diagnosed(tmp_path) == {"overfitting"}
