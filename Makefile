@@ -14,7 +14,7 @@ source = $(if $(filter pydantic-ai,$1),examples/plugin-template,adapters/$1)
 # The environments under .envs compile a module when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup envs demo test test-apart test-verl test-install lint
+.PHONY: setup envs demo test test-apart test-verl test-install docs lint
 
 setup: .venv/installed
 
@@ -75,10 +75,14 @@ test-verl: .envs/verl/installed
 test-install: setup
 	$(PYTEST) -m install
 
+docs: setup
+	$(BIN)/mkdocs build
+
 lint: envs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/pyright --pythonpath $(BIN)/python $(PACKAGES:=/src) benchmarks docs examples/sql examples/teams/autogen_team.py examples/teams/agents_team.py
+	$(BIN)/pyright --pythonpath $(BIN)/python $(PACKAGES:=/src) benchmarks docs examples/sql examples/teams/autogen_team.py examples/teams/agents_team.py \
+		examples/task_files.py $(dir $(wildcard examples/*/tasks.py))
 	$(BIN)/pyright --pythonpath .envs/crewai/bin/python examples/teams/crewai_team.py
 	$(BIN)/pyright --pythonpath .envs/verl/bin/python algorithms/verl/src
 	$(foreach name,$(ENVS),$(BIN)/pyright --pythonpath .envs/$(name)/bin/python $(call source,$(name))/src &&) true

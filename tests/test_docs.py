@@ -1,0 +1,123 @@
+"""The manual's samples run, its commands and settings are real, and it names every setting."""
+
+import json
+import re
+import runpy
+import shlex
+
+import pytest
+from harness import APART, ROOT, Stored, python_of, run_agl, vllm_reply, write_jsonl
+
+import agl
+from agl import _cli
+from agl._options import CoreOptions, options_of
+from agl._plugins import load_plugin, registry
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RECOMMENDED = "Qwen/Qwen2.5-0.5B-Instruct"
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+def name_of(code):
+    return found[1] if (found := re.match(r"# (\w+\.py)\n", code)) else None
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").replace("$MODEL", RECOMMENDED)
+    return [
+        shlex.split(line, comments=True)[1:] for line in lines.splitlines() if line[:4] == "agl "
+    ]
+
+
+def adapter_of(code):
+    return (name_of(code) or "").removesuffix("_agent.py").replace("_", "-")
+
+
+SAMPLES = [
+    pytest.param(
+        page,
+        code,
+        id=f"{page.stem}-{name_of(code) or n}",
+        marks=[pytest.mark.apart] * (adapter_of(code) in APART),
+    )
+    for page in PAGES
+    for n, code in enumerate(blocks(page, "python"))
+]
+
+
+@pytest.fixture
+def folder(tmp_path, tiny, monkeypatch):
+    """A new user's, in which the recommended model is a tiny one and training is short."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for part in ("train", "val"):
+        write_jsonl(tmp_path / f"{part}.jsonl", [{"question": f"{part}: 2 + 2?", "answer": "4"}])
+    start = agl.Trainer.__init__
+
+    def shrunk(self, **settings):
+        model = tiny if settings["model"] == RECOMMENDED else settings["model"]
+        start(self, **settings | {"model": model, "steps": 1, "max_tokens": 8, "adapters": []})
+
+    monkeypatch.setattr(agl.Trainer, "__init__", shrunk)
+    return tmp_path
+
+
+@pytest.mark.parametrize(("page", "code"), SAMPLES)
+def test_a_python_sample_runs(page, code, folder, server, program, monkeypatch):
+    for each in filter(name_of, blocks(page, "python")):
+        (folder / name_of(each)).write_text(each)
+    if "run_python" in code:
+        program("bwrap")
+    if not re.search(r"(?m)^(async def |def |)solve\b", code):
+        (folder / "sample.py").write_text(code)
+        runpy.run_path("sample.py")
+        return
+    adapter = (
+        adapter_of(code)
+        if adapter_of(code) in registry().targets["adapter"].keys() | APART
+        else None
+    )
+    if adapter == "metagpt":
+        (folder / "config").mkdir()
+        llm = {"api_key": "not-a-key", "model": "gpt-4o-mini", "calc_usage": False}
+        (folder / "config/config2.yaml").write_text(json.dumps({"llm": llm}))
+        monkeypatch.setenv("METAGPT_PROJECT_ROOT", str(folder))
+    server.script = lambda body: vllm_reply(body, "4")
+    flags = ["--set", f"python={python_of(adapter)}", "--set", f"adapters={adapter or '[]'}"]
+    flags += ["--data", "val.jsonl", "--model", "m", "--endpoint", server.url, "--run", "run"]
+    done = run_agl("eval", f"{name_of(code)}:solve", "--json", *flags)
+    assert done.returncode == 0 and json.loads(done.stdout)["mean_reward"] == 1, done.stderr
+    assert not adapter or {call.agent for call in Stored("run").triplets} == {"answer"}
+
+
+def test_the_first_run_goes_as_it_is_written(folder):
+    page = ROOT / "docs/index.md"
+    (folder / "agent.py").write_text(blocks(page, "python")[0])
+    own = [each for each in commands(page) if {"agent.py:solve", "runs/first"} & set(each)]
+    assert [_cli.main(command) for command in own] == [0] * 5
+    assert (folder / "my-model/config.json").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_its_commands_and_configs_are_accepted(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for command in commands(page):
+        args = _cli._parser().parse_args(command)
+        if command[0] in ("train", "eval") and args.__dict__.get("algorithm") != "verl":
+            _cli._trainer(args)
+    for text in blocks(page, "yaml"):
+        (tmp_path / "config.yaml").write_text(text)
+        agl.Trainer(config=tmp_path / "config.yaml", model="m")
+
+
+def test_every_setting_is_documented():
+    plugins = [
+        load_plugin(kind, name)
+        for kind in ("engine", "algorithm")
+        for name in registry().targets[kind]
+    ]
+    known = {key for kind in (CoreOptions, *map(options_of, plugins)) for key in kind.model_fields}
+    assert known - set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text())) == set()
