@@ -9,14 +9,14 @@ from typing import Any
 from measuring import SMOL, example_tasks, train
 
 WEIGHTS = {
-    "steps": 12,
+    "steps": 8,
     "tasks_per_step": 4,
     "group_size": 8,
     "learning_rate": 3e-4,
     "temperature": 0.8,
 }
 SETTINGS: dict[str, dict[str, Any]] = dict.fromkeys(("grpo", "ppo", "dpo", "sft"), WEIGHTS)
-SETTINGS["apo"] = {"max_rollouts": 240, "race_tasks": 24, "critic_tokens": 48}
+SETTINGS["apo"] = {"max_rollouts": 160, "race_tasks": 16, "critic_tokens": 48}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -29,7 +29,7 @@ if __name__ == "__main__":
         flags = [*example_tasks("prompt", folder), "--model", SMOL, "--device", args.device]
         for name in args.algorithms:
             settings = SETTINGS[name] | {"algorithm": name, "adapters": "openai", "val_every": 100}
-            done = train("examples/prompt/agent.py:route", folder / name, flags, settings)
+            done = train("examples/prompt/agent.py:locate", folder / name, flags, settings)
             result = done.last_json()
             scores = {when: result[when]["mean_reward"] for when in ("before", "after")}
             costs = {"seconds": round(done.seconds), "peak_gb": done.peak_gb}

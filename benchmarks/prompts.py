@@ -9,7 +9,7 @@ from pathlib import Path
 
 from measuring import AGL, SMOL, example_tasks, train
 
-SETTINGS = {"max_rollouts": 120, "race_tasks": 16, "critic_tokens": 48, "adapters": "openai"}
+SETTINGS = {"max_rollouts": 160, "race_tasks": 16, "critic_tokens": 48, "adapters": "openai"}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -43,10 +43,10 @@ def test_it_reports_behaviour_and_the_tasks_that_were_fixed_and_broken(server):
 def test_tasks_that_the_model_trained_on_are_pointed_out(tiny, tmp_path, capsys):
     settings = {"model": tiny, "engine": "torch", "max_tokens": 1, "steps": 1}
     fit_bandit(wants_b, tmp_path, val=[{"id": 2}, {"id": 7}], **settings)
-    assert "1 of 2" in capsys.readouterr().err
+    assert "1 of the 2" in capsys.readouterr().err
     trainer = agl.Trainer(model=tmp_path / "run", max_tokens=1)
     assert trainer.evaluate(wants_b, [{"id": 8}, {"id": 1}]).leaked == [2]
-    assert "1 of 2" in capsys.readouterr().err
+    assert "1 of the 2" in capsys.readouterr().err
 
 
 def test_against_itself_a_sampled_model_is_no_different_95_times_in_100(tmp_path):

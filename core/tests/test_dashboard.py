@@ -97,7 +97,11 @@ def test_every_view_of_a_training_run(trained, page):
 
     expect(click(page, "Rollouts", "rollouts").locator("tbody tr")).to_have_count(50)
     expect(click(page, "Older", "older").locator("tbody tr")).to_have_count(50)
-    chosen = next(t for t in trained.trajectories if t.rollout.trained)
+    chosen = next(
+        t
+        for t in trained.trajectories
+        if max(t.rollout.notes.get("advantages", {0: 0}).values()) > 0.01
+    )
     page.get_by_role("searchbox").fill(chosen.rollout.task["q"][:12].upper())
     page.get_by_label("Step").fill(str(chosen.rollout.step))
     page.get_by_role("button", name="Search").click()

@@ -89,7 +89,7 @@ def test_a_reward_model_scores_the_conversation(tiny, server, tmp_path):
 def test_people_score_a_sample_through_the_api_and_the_run_does_not_wait(tmp_path):
     with services.agl_server(tmp_path, token="s3cret") as server:
         store = {"store": f"sqlite:///{tmp_path}/server.db"}
-        store["rewards"] = [{"use": "agent"}, {"use": "human", "share": 0.3, "weight": 3}]
+        store["rewards"] = [{"use": "agent"}, {"use": "human", "share": 0.5, "weight": 3}]
         held = [
             r
             for r in fit_bandit(wants_b, tmp_path, **store).rollouts

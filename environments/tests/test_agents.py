@@ -45,4 +45,5 @@ def test_each_agent_has_its_own_conversation_and_reward(server, tmp_path):
         ("tortoise", 1),
     ]
     assert stored.result.mean_reward == 2 and len(closed) == 1
+    assert next(s.agent for s in stored.spans[0] if s.kind == "model") == "hare"  # at the gateway
     assert "hare" not in str(server.bodies[-1])

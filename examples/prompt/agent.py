@@ -1,4 +1,4 @@
-"""Two one-call agents whose prompts, or whose model, can be tuned. Each must reply in one word."""
+"""Two one-call agents whose prompts, or whose model, can be tuned."""
 
 import re
 
@@ -9,27 +9,29 @@ import agl
 ROUTE = agl.PromptTemplate(
     "A customer wrote: {message}\nWhat kind of problem is it, billing, shipping or technical?"
 )
-LOCATE = agl.PromptTemplate("Message: {message}\nWhich city does it name?")
+LOCATE = agl.PromptTemplate("Which city does this message name?\nMessage: {message}\nCity:")
 TEAMS = {"billing", "shipping", "technical"}
 client = OpenAI(api_key="unused")  # with no base URL, it is routed to the rollout that calls
 
 
-def score(question: str, wanted: str, others: set[str]) -> float:
-    """1 for the right word alone, less for each word around it, and 0 for a wrong one."""
+def words_of_reply(question: str, max_tokens: int) -> list[str]:
     answer = client.chat.completions.create(
-        model="gpt-4.1-mini", messages=[{"role": "user", "content": question}], max_tokens=10
+        model="gpt-4.1-mini",
+        messages=[{"role": "user", "content": question}],
+        max_tokens=max_tokens,
     )
-    words = re.findall(r"\w+", (answer.choices[0].message.content or "").lower())
-    right = wanted.lower() in words and not others & set(words)
-    agl.emit_reward(0.0, "advice", feedback=f"The best reply is the one word {wanted}.")
-    return right / max(len(words), 1)
+    return re.findall(r"\w+", (answer.choices[0].message.content or "").lower())
 
 
 @agl.rollout
 def route(task: dict[str, str], prompt: agl.PromptTemplate = ROUTE) -> float:
-    return score(prompt.format(**task), task["team"], TEAMS - {task["team"]})
+    words = words_of_reply(prompt.format(**task), 10)
+    agl.emit_reward(0.0, feedback=f"The reply had to name {task['team']}, and no other team.")
+    return float(TEAMS.intersection(words) == {task["team"]})
 
 
 @agl.rollout
 def locate(task: dict[str, str], prompt: agl.PromptTemplate = LOCATE) -> float:
-    return score(prompt.format(**task), task["city"], set())
+    words = words_of_reply(prompt.format(**task), 6)
+    agl.emit_reward(0.0, feedback=f"The reply had to begin with {task['city']}.")
+    return float(words[:1] == [task["city"].lower()])

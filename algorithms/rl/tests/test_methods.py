@@ -6,7 +6,7 @@ import time
 
 import pytest
 import safetensors.torch
-from harness import Stored, ask, evaluate, fit_bandit, run_agl, say, vllm_reply, wants_b
+from harness import Stored, ask, evaluate, fit_bandit, post, run_agl, say, vllm_reply, wants_b
 
 import agl
 from agl_conformance._suites.bandit import journals
@@ -60,15 +60,15 @@ def test_sft_imitates_only_a_teachers_good_rollouts_on_training_tasks(server, tm
 def test_two_adapters_learn_opposite_roles_and_the_frozen_agent_does_not_move(tiny, tmp_path):
     def team(task, llm):
         for name, sign in (("plain", 1), ("odd", -1), ("witness", 0)):
-            with agl.agent(name):
-                text = ask(llm, task["q"])
+            _, reply = post(llm, {"messages": say(task["q"])}, {"AGL-Agent": name})
+            text = reply["choices"][0]["message"]["content"]
             agl.emit_reward(sign * sum(map(str.isascii, text)) / 3, agent=name)
         return 0.0
 
     run, tasks = tmp_path / "run", [{"q": "Hi"}]
     settings = TINY | {
-        "learning_rate": 5e-3,
-        "group_size": 16,
+        "learning_rate": 1e-2,
+        "group_size": 24,
         "val_temperature": 1.0,
         "save_every": 99,
     }

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,9 @@ def logging_to(name: str, folder: RunFolder, first_step: int) -> Iterator[Listen
 
 @contextlib.contextmanager
 def _tensorboard(library: Any, folder: RunFolder, first_step: int) -> Iterator[Listener]:
-    with library.SummaryWriter(str(folder.path / "tensorboard"), purge_step=first_step) as writer:
+    # Its files are named by the second, and a quick resume would overwrite the last.
+    naming = {"filename_suffix": f".{time.time_ns()}", "purge_step": first_step}
+    with library.SummaryWriter(str(folder.path / "tensorboard"), **naming) as writer:
 
         def log(step: int, metrics: Mapping[str, float]) -> None:
             for name, value in metrics.items():

@@ -63,7 +63,8 @@ class Run:
             names = ", ".join(sorted(name or "(unnamed)" for name in self._agents_seen))
             matched = any(map(self._matches, self._agents_seen))
             cause = "the setting policies" if matched else f"--agent-match {self._pattern!r}"
-            raise UsageError(f"{cause} matches no call; names seen: {names}")
+            hint = " (a bare HTTP client must send its name in the header AGL-Agent)" * matched
+            raise UsageError(f"{cause} matches no call; names seen: {names}{hint}")
         return [await self._parts.blend.hold_for_review(group) for group in groups]
 
     async def reviewed(self) -> list[list[Trajectory]]:

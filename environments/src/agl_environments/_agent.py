@@ -1,13 +1,14 @@
 """Makes an agent of an environment: the model reads each observation, and replies to act."""
 
 import contextlib
+import functools
 import json
-import urllib.error
-import urllib.request
 import zlib
 from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any
+
+import openai
 
 import agl
 
@@ -99,12 +100,14 @@ def _text(observation: Any) -> str:
     return json.dumps(observation, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
 
 
-def _reply(llm: agl.LLM, messages: list[dict[str, Any]]) -> str:
-    body = json.dumps({"model": llm.model, "messages": messages}).encode()
-    headers = {"Authorization": f"Bearer {llm.api_key}", "Content-Type": "application/json"}
-    request = urllib.request.Request(f"{llm.base_url}/chat/completions", body, headers)
-    try:
-        with urllib.request.urlopen(request) as response:
-            return json.load(response)["choices"][0]["message"]["content"] or ""
-    except urllib.error.HTTPError as error:
-        raise RuntimeError(f"the model call failed: {error.read().decode()}") from None
+@functools.cache
+def _client(base_url: str) -> openai.OpenAI:
+    return openai.OpenAI(base_url=base_url, api_key="unset")
+
+
+def _reply(llm: agl.LLM, messages: list[Any]) -> str:
+    """Through OpenAI's client, whose calls tell the gateway which agent makes them."""
+    chat = _client(llm.base_url).with_options(api_key=llm.api_key).chat
+    return (
+        chat.completions.create(model=llm.model, messages=messages).choices[0].message.content or ""
+    )

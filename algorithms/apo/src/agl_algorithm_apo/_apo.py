@@ -15,7 +15,7 @@ from agl_algorithm_apo._race import Candidate, race, ranked, scores
 from agl_algorithm_apo._templates import Example
 from agl_algorithm_apo._tuning import Tuning, check_tasks
 
-_SHOWN, _KEPT = 3, 200
+_SHOWN, _KEPT, _MOST_BATCHES = 3, 200, 4
 
 
 class APO:
@@ -37,6 +37,7 @@ class APO:
         # For each prompt, (a reward, what was asked, the reply) of the best rollouts so far.
         self._good: dict[str, list[Any]] = tuning.saved.get("good", {})
         self._tried: list[dict[str, str]] = tuning.saved.get("tried", [tuning.first])
+        self._studied: int = tuning.saved.get("studied", 0)
         if not self._beam:
             self._beam.append(Candidate(tuning.first))
             await self._try_on(self._beam[0], len(tuning.race_tasks))
@@ -54,12 +55,7 @@ class APO:
         tuning, options = self._tuning, self._options
         draws = random.Random(f"{tuning.run.seed}/apo/{tuning.step}")
         parent = self._beam[(tuning.step - 1) % len(self._beam)]
-        size, pool = options.tasks_per_step, tuning.study_tasks
-        start = (tuning.step - 1) * size
-        indices = [pool[(start + n) % len(pool)] for n in range(min(size, len(pool)))]
-        studied = await tuning.roll_out(parent.prompts, indices, options.study_temperature)
-        self._remember(parent, studied)
-
+        studied = await self._study(parent)
         proposed = [self._with_examples(parent, draws) for _ in range(options.example_sets)]
         rewrites = [self._rewritten(parent, studied, draws) for _ in range(options.rewrites)]
         challengers = []
@@ -67,9 +63,27 @@ class APO:
             if candidate.prompts not in self._tried:
                 self._tried.append(candidate.prompts)
                 challengers.append(candidate)
-        finishers = await race(challengers, self._beam[0], size, self._try_on)
+        finishers = await race(challengers, self._beam[0], options.tasks_per_step, self._try_on)
         self._beam = ranked([*self._beam, *finishers])[: options.beam_width]
         return len(challengers)
+
+    async def _study(self, parent: Candidate) -> list[Trajectory]:
+        """While successes are scarce it studies more: they are cheaper than a race."""
+        tuning, options, studied = self._tuning, self._options, []
+        size, pool = min(options.tasks_per_step, len(tuning.study_tasks)), tuning.study_tasks
+        for _ in range(min(_MOST_BATCHES, len(pool) // size)):
+            indices = [pool[(self._studied + n) % len(pool)] for n in range(size)]
+            self._studied += size
+            studied += await tuning.roll_out(parent.prompts, indices, options.study_temperature)
+            self._remember(parent, studied[-size:])
+            enough = max(map(len, self._good.values())) >= options.max_examples
+            if (
+                enough
+                or not options.example_sets
+                or not tuning.affords(size + 2 * len(parent.rewards))
+            ):
+                break
+        return studied
 
     def _remember(self, parent: Candidate, studied: Sequence[Trajectory]) -> None:
         raced = [reward for reward in parent.rewards if reward is not None]
@@ -114,6 +128,11 @@ class APO:
 
     async def _end_step(self, challengers: int) -> None:
         beam = [dataclasses.asdict(each) for each in self._beam]
-        state = {"beam": beam, "good": self._good, "tried": self._tried[-_KEPT:]}
+        state = {
+            "beam": beam,
+            "good": self._good,
+            "tried": self._tried[-_KEPT:],
+            "studied": self._studied,
+        }
         metrics = {"best_reward": round(fmean(scores(self._beam)[0]), 8), "candidates": challengers}
         await self._tuning.end_step(self._beam[0].prompts, metrics, state, self._is_over())

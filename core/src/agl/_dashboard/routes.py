@@ -86,7 +86,7 @@ class Dashboard:
 
     async def _score(self, request: web.Request) -> web.Response:
         try:
-            review = Review.model_validate(await read_json(request))
+            review = Review.model_validate_json(await read_json(request))
             (rollout,) = await self._store.rollouts([review.rollout])
         except ValidationError:
             raise RequestError('send {"rollout": its id, "score": a number from 0 to 1}') from None

@@ -51,7 +51,7 @@ export function waterfall(spans) {
     return [
       h("details.span",
         h("summary",
-          h("span", { style: { paddingLeft: `${depth * 12}px` } }, span.name, " ", h("span.dim", span.kind)),
+          h("span", { style: { paddingLeft: `${depth * 12}px` } }, span.name, " ", span.kind !== span.name && h("span.dim", span.kind)),
           h(`span.track.${span.error ? "bad" : TONES[span.kind] ?? "dim"}`, h("i", { style: place })),
           h("span.dim", seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`)),
         h("pre", span.error && `${span.error}\n`, JSON.stringify(span.attributes, null, 2))),

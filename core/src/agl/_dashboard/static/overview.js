@@ -12,9 +12,9 @@ function line(series, name, tone, more = {}) {
   return series && { ...series, name, mode, marker: { size: 4 }, line: { color: colour(tone), width: 2 }, ...more };
 }
 
-function band(low, high, name) {
+function band(low, high, name, opacity) {
   const edge = { mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-  const fill = { name, fill: "tonexty", fillcolor: `${colour("accent")}26` };
+  const fill = { name, fill: "tonexty", fillcolor: `${colour("accent")}${opacity}` };
   return low ? [{ ...low, ...edge, showlegend: false }, { ...high, ...edge, ...fill }] : [];
 }
 
@@ -26,8 +26,8 @@ function chart(heading, traces, draws, tall = false) {
   const steps = Math.max(...traces.map((trace) => trace.x.at(-1)));
   const layout = {
     margin: { l: 40, r: 8, t: 6, b: 24 }, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
-    font: { color: colour("dim"), size: 12 }, hovermode: "x unified", hoverlabel: { bgcolor: colour("card") },
-    showlegend: tall, legend: { orientation: "h", y: 1.12, traceorder: "normal" },
+    font: { color: colour("dim"), size: 12, family: "system-ui, sans-serif" }, hovermode: "x unified", hoverlabel: { bgcolor: colour("card") },
+    showlegend: tall || traces.length > 1, legend: { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" },
     xaxis: { ...axis, title: tall ? { text: "step" } : undefined, dtick: steps < 8 ? 1 : undefined }, yaxis: axis,
   };
   draws.push(() => Plotly.newPlot(plot, traces, layout, { displayModeBar: false, responsive: true }));
@@ -59,8 +59,8 @@ export async function overview({ step, series, diagnosis, rollouts }, query, whe
     h(".columns.halves",
       chart("Reward", [line(reward, "training", "accent"), line(val, "validation, with its 95% interval", "good", errors)], draws, true),
       chart("Distribution of the training reward", [
-        ...band(series.reward_p10, series.reward_p90, "10th to 90th percentile"),
-        ...band(series.reward_p25, series.reward_p75, "25th to 75th"), line(series.reward_p50, "median", "accent")], draws, true)),
+        ...band(series.reward_p10, series.reward_p90, "10th to 90th percentile", "1c"),
+        ...band(series.reward_p25, series.reward_p75, "25th to 75th", "40"), line(series.reward_p50, "median", "accent")], draws, true)),
     h(".columns",
       chart("Entropy, nats a token", [line(series.entropy, "entropy", "accent")], draws),
       chart("KL, nats a token", [line(series.step_kl, "of one step", "accent"), line(series.kl, "from the start", "warm")], draws),
