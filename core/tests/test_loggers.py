@@ -28,5 +28,7 @@ def test_wandb_keeps_every_step_offline(tmp_path, monkeypatch):
     wandb.teardown()
     (path,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
     command = [sys.executable, "-m", "wandb", "leet", "history", path, "--keys", "reward,entropy"]
-    read = json.loads(subprocess.check_output(command))
-    assert read == stored.metrics
+    rows = json.loads(subprocess.check_output(command))["rows"]
+    for name in ("reward", "entropy"):
+        read = [(row["step"], row[name]) for row in rows]
+        assert read == [(step, stored.metrics[step][name]) for step in (1, 2)]

@@ -62,13 +62,14 @@ def test_two_adapters_learn_opposite_roles_and_the_frozen_agent_does_not_move(ti
         for name, sign in (("plain", 1), ("odd", -1), ("witness", 0)):
             _, reply = post(llm, {"messages": say(task["q"])}, {"AGL-Agent": name})
             text = reply["choices"][0]["message"]["content"]
-            agl.emit_reward(sign * sum(map(str.isascii, text)) / 3, agent=name)
+            agl.emit_reward(sign * text.isascii(), agent=name)
         return 0.0
 
     run, tasks = tmp_path / "run", [{"q": "Hi"}]
     settings = TINY | {
         "learning_rate": 1e-2,
         "group_size": 24,
+        "max_tokens": 1,
         "val_temperature": 1.0,
         "save_every": 99,
     }
@@ -83,7 +84,7 @@ def test_two_adapters_learn_opposite_roles_and_the_frozen_agent_does_not_move(ti
 
     for name in ("plain", "odd"):
         before, after = (sum(c.step_reward for c in held_out(name, step)) / 16 for step in (0, 10))
-        assert after > before + 0.15, name
+        assert after > before + 0.2, name
     for before, after in zip(held_out("witness", 0), held_out("witness", 10), strict=True):
         assert after.response_ids == before.response_ids
         assert after.logprobs == pytest.approx(before.logprobs, abs=1e-4)

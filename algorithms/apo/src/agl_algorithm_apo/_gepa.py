@@ -55,12 +55,12 @@ class GEPA:
             self._stopped.set()
 
     def _optimize(self) -> BaseException | None:
-        import gepa
+        from gepa.api import optimize
 
         tuning = self._tuning
         adapter: Any = self
         try:
-            gepa.optimize(
+            optimize(
                 {name: _templates.readable(text) for name, text in tuning.first.items()},
                 tuning.study_tasks,
                 tuning.race_tasks,
@@ -77,7 +77,7 @@ class GEPA:
         return None
 
     def evaluate(self, batch: list[int], candidate: dict[str, str], capture_traces: bool) -> Any:
-        from gepa import EvaluationBatch
+        from gepa.core.adapter import EvaluationBatch
 
         prompts, tasks = self._prompts(candidate), list(dict.fromkeys(batch))
         ended = self._wait(self._tuning.roll_out(prompts, tasks))

@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import ray
 import transfer_queue
@@ -44,9 +44,9 @@ def launched(config: DictConfig) -> Iterator[tuple[Any, asyncio.Future[None]]]:
             runtime_env={"env_vars": variables}, scheduling_strategy=here
         ).remote()
         for actor in (mailbox, trainer):
-            stack.callback(ray.kill, actor)
+            stack.callback(ray.kill, cast(Any, actor))
         stack.callback(_leave_queue)
-        yield mailbox, asyncio.ensure_future(trainer.run.remote(config))
+        yield mailbox, asyncio.ensure_future(cast(Any, trainer).run.remote(config))
 
 
 def _connect(settings: dict[str, Any]) -> None:

@@ -46,14 +46,16 @@ class Manager:
             tensordict_utils.get_non_tensor_data(prompts, key, False)
             for key in ("global_steps", "validate")
         )
-        _send(Asked(int(step), tasks, bool(validation)))
+        _send(Asked(int(str(step)), tasks, bool(validation)))
 
 
 def replay_buffer(trainer_mode: str, **settings: Any) -> ReplayBuffer:
     """verl's own, which also tells us what it chose."""
     synchronous = trainer_mode == "sync"
 
-    class Telling(ReplayBuffer if synchronous else ReplayBufferAsync):
+    base: Any = ReplayBuffer if synchronous else ReplayBufferAsync
+
+    class Telling(base):
         def sample(self, global_steps: int, partition_id: str, batch_size: int) -> Any:
             batch, metrics = super().sample(
                 global_steps=global_steps, partition_id=partition_id, batch_size=batch_size

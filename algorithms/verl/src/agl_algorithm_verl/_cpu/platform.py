@@ -5,7 +5,6 @@ import functools
 import importlib
 import os
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -80,9 +79,8 @@ class CPU(PlatformBase):
     def ray_noset_envvars(self) -> list[str]:
         return []
 
-    @contextlib.contextmanager
-    def nvtx_range(self, msg: str) -> Iterator[None]:
-        yield
+    def nvtx_range(self, msg: str) -> Any:
+        return contextlib.nullcontext()
 
 
 def _value_model(local_path: str, torch_dtype: Any, model_config: Any, **_: Any) -> Any:
