@@ -93,10 +93,11 @@ def test_a_python_sample_runs(page, code, folder, server, program, monkeypatch):
     assert not adapter or {call.agent for call in Stored("run").triplets} == {"answer"}
 
 
-def test_the_first_run_goes_as_it_is_written(folder):
+def test_the_first_run_goes_as_it_is_written(folder, tiny):
     page = ROOT / "docs/index.md"
     (folder / "agent.py").write_text(blocks(page, "python")[0])
     own = [each for each in commands(page) if {"agent.py:solve", "runs/first"} & set(each)]
+    own = [[tiny if word == RECOMMENDED else word for word in each] for each in own]
     assert [_cli.main(command) for command in own] == [0] * 5
     assert (folder / "my-model/config.json").exists()
 

@@ -58,22 +58,26 @@ def test_sft_imitates_only_a_teachers_good_rollouts_on_training_tasks(server, tm
 
 
 def test_two_adapters_learn_opposite_roles_and_the_frozen_agent_does_not_move(tiny, tmp_path):
+    digit = {"type": "json_schema", "json_schema": {"schema": {"enum": [0, 1, 2]}}}
+
     def team(task, llm):
-        for name, sign in (("plain", 1), ("odd", -1), ("witness", 0)):
-            _, reply = post(llm, {"messages": say(task["q"])}, {"AGL-Agent": name})
+        for name, sign in (("high", 1), ("low", -1), ("witness", 0)):
+            _, reply = post(
+                llm, {"messages": say(task["q"]), "response_format": digit}, {"AGL-Agent": name}
+            )
             text = reply["choices"][0]["message"]["content"]
-            agl.emit_reward(sign * text.isascii(), agent=name)
+            agl.emit_reward(sign * int(text), agent=name)
         return 0.0
 
     run, tasks = tmp_path / "run", [{"q": "Hi"}]
     settings = TINY | {
         "learning_rate": 1e-2,
-        "group_size": 24,
-        "max_tokens": 1,
+        "group_size": 16,
+        "max_tokens": 4,
         "val_temperature": 1.0,
         "save_every": 99,
     }
-    trainer = agl.Trainer(model=tiny, run=run, policies=["plain", "odd"], steps=10, **settings)
+    trainer = agl.Trainer(model=tiny, run=run, policies=["high", "low"], steps=10, **settings)
     trainer.fit(team, tasks, [{"q": "Hi", "n": n} for n in range(16)])
 
     def held_out(name, step):
@@ -82,9 +86,11 @@ def test_two_adapters_learn_opposite_roles_and_the_frozen_agent_does_not_move(ti
         ]
         return [call for each in ended for call in each.triplets if call.agent == name]
 
-    for name in ("plain", "odd"):
-        before, after = (sum(c.step_reward for c in held_out(name, step)) / 16 for step in (0, 10))
-        assert after > before + 0.2, name
+    for name, best in (("high", 2), ("low", 0)):
+        before, after = (
+            [c.step_reward for c in held_out(name, step)].count(best) for step in (0, 10)
+        )
+        assert before < 13 <= after, name
     for before, after in zip(held_out("witness", 0), held_out("witness", 10), strict=True):
         assert after.response_ids == before.response_ids
         assert after.logprobs == pytest.approx(before.logprobs, abs=1e-4)
