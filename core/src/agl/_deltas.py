@@ -23,6 +23,8 @@ def _whole(call: Attributes) -> tuple[list[Any], list[int]]:
 def _shared(first: list[Any], second: list[Any]) -> int:
     """By halving, since comparing slices is far faster than comparing items in Python."""
     low, high = 0, min(len(first), len(second))
+    if first[:1] != second[:1]:
+        return 0
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)

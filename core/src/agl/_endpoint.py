@@ -1,7 +1,6 @@
 """The `endpoint` engine: any OpenAI-compatible server, asked for token ids as vLLM gives them."""
 
 import asyncio
-import json
 import os
 import re
 from typing import Any
@@ -10,7 +9,7 @@ from urllib.parse import urlsplit
 import aiohttp
 from pydantic import Field
 
-from agl import _options
+from agl import _fastjson, _options
 from agl._errors import EngineError, RequestError, UsageError, describe
 from agl._interfaces import EngineSpec
 from agl._types import ChatRequest, Choice, Completion
@@ -51,7 +50,8 @@ class EndpointEngine:
             timeout=aiohttp.ClientTimeout(
                 sock_connect=10
             ),  # the rollout's time-out bounds the rest
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
         )
 
     async def close(self) -> None:
@@ -74,7 +74,7 @@ class EndpointEngine:
             code = "context_length_exceeded" if _TOO_LONG.search(text) else "invalid_request"
             raise RequestError(f"{self._name} refused the call: {self._excerpt(text)}", code)
         try:
-            return self._completion(json.loads(text), request.n)
+            return self._completion(_fastjson.loads(text), request.n)
         except (ValueError, LookupError, TypeError, AttributeError):
             message = f"{self._name} sent no chat completion: {self._excerpt(text)}"
             raise EngineError(message) from None
@@ -97,10 +97,11 @@ class EndpointEngine:
         assert self._session
         problem = ""
         for tries in range(self._retries + 1):
-            await asyncio.sleep(0.25 * 2**tries if tries else 0)
+            if tries:
+                await asyncio.sleep(0.25 * 2**tries)
             try:
-                async with self._session.post(self._url, json=body) as response:
-                    text = await response.text(errors="replace")
+                async with self._session.post(self._url, data=_fastjson.dumps(body)) as response:
+                    text = (await response.read()).decode(errors="replace")
             except (aiohttp.ClientError, TimeoutError) as error:
                 problem = self._excerpt(describe(error))
                 continue

@@ -28,6 +28,10 @@ class Database:
         self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         self._db.row_factory = sqlite3.Row
         self._db.execute("PRAGMA synchronous = FULL")
+        self._reader = sqlite3.connect(
+            path, timeout=60, isolation_level=None, check_same_thread=False
+        )
+        self._reader.row_factory = sqlite3.Row
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="agl-sqlite", daemon=True)
@@ -35,6 +39,13 @@ class Database:
 
     async def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await self._submit(work, writes=False)
+
+    def peek(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """For a look-up that is quicker than a trip to the thread. In WAL mode it never waits."""
+        try:
+            return work(self._reader)
+        except sqlite3.Error as error:
+            raise AGLError(f"the store {self._path} failed: {error}") from None
 
     async def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await self._submit(work, writes=True)
@@ -44,6 +55,7 @@ class Database:
 
     async def close(self) -> None:
         self._closed = True
+        self._reader.close()
         self._jobs.put(None)
         await asyncio.to_thread(self._thread.join)
 

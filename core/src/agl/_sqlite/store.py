@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from agl import _fastjson
 from agl._errors import AGLError, UsageError
 from agl._sqlite import leases
 from agl._sqlite.database import Database
@@ -79,10 +80,10 @@ class SQLiteStore:
         return await self._db.write(lambda db: leases.expire(db, run))
 
     async def authorize(self, key: str) -> Claim | None:
-        return await self._db.read(lambda db: leases.authorize(db, key))
+        return self._db.peek(lambda db: leases.authorize(db, key))
 
     async def add_spans(self, attempt_id: str, spans: Sequence[Span]) -> None:
-        rows = [(attempt_id, span.id, span.kind, _dump(span)) for span in spans]
+        rows = [(attempt_id, span.id, span.kind, _fastjson.dumps(span).decode()) for span in spans]
 
         def insert(db: sqlite3.Connection) -> None:
             leases.require_live(db, attempt_id)
@@ -168,7 +169,7 @@ class SQLiteStore:
             attempt_id,
             kind,
         )
-        return [Span(**json.loads(body)) for (body,) in rows]
+        return [Span(**_fastjson.loads(body)) for (body,) in rows]
 
     async def count(self, run: str, by: Literal["status", "reason", "dropped"]) -> dict[str, int]:
         column = {"status": "status", "reason": "reason", "dropped": "dropped"}[by]
