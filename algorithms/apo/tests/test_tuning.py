@@ -113,6 +113,11 @@ def test_an_agent_with_no_prompt_is_told_how_to_get_one(server, tmp_path):
         fit(server, tmp_path, lambda task, llm: len(ask(llm, "Hi")), val=None)
 
 
+def test_human_scores_are_refused_since_a_race_cannot_wait_for_them(server, tmp_path):
+    with pytest.raises(agl.UsageError, match="apo cannot use human scores"):
+        fit(server, tmp_path, rewards=[{"use": "agent"}, {"use": "human"}])
+
+
 def test_selection_takes_the_cheapest_model_that_reaches_the_target(server, tmp_path):
     server.script = lambda body: vllm_reply(body, body["model"])
 

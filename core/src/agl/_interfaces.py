@@ -230,6 +230,7 @@ class Algorithm(Protocol):
     """Improves resources. Built as `Algorithm(options)`.
 
     One that samples by itself also has `engine(spec)`, which builds the run's engine.
+    One that trains on `Run.reviewed` sets `takes_reviews = True`.
     """
 
     needs: ClassVar[Literal["text", "tokens", "gradients"]]

@@ -119,6 +119,12 @@ class Trainer:
         plan, core = self._plan, self._plan.core
         algorithm, algorithm_options = plan.algorithm()
         algorithm.check(train, val)
+        if any(part.use == "human" for part in core.rewards) and not getattr(
+            algorithm, "takes_reviews", False
+        ):
+            raise UsageError(
+                f"{core.algorithm} cannot use human scores: leave that part of rewards out"
+            )
         _loggers.check_installed(core.log_to)
         engine, engine_options = _engine_for(algorithm, plan)
         options = [core, algorithm_options, engine_options]

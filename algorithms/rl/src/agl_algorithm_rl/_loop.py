@@ -37,6 +37,7 @@ _ADVICE = {
 
 class Loop(abc.ABC, Generic[Settings]):
     needs = "gradients"
+    takes_reviews = True
     run: Run
     engine: TrainableEngine
     position: Position
