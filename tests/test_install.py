@@ -5,9 +5,11 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import pytest
+import services
 from harness import ROOT, SMOL, write_jsonl
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
@@ -35,14 +37,16 @@ def test_the_packages_install_elsewhere_and_train(source, tmp_path):
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 
-    run(sys.executable, "-m", "venv", "env")
-    pip, agl = tmp_path / "env/bin/pip", tmp_path / "env/bin/agl"
+    pip, uv = ([sys.executable, "-m", name, "--quiet"] for name in ("pip", "uv"))
+    run(*uv, "venv", "--python", sys.executable, "env")
+    agl = tmp_path / "env/bin/agl"
     requirements = [f"git+{ROOT.as_uri()}#subdirectory={folder}" for folder in FOLDERS.split()]
     if source == "wheels":
-        run(pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", "wheels", *PACKAGES)
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", "wheels", *PACKAGES)
         requirements = list((tmp_path / "wheels").iterdir())
     (torch,) = re.findall(r"^torch==.*", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)
-    run(pip, "install", "--quiet", "--no-compile", torch, *requirements)
+    run(*pip, "--python", "env", "install", "--no-deps", "--no-compile", torch)
+    run(*uv, "pip", "install", "--python", "env", torch, *requirements)
 
     (tmp_path / "agent.py").write_text(AGENT)
     write_jsonl(tmp_path / "tasks.jsonl", [{"q": "Name a colour."}, {"q": "Name a fruit."}])
@@ -51,6 +55,11 @@ def test_the_packages_install_elsewhere_and_train(source, tmp_path):
     status = json.loads(run(agl, "status", "run", "--json"))
     assert (status["step"], status["rollouts"]["succeeded"]) == (1, 16)
     assert status["metrics"]["grad_norm"] > 0
+    command = [agl, "ui", "run", "--port", port := services.free_port()]
+    with services.Process(command, tmp_path / "ui.log", port, cwd=tmp_path) as ui:
+        for name in ("", "app.js", "plotly.js"):
+            with urllib.request.urlopen(f"{ui.url}/ui/{name}") as response:
+                assert len(response.read()) > 100
     shutil.rmtree(tmp_path / "env")  # over a gigabyte
 
 
