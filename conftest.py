@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import os
 
@@ -9,6 +10,7 @@ import pytest
 import services
 from harness import SMOL, ModelServer, save_tiny_model
 
+gc.set_threshold(20_000)  # as the `agl` command does
 os.environ |= {
     "LANGSMITH_TRACING": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",

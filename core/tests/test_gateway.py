@@ -138,6 +138,20 @@ def test_a_client_with_its_own_base_url_is_left_alone(server, tmp_path):
     assert (judge.keys, server.bodies, stored.triplets) == (["Bearer judge-key"], [], [])
 
 
+def test_an_sdk_that_the_agent_imports_late_is_routed_and_no_other_is_imported(server, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import sys\n"
+        "def solve(task):\n"
+        "    import openai\n"
+        "    openai.OpenAI().responses.create(model='any', input='hello')\n"
+        "    return 'anthropic' not in sys.modules\n"
+    )
+    with ModelServer() as unrouted, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_BASE_URL", unrouted.url)
+        stored = evaluate(f"{tmp_path}/late.py:solve", server, tmp_path, [{}] * 4, adapters=[])
+    assert (stored.result.mean_reward, len(stored.triplets), unrouted.bodies) == (1, 4, [])
+
+
 @pytest.mark.parametrize(("setting", "used"), [(0.5, (0.5, 1, None)), (None, (1.7, 0.3, 2))])
 def test_the_runs_temperature_comes_before_the_agents(server, tmp_path, setting, used):
     def solve(task, llm):
@@ -304,13 +318,14 @@ def test_memory_stays_flat_from_step_to_step(server, tmp_path, monkeypatch):
     def measure(step):
         server.bodies.clear()
         server.keys.clear()
-        gc.collect()
-        used[step] = tracemalloc.get_traced_memory()[0]
+        if step in (8, 9, 10, 23, 24, 25):
+            gc.collect()
+            used[step] = tracemalloc.get_traced_memory()[0]
 
     use_algorithm(monkeypatch)
     monkeypatch.setattr(Collect, "after_step", staticmethod(measure))
     trainer = agl.Trainer(
-        model="m", endpoint=server.url, algorithm="collect", steps=25, run=tmp_path
+        model="m", endpoint=server.url, algorithm="collect", steps=25, run=tmp_path, adapters=[]
     )
     tracemalloc.start()
     try:

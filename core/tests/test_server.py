@@ -85,8 +85,9 @@ def test_each_route_refuses_no_key_and_the_key_of_another_attempt(served, attemp
 
     ended, victim = on_store(served, end_one)
     document, open_to_all = json.loads(request(served, "/openapi.json")[1]), set()
-    for path, operations in document["paths"].items():
-        ((method, operation),) = operations.items()
+    listed = [(path, *each) for path, own in document["paths"].items() for each in own.items()]
+    dashboard_data = ("/ui/api/overview", "get", {"security": [{"token": []}]})
+    for path, method, operation in (*listed, dashboard_data):
         body = {"attempt_id": victim, "outcome": {"reward": 9}} if method == "post" else None
         needs = {name for each in operation["security"] for name in each}
         if not needs:
@@ -97,7 +98,8 @@ def test_each_route_refuses_no_key_and_the_key_of_another_attempt(served, attemp
             assert request(served, path, key, body)[0] == 401, (path, key)
     assert open_to_all == {"/health", "/openapi.json"}
     routes = Routes(None, TOKEN, None, None).app().router.resources()
-    assert {route.canonical for route in routes} == document["paths"].keys()
+    pages = {"/", "/ui", "/ui/{name}", "/ui/api/{view}"}
+    assert {route.canonical for route in routes} == document["paths"].keys() | pages
 
     # Where an attempt's key is the right kind, it reaches that attempt alone.
     first = json.loads(request(served, "/v1/responses", attempts[0], {"input": "mine"})[1])

@@ -1,6 +1,8 @@
 """The `agl-conformance` command."""
 
 import argparse
+import atexit
+import gc
 import json
 import re
 import sys
@@ -66,6 +68,8 @@ def _table(report: dict[str, Any]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(20_000)  # libraries load faster
+    atexit.register(gc.freeze)
     args = _parser().parse_args(argv)
     try:
         report = _report(args)

@@ -2,8 +2,10 @@
 
 import argparse
 import asyncio
+import atexit
 import contextlib
 import dataclasses
+import gc
 import json
 import os
 import sys
@@ -240,6 +242,9 @@ def _show(args: argparse.Namespace, fields: dict[str, Any], text: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Collecting garbage is a third of the time that torch takes to load, and to exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     try:
         args = _parser().parse_args(argv)
         return args.handler(args)

@@ -15,6 +15,6 @@ def dumps(value: Any) -> bytes:
 
 def loads(text: str | bytes) -> Any:
     try:
-        return pydantic_core.from_json(text)
+        return pydantic_core.from_json(text, cache_strings="keys")
     except (ValueError, TypeError):
         return json.loads(text)

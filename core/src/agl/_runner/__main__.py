@@ -14,6 +14,7 @@ from agl._runner.loop import run_runner
 
 
 async def _main() -> None:
+    gc.set_threshold(20_000)  # frameworks load faster
     # The pipes are ours: the agent prints to the log, and reads nothing.
     orders, reports = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

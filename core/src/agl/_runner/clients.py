@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import os
 import secrets
 import ssl
@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
+
+import wrapt
 
 from agl import _tracing
 from agl._patching import patched
@@ -47,14 +49,21 @@ _SDKS = (
 
 @contextlib.contextmanager
 def routed() -> Iterator[None]:
+    """Each SDK is patched once it is imported: one that the agent never uses would cost seconds."""
+    ended = False
+
+    def route(sdk: _SDK, module: Any) -> None:
+        for name in () if ended else (sdk.client, f"Async{sdk.client}"):
+            around = functools.partial(_request, sdk)
+            stack.enter_context(patched(getattr(module, name), "request", around))
+
     with contextlib.ExitStack() as stack:
         for sdk in _SDKS:
-            if importlib.util.find_spec(sdk.module):
-                module = importlib.import_module(sdk.module)
-                for name in (sdk.client, f"Async{sdk.client}"):
-                    around = functools.partial(_request, sdk)
-                    stack.enter_context(patched(getattr(module, name), "request", around))
-        yield
+            wrapt.register_post_import_hook(functools.partial(route, sdk), sdk.module)
+        try:
+            yield
+        finally:
+            ended = True  # a hook cannot be taken back
 
 
 def _request(
