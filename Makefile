@@ -1,5 +1,6 @@
 PYTHON ?= python3
 SEED ?= 0
+WORKERS ?= 2
 RUN ?= runs/demo-$(SEED)
 BIN := .venv/bin
 TORCH := $(shell grep ^torch== requirements-dev.txt)
@@ -59,7 +60,7 @@ demo: setup
 	$(BIN)/python examples/sql/train.py --seed $(SEED) --run $(RUN)
 
 # One thread each: two workers whose thread pools both spin are slower than one.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 test: setup
 	$(PYTEST) -m "not install and not apart"

@@ -100,7 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, help="Spider's folder (default: generated tables)")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
-    parser.add_argument("--tasks", type=int, default=2, help="groups in a step")
+    parser.add_argument("--tasks", type=int, default=1, help="groups in a step")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
