@@ -81,7 +81,7 @@ with tempfile.TemporaryDirectory() as folder:
         disable_tqdm=True,
     )
     rows = [{"prompt": [{"role": "user", "content": prompt}]} for prompt in tasks]
-    trl.GRPOTrainer(
+    trainer = trl.GRPOTrainer(
         job["model"],
         reward,
         config,
@@ -89,5 +89,9 @@ with tempfile.TemporaryDirectory() as folder:
         callbacks=[Clock()],
         peft_config=peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
         rollout_func=roll_out,
-    ).train()
+    )
+    # TRL also stops at the template's end of turn, which would cut its replies short of ours.
+    never = trainer.eos_token_ids = [tokenizer.eos_token_id]
+    trainer.generation_config.eos_token_id = trainer.generation_kwargs["eos_token_id"] = never
+    trainer.train()
 print(json.dumps(totals))

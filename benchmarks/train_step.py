@@ -36,7 +36,8 @@ class Comparison:
         settings |= {"save_every": 1000, "kl_probe": 0}  # TRL does neither
         done = train("benchmarks/step_agent.py:solve", run, flags, settings)
         trained = [each for each in asyncio.run(read_run(run)) if each.rollout.trained]
-        self._check(sum(len(c.response_ids) for each in trained for c in each.triplets), steps)
+        tokens = sum(len(call.response_ids) for each in trained for call in each.triplets)
+        self._check("AGL", tokens, steps)
         return done
 
     def theirs(self, steps: int, setting: dict[str, Any]) -> Watched:
@@ -44,7 +45,7 @@ class Comparison:
         job = {"model": str(folder / "model"), "tasks": str(folder / "tasks.jsonl"), "steps": steps}
         job |= {"tasks_per_step": args.tasks, "device": args.device, "dtype": args.dtype}
         done = watched([self._python, "benchmarks/step_trl.py", json.dumps(job | setting)])
-        self._check(done.last_json()["response_tokens"], steps)
+        self._check("TRL", done.last_json()["response_tokens"], steps)
         return done
 
     def first_round(self) -> tuple[dict[str, Any], float, float]:
@@ -89,9 +90,9 @@ class Comparison:
             "trl_setting": setting,
         }
 
-    def _check(self, tokens: int, steps: int) -> None:
+    def _check(self, side: str, tokens: int, steps: int) -> None:
         if abs(tokens / (steps * self._tokens_a_step) - 1) > 0.01:
-            sys.exit(f"one side trained on {tokens} tokens, not {steps * self._tokens_a_step}")
+            sys.exit(f"{side} trained on {tokens} tokens, not {steps * self._tokens_a_step}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 from peft.tuners import lora
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MANY_ROWS = 192
 
 
 @dataclass
@@ -21,10 +22,13 @@ class Switch:
 def streamline(model: torch.nn.Module, switch: Switch) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear and not module.weight.requires_grad:
-            # Column-major: the few rows of a decoding step multiply up to twice as fast.
-            weight = module.weight.data = module.weight.data.T.contiguous().T
-            if weight.is_cpu and weight.dtype == torch.float32 and _mkl_is_slow():
+            weight = module.weight
+            is_ours = weight.is_cpu and weight.dtype == torch.float32 and _mkl_is_slow()
+            if is_ours:
                 vars(module)["forward"] = functools.partial(_frozen_forward, module)
+            if _HAS_AVX512 or not is_ours:
+                # Column-major: the few rows of a decoding step multiply up to twice as fast.
+                weight.data = weight.data.T.contiguous().T
         elif type(module) is lora.Linear and _is_plain(module):
             adapters = {
                 name: (down.weight, module.lora_B[name].weight, module.scaling[name])
@@ -46,11 +50,16 @@ def _mkl_is_slow() -> bool:
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    # With no AVX-512 to leave unused, MKL is the faster on all but a few rows.
-    if not _HAS_AVX512 and x.numel() > 32 * x.shape[-1]:
+    rows = x.numel() // x.shape[-1]
+    if _HAS_AVX512 or rows <= 2:
+        onednn: Any = torch.ops.mkldnn._linear_pointwise
+        return onednn(x, weight, bias, "none", [], "")
+    # With no AVX-512 to leave unused, MKL is the faster, and more so with the larger factor first.
+    if rows > _MANY_ROWS:
         return torch.nn.functional.linear(x, weight, bias)
-    onednn: Any = torch.ops.mkldnn._linear_pointwise
-    return onednn(x, weight, bias, "none", [], "")
+    product = x.new_empty(*x.shape[:-1], len(weight))
+    product.view(rows, -1).copy_((weight @ x.reshape(rows, -1).T).T)
+    return product if bias is None else product.add_(bias)
 
 
 class _FrozenLinear(torch.autograd.Function):
