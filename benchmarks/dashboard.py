@@ -107,6 +107,9 @@ if __name__ == "__main__":
                 with browser.new_page() as page:
                     started = time.monotonic()
                     page.goto(f"{ui.url}/ui/#{view}")
-                    page.wait_for_selector("main[data-shown] .card")
+                    page.wait_for_selector("main .card")
                     seconds[view].append(time.monotonic() - started)
+                    if view == "overview":
+                        page.wait_for_selector("main[data-shown] .js-plotly-plot")
+                        seconds.setdefault("its curves", []).append(time.monotonic() - started)
     print(json.dumps({view: round(median(times), 2) for view, times in seconds.items()}))

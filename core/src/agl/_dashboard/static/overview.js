@@ -30,7 +30,7 @@ function chart(heading, traces, draws, tall = false) {
     showlegend: tall || traces.length > 1, legend: { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" },
     xaxis: { ...axis, title: tall ? { text: "step" } : undefined, dtick: steps < 8 ? 1 : undefined }, yaxis: axis,
   };
-  draws.push(() => Plotly.newPlot(plot, traces, layout, { displayModeBar: false, responsive: true }));
+  draws.push(() => plot.isConnected && Plotly.newPlot(plot, traces, layout, { displayModeBar: false, responsive: true }));
   return h(".card", typeof heading === "string" ? h("h2", heading) : heading, plot);
 }
 
@@ -39,9 +39,9 @@ const tile = (label, value, note) => h(".card", h("p.dim", label), h("b", value)
 export async function overview({ step, series, diagnosis, rollouts }, query, whenShown) {
   const total = Object.values(rollouts).reduce((sum, each) => sum + each, 0);
   if (!total) return empty("No rollouts yet. This page fills in as the run goes on.");
-  await plotly();
   const { reward, val_reward: val } = series, draws = [];
-  whenShown(() => Promise.all(draws.map((draw) => draw())));
+  // The chart library is slow to load, and the figures and the diagnosis need not wait for it.
+  whenShown(() => plotly().then(() => Promise.all(draws.map((draw) => draw()))));
   const errors = series.val_error && { error_y: { array: series.val_error.y.map((y) => 1.96 * y), thickness: 1 } };
   const names = Object.keys(series).sort();
   const chosen = query.metric in series ? query.metric : ["best_reward", "loss", names[0]].find((name) => name in series);
