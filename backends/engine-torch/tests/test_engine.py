@@ -46,6 +46,16 @@ async def test_a_reply_does_not_depend_on_its_batch_or_on_a_full_cache(tiny):
             assert engine._worker.decoders[""]._capacity <= max(cache_tokens, 850)
 
 
+async def test_a_history_that_fills_most_of_the_cache_is_read_once(tiny):
+    async with started(tiny, cache_tokens=700) as engine:
+        messages = say("x" * 400)
+        for _ in range(3):
+            reply = await engine.complete(ChatRequest(messages, max_tokens=2, temperature=0))
+            messages = [*messages, reply.choices[0].message, *say("More.")]
+        assert 350 < reply.prompt_tokens < 700
+        assert engine._worker.decoders[""].tokens_computed < 1.1 * reply.prompt_tokens
+
+
 async def test_tokens_are_drawn_with_the_probabilities_reported(tiny):
     async with started(tiny) as engine:
         request = ChatRequest(say("?"), n=4000, max_tokens=1, temperature=0.5)

@@ -51,6 +51,8 @@ class TreeDecoder:
     def step(self, cursors: Sequence[Cursor]) -> Step:
         """Read on, oldest first. A cursor with no room waits, or starts again later."""
         self._network.use(self._policy)
+        for cursor in cursors:
+            self._skip_cached(cursor)
         self._make_room(cursors)
         tokens, positions, written, runs = [], [], [], []
         query_of: dict[int, int] = {}
@@ -83,6 +85,14 @@ class TreeDecoder:
         logits = self._network.tree_logits(tokens, positions, tree, list(rows) or [0])
         self.tokens_computed += len(tokens)
         return logits, {cursor: rows[query] for cursor, query in ready.items()}
+
+    def _skip_cached(self, cursor: Cursor) -> None:
+        """Before room is made, or a long history would be evicted to make room for itself."""
+        slot = cursor.slots[-1] if cursor.slots else -1
+        for token in cursor.tokens[len(cursor.slots) : -1]:
+            if (slot := self._children.get((slot, token))) is None:
+                return
+            cursor.slots.append(slot)
 
     def _admit(self, cursors: Sequence[Cursor]) -> list[Cursor]:
         room, admitted = len(self._free), []
