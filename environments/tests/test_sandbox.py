@@ -14,6 +14,12 @@ def _bubblewrap(program):
     program("bwrap")
 
 
+# Some builds of Python lack os.memfd_create.
+MEMORY_FILE = """import ctypes, os
+if ctypes.CDLL(None, use_errno=True).memfd_create(b'hog', 0) < 0:
+    raise OSError(os.strerror(ctypes.get_errno()))"""
+
+
 def attempt(code, **limits):
     env = CodeEnv(**limits)
     env.reset(options={"prompt": "Define f.", "tests": "assert f() == 1"})
@@ -43,7 +49,7 @@ def test_an_endless_loop_is_stopped(code):
     [
         ("hog = [bytearray(2**20) for _ in range(600)]", "memory limit"),
         ("import os; os.fork()", "not permitted"),
-        ("import os; os.memfd_create('hog')", "not permitted"),
+        (MEMORY_FILE, "not permitted"),
         ("for n in range(9): open(str(n), 'wb').write(bytes(2**24))", "No space left"),
         ("for _ in range(10**5): print('flood')", "output limit"),
         ("import sys; sys.exit(0)", "ended before they ran"),

@@ -2,6 +2,9 @@
 
 import functools
 import pkgutil
+
+# Before any plugin: conda's sqlite3 cannot load once pip's torch has taken the system's libstdc++.
+import sqlite3  # noqa: F401  # pyright: ignore[reportUnusedImport]
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any

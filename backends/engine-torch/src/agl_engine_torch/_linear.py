@@ -57,8 +57,8 @@ def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -
     # With no AVX-512 to leave unused, MKL is the faster, and more so with the larger factor first.
     if rows > _MANY_ROWS:
         return torch.nn.functional.linear(x, weight, bias)
-    product = x.new_empty(*x.shape[:-1], len(weight))
-    product.view(rows, -1).copy_((weight @ x.reshape(rows, -1).T).T)
+    product = (weight @ x.reshape(rows, -1).T).T.unflatten(0, x.shape[:-1])
+    product = product.clone(memory_format=torch.contiguous_format)
     return product if bias is None else product.add_(bias)
 
 

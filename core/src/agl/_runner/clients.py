@@ -88,10 +88,12 @@ def _request(
         }
         module = importlib.import_module(sdk.module)
         is_async = isinstance(client, getattr(module, f"Async{sdk.client}"))
+        if is_async:  # a pooled connection would outlive its loop, and break a later call
+            headers["Connection"] = "close"
         if is_async and threading.current_thread().name != SHARED_LOOP_THREAD:
             # Each `asyncio.run` has its own loop, and a shared client's pool serves only one.
             fresh = module.DefaultAsyncHttpxClient(verify=_tls(), trust_env=False)
-            client, headers["Connection"] = client.with_options(http_client=fresh), "close"
+            client = client.with_options(http_client=fresh)
         url = llm.base_url + options.url.removeprefix("/v1")
         options = options.model_copy(update={"url": url, "headers": headers})
     return request(client, cast_to, options, *args, **kwargs)
