@@ -14,12 +14,13 @@ SETTINGS = {"max_rollouts": 160, "race_tasks": 16, "critic_tokens": 48, "adapter
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--tasks", nargs="+", default=["route", "locate"])
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         flags = [*example_tasks("prompt", Path(scratch)), "--model", args.model]
-        for seed, task, name in itertools.product(args.seeds, ("route", "locate"), ("apo", "gepa")):
+        for seed, task, name in itertools.product(args.seeds, args.tasks, ("apo", "gepa")):
             run, about = Path(scratch, f"{task}-{name}-{seed}"), {"algorithm": name, "seed": seed}
             settings = SETTINGS | about | {"device": args.device, "val_every": 1000}
             done = train(f"examples/prompt/agent.py:{task}", run, flags, settings)
