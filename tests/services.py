@@ -164,6 +164,7 @@ def ray_cluster(python=sys.executable, cpus=2):
         port = free_port()
         env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
+        env["RAY_worker_niceness"] = "0"  # or tests that run beside it starve its workers
         # With no such file Ray asks the clouds' metadata addresses where it is, statistics or not.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         command = [Path(python).with_name("ray"), "start", "--head", "--block"]
