@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import os
 import secrets
 import ssl
@@ -53,8 +52,10 @@ def routed() -> Iterator[None]:
     ended = False
 
     def route(sdk: _SDK, module: Any) -> None:
-        for name in () if ended else (sdk.client, f"Async{sdk.client}"):
-            around = functools.partial(_request, sdk)
+        if ended:
+            return
+        around = functools.partial(_request, sdk, module)
+        for name in (sdk.client, f"Async{sdk.client}"):
             stack.enter_context(patched(getattr(module, name), "request", around))
 
     with contextlib.ExitStack() as stack:
@@ -68,6 +69,7 @@ def routed() -> Iterator[None]:
 
 def _request(
     sdk: _SDK,
+    module: Any,
     request: Callable[..., Any],
     client: Any,
     cast_to: Any,
@@ -86,7 +88,6 @@ def _request(
             "AGL-Parent": span._id,
             "AGL-Agent": quote(span._agent or "", errors="replace"),
         }
-        module = importlib.import_module(sdk.module)
         is_async = isinstance(client, getattr(module, f"Async{sdk.client}"))
         if is_async:  # a pooled connection would outlive its loop, and break a later call
             headers["Connection"] = "close"
