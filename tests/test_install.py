@@ -82,7 +82,7 @@ def test_the_template_installs_outside_the_workspace_with_no_torch_and_conforms(
         ".[test]",
     )
     assert "torch" not in run(uv, "pip", "freeze", "--python", python)
-    assert re.search(r"\b13 passed", run(python, "-m", "pytest"))
+    assert re.search(r"= 13 passed", run(python, "-m", "pytest"))
 
 
 @pytest.mark.parametrize("adapter", sorted(path.name for path in ROOT.glob("adapters/*")))
