@@ -134,7 +134,7 @@ def test_a_broken_plugin_is_reported_and_stops_nothing_else(tmp_path):
     )
     listed = run_agl("plugins", "--json", env=os.environ | {"PYTHONPATH": str(tmp_path)})
     plugins = json.loads(listed.stdout)
-    assert list(plugins) == ["adapter", "store", "engine", "device", "algorithm", "executor"]
+    assert list(plugins)[:6] == ["adapter", "store", "engine", "device", "algorithm", "executor"]
     assert {"paper", "sqlite"} <= set(plugins["store"])
     assert ("'bad' is broken" in listed.stderr, "'stone' fails" in listed.stderr) == (True, True)
 

@@ -63,9 +63,9 @@ def unload(body):
 def sample(request, params, index):
     ids, logprobs, matcher, reason = [], [], None, "length"
     draws = torch.Generator().manual_seed((params.seed or 0) + index)
-    if params.structured_outputs:
-        schema = json.dumps(params.structured_outputs.json)
-        grammar = serialize_guidance_grammar(StructuredOutputOptions.JSON, schema)
+    if wanted := params.structured_outputs:
+        kind = StructuredOutputOptions.GRAMMAR if wanted.grammar else StructuredOutputOptions.JSON
+        grammar = serialize_guidance_grammar(kind, wanted.grammar or json.dumps(wanted.json))
         matcher = llguidance.LLMatcher(llguidance.hf.from_tokenizer(tokenizer), grammar)
     while len(ids) < params.max_tokens and reason == "length":
         raw = models[request.model](torch.tensor([request.prompt + ids])).logits[0, -1]

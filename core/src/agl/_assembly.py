@@ -143,7 +143,7 @@ class Machinery:
             logger.info("Loading %s", model)
             await engine.start()
             recorder.engine = engine
-            folder.update(started=True)
+            folder.update(started=True, engine=options.engine_name)
             await parts.publish(Resource("llm", "model", model, first_version))
             for name, template in resolve_prompts(model).items():
                 await parts.publish(Resource(name, "prompt", template, first_version))
@@ -194,7 +194,7 @@ async def assembled(
         stack.push_async_callback(store.close)
         await store.rewind(folder.id, None)
         meter = Meter(options.budget, options.token_budget, **folder.record.get("spent", {}))
-        recorder = Recorder(store, options.max_tokens, options.max_calls, meter)
+        recorder = Recorder(store, options, meter)
         progress = Progress(lambda: recorder.tokens)
         stack.enter_context(progress.shown(path / "run.log"))
         gateway = await stack.enter_async_context(Gateway(store, recorder).serving())

@@ -45,17 +45,13 @@ def behaviour(trajectories: Sequence[Trajectory], success_reward: float) -> Beha
 
 def _tool_calls(call: dict[str, Any]) -> Iterator[bool]:
     offered = {tool["function"]["name"]: tool["function"] for tool in call["tools"]}
-    for message in (choice["message"] for choice in call["choices"]):
-        for made in message.get("tool_calls") or []:
+    for choice in call["choices"]:
+        for made in choice["message"].get("tool_calls") or []:
             try:
                 schema = offered[made["function"]["name"]].get("parameters") or {}
                 arguments = json.loads(made["function"]["arguments"])
                 yield arguments.keys() >= set(schema.get("required", ()))
             except (ValueError, LookupError, TypeError, AttributeError):
                 yield False
-        # One that could not be parsed reaches the agent as text.
-        if offered and any(mark in str(message.get("content")) for mark in _OPENERS):
+        if choice.get("unparsed"):
             yield False
-
-
-_OPENERS = ("<tool_call>", "[TOOL_CALLS]")

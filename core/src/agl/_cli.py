@@ -21,6 +21,7 @@ from agl._export import export
 from agl._options import RunnerOptions, parse, parse_assignment, read_config, reject_unknown
 from agl._stores import TOKEN_VARIABLE, is_server, without_password
 from agl._trainer import Trainer
+from agl._transcripts import transcripts
 
 # Each is a setting too, and so may stand in a config.
 _RUNNER_FLAGS = {
@@ -107,6 +108,9 @@ def _parser() -> argparse.ArgumentParser:
     triplets = command("triplets", _triplets, "print a run's model calls as JSONL")
     triplets.add_argument("--mode", choices=("train", "val", "eval"), help="only these rollouts")
     triplets.add_argument("--step", type=int, metavar="N", help="only this step")
+    triplets.add_argument(
+        "--text", action="store_true", help="print prompts and replies as text, in place of JSONL"
+    )
     exporter = command("export", _export, "write a run's model as a Hugging Face folder")
     viewer = command("ui", _ui, "show a run in the browser, live")
     viewer.add_argument("--host", default="127.0.0.1", help="any but loopback needs AGL_TOKEN")
@@ -202,6 +206,10 @@ def _status(args: argparse.Namespace) -> int:
 
 def _triplets(args: argparse.Namespace) -> int:
     async def print_all() -> None:
+        if args.text:
+            async for text in transcripts(args.run, args.mode, args.step):
+                print(text)
+            return
         async for row in _reports.triplets(args.run, args.mode, args.step):
             print(json.dumps(row))
 

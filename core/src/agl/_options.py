@@ -101,6 +101,8 @@ class CoreOptions(RunnerOptions):
     attempts: int = Field(default=3, ge=1)
     max_tokens: int | None = Field(default=None, ge=1)
     max_calls: int = Field(default=100, ge=1)
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
     val_temperature: float | None = Field(default=0.0, ge=0)
     success_reward: float = 1.0
     rewards: list[RewardPart] = []
@@ -111,6 +113,19 @@ class CoreOptions(RunnerOptions):
     @property
     def engine_name(self) -> str:
         return self.engine or ("endpoint" if self.endpoint else "torch")
+
+    @property
+    def request_defaults(self) -> dict[str, Any]:
+        """The `extra` fields of every call to the run's model, unless the call sets them."""
+        names = {"chat_template_kwargs", "reasoning_effort"}
+        return {name: value for name, value in self.model_dump(include=names).items() if value}
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _has_booleans(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """`--set chat_template_kwargs.enable_thinking=false` gives text, which would be true."""
+        words = {"true": True, "false": False}
+        return {k: words.get(v.lower(), v) if isinstance(v, str) else v for k, v in values.items()}
 
     @field_validator("store")
     @classmethod

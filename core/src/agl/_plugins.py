@@ -14,7 +14,7 @@ import pluggy
 from agl._errors import UsageError, describe, suggest
 from agl._interfaces import Device
 
-KINDS = ("adapter", "store", "engine", "device", "algorithm", "executor")
+KINDS = ("adapter", "store", "engine", "device", "algorithm", "executor", "chat_format")
 
 hookimpl = pluggy.HookimplMarker("agl")
 _hookspec = pluggy.HookspecMarker("agl")
@@ -62,6 +62,10 @@ class _Hooks:
     def agl_executors(self) -> dict[str, str] | None:
         """Executors by name."""
 
+    @_hookspec
+    def agl_chat_formats(self) -> dict[str, str] | None:
+        """How a family of models writes tool calls and thinking, by family."""
+
 
 @dataclass(frozen=True)
 class Registry:
@@ -89,6 +93,10 @@ def registry() -> Registry:
             except Exception as error:
                 found.broken[hook.plugin_name] = describe(error)
     return found
+
+
+def plugin_names(kind: str) -> list[str]:
+    return sorted(registry().targets[kind])
 
 
 def missing_package(kind: str, name: str) -> str | None:

@@ -71,20 +71,27 @@ async def status(path: Path) -> dict[str, Any]:
         }
 
 
+async def counted(
+    store: Store, run: str, mode: Mode | None, step: int | None
+) -> AsyncIterator[Trajectory]:
+    """The rollouts that succeeded or were trained on."""
+    async for rollout in _scan(store, run, mode, step):
+        counts = rollout.status == "succeeded" or rollout.trained
+        if counts and rollout.dropped != "interrupted":
+            yield await read_trajectory(store, rollout)
+
+
 async def triplets(
     path: Path, mode: Mode | None, step: int | None
 ) -> AsyncIterator[dict[str, Any]]:
     """The calls of each rollout that counts. Raises at the end if some had no token ids."""
     unusable, why = 0, ""
     async with opened(path) as (folder, store):
-        async for rollout in _scan(store, folder.id, mode, step):
-            counts = rollout.status == "succeeded" or rollout.trained
-            if not counts or rollout.dropped == "interrupted":
-                continue
-            trajectory = await read_trajectory(store, rollout)
-            if trajectory.token_errors:
-                unusable, why = unusable + len(trajectory.token_errors), trajectory.token_errors[0]
-            about = {k: getattr(rollout, k) for k in ("task", "mode", "step", "group", "dropped")}
+        async for trajectory in counted(store, folder.id, mode, step):
+            if errors := trajectory.token_errors:
+                unusable, why = unusable + len(errors), errors[0]
+            keys = ("task", "mode", "step", "group", "dropped")
+            about = {key: getattr(trajectory.rollout, key) for key in keys}
             for triplet in trajectory.triplets:
                 yield vars(triplet) | about
     if unusable:

@@ -35,6 +35,8 @@ class Run:
         self.checkpoints = parts.folder.checkpoints
         self.prompts: dict[str, str] = dict(parts.folder.record.get("prompts", {}))
         """The agent's prompts at the start, by parameter. Complete after the first rollout."""
+        self.request_defaults = parts.options.request_defaults
+        """The `extra` fields that the run's settings add to the agent's calls."""
         self._parts = parts
         self._listeners = listeners
         self._pattern = parts.options.agent_match

@@ -16,6 +16,7 @@ class Tally:
 
     def add(self, group: Sequence[Trajectory]) -> None:
         calls = [call.attributes for each in group for call in each.calls]
+        choices = [choice for call in calls for choice in call["choices"]]
         triplets = [triplet for each in group for triplet in each.triplets]
         rewards = [each.rollout.reward for each in group if each.rollout.reward is not None]
         self._rewards += rewards
@@ -31,6 +32,8 @@ class Tally:
             calls=len(calls),
             response_tokens=sum(call["completion_tokens"] for call in calls),
             truncated=sum(call["choices"][0]["finish_reason"] == "length" for call in calls),
+            tool_replies=sum(bool(choice["message"].get("tool_calls")) for choice in choices),
+            unparsed_tool_replies=sum(choice.get("unparsed", False) for choice in choices),
             later_turns=sum(triplet.continues is not None for triplet in triplets),
             exact_turns=sum(triplet.continues is True for triplet in triplets),
         )

@@ -230,6 +230,13 @@ class Choice:
     finish_reason: str
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    logprob_entries: list[dict[str, Any]] | None = None
+    """One for each token, in OpenAI's form, if the request asked for `logprobs`."""
+    stop: str | None = None
+    """The stop string that ended it."""
+    thinking_tokens: int = 0
+    unparsed: bool = False
+    """Whether it began a tool call that could not be parsed, and so is plain text."""
 
 
 @dataclass(frozen=True)
@@ -248,3 +255,5 @@ class Completion:
     """Which of several policies answered. None for the frozen base."""
     cost: float | None = None
     """In dollars."""
+    ignored: list[str] = field(default_factory=list)
+    """The request's `extra` fields that had no effect. The run warns of each once."""

@@ -19,7 +19,7 @@ from agl._interfaces import (
 )
 from agl._options import Options
 from agl._patching import exclusive, traced
-from agl._plugins import find_device, hookimpl, load_plugin
+from agl._plugins import find_device, hookimpl, load_plugin, plugin_names
 from agl._reports import read_run
 from agl._run import Run
 from agl._runner.fleet import Fleet, RunnerHandle
@@ -84,6 +84,7 @@ __all__ = [
     "hookimpl",
     "load_function",
     "load_plugin",
+    "plugin_names",
     "read_run",
     "run_runner",
     "sift",

@@ -8,7 +8,7 @@ from verl.workers.rollout.llm_server import LLMServerClient
 
 from agl.plugin import ChatRequest, Completion, EngineSpec, RequestError
 from agl_algorithm_verl._options import VerlOptions
-from agl_renderer import Chat, Prompt, Sampled
+from agl_renderer import Chat, Prompt, Sampled, structured_outputs
 
 
 class VerlEngine:
@@ -36,6 +36,9 @@ class VerlEngine:
 
     async def complete(self, request: ChatRequest) -> Completion:
         return await self.chat.complete(request, self._sample, self._options.max_response_tokens)
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return self.chat.count_tokens(request)
 
     async def _sample(self, prompt: Prompt, max_tokens: int) -> list[Sampled]:
         if len(prompt.ids) > (limit := self._options.max_prompt_tokens):
@@ -83,4 +86,4 @@ class VerlEngine:
         if kind != "vllm":
             raise RequestError(f"verl's {kind} sampler cannot hold a reply to a JSON schema")
         constraint = importlib.import_module("vllm.sampling_params").StructuredOutputsParams
-        return settings | {"structured_outputs": constraint(json=prompt.schema)}
+        return settings | {"structured_outputs": constraint(**structured_outputs(prompt.schema))}

@@ -71,6 +71,12 @@ class TorchEngine:
         policy = self._source.policies.of(request.agent)
         return dataclasses.replace(self._chat.encode(request, reply), policy=policy)
 
+    def count_tokens(self, request: ChatRequest) -> int:
+        return self._chat.count_tokens(request)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._chat.decode(ids)
+
     async def update(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
         def update() -> dict[str, float]:
             self._drop_cache()

@@ -75,6 +75,12 @@ class VLLMEngine:
     def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
         return self._chat.encode(request, reply)
 
+    def count_tokens(self, request: ChatRequest) -> int:
+        return self._chat.count_tokens(request)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._chat.decode(ids)
+
     async def update(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
         metrics = await self._trainer.update(triplets, loss)
         await self._publish()

@@ -9,7 +9,7 @@ from typing import Any
 from agl import UsageError
 from agl.plugin import EngineError
 from agl_engine_vllm._client import Client
-from agl_renderer import JSON_LAYOUT, Chat, Prompt, Sampled
+from agl_renderer import Chat, Prompt, Sampled, structured_outputs
 
 # Or the model's generation_config.json would fill these in, and reshape the distribution.
 _NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "frequency_penalty": 0.0}
@@ -76,10 +76,11 @@ class Sampler:
             # vLLM refuses 0, which asks for the likeliest token alone.
             "top_p": 1.0 if request.top_p is None else max(request.top_p, 1e-9),
             "seed": request.seed,
-            "stop": request.stop,
+            # The server would stop inside a thought too, so the renderer cuts such a reply.
+            "stop": [] if prompt.may_think else request.stop,
         }
         if prompt.schema is not None:
-            body["structured_outputs"] = {"json": prompt.schema | {"x-guidance": JSON_LAYOUT}}
+            body["structured_outputs"] = structured_outputs(prompt.schema)
         if not temperature:
             body["n"] = 1  # it refuses more, since they would all be the same
         weights.calls.add(call := asyncio.ensure_future(client.complete(body)))

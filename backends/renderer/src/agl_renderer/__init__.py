@@ -2,6 +2,6 @@
 
 from agl_renderer._chat import Chat, Sampled
 from agl_renderer._renderer import Prompt, Renderer
-from agl_renderer._schemas import JSON_LAYOUT
+from agl_renderer._schemas import JSON_LAYOUT, structured_outputs
 
-__all__ = ["JSON_LAYOUT", "Chat", "Prompt", "Renderer", "Sampled"]
+__all__ = ["JSON_LAYOUT", "Chat", "Prompt", "Renderer", "Sampled", "structured_outputs"]

@@ -1,18 +1,13 @@
 """All that an engine does around its sampler: read the model's files, render, and parse."""
 
-import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import transformers
-
-from agl import UsageError
 from agl.plugin import ChatRequest, Completion, EngineError, RequestError, Triplet
+from agl_renderer._files import ModelFiles
 from agl_renderer._renderer import Prompt, Renderer
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _DEFAULT_MAX_TOKENS = 512
 
 
@@ -27,32 +22,13 @@ Sampler = Callable[[Prompt, int], Awaitable[list[Sampled]]]
 """(a prompt, the most tokens in a reply) to its request's `n` replies."""
 
 
-class Chat:
+class Chat(ModelFiles):
     """Building one reads a model's config and tokenizer, and no weights."""
 
     def __init__(self, model: str, context_length: int | None = None) -> None:
-        transformers.utils.logging.disable_progress_bar()
-        self.adapter = model if (Path(model) / _ADAPTER_CONFIG).is_file() else None
-        try:
-            if self.adapter:
-                config = json.loads((Path(model) / _ADAPTER_CONFIG).read_text(encoding="utf-8"))
-                model = config["base_model_name_or_path"]
-            self.base = str(Path(model).resolve()) if Path(model).exists() else model
-            self.config = transformers.AutoConfig.from_pretrained(
-                self.base, trust_remote_code=False
-            )
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.base)
-        except (OSError, ValueError, KeyError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            raise UsageError(
-                f"model {model!r} cannot be read: give a Hugging Face name, a model folder or a "
-                f"run folder ({cause})"
-            ) from None
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise UsageError(f"model {model!r} is not a causal language model")
+        super().__init__(model)
         own_limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         self.context: int = min(filter(None, (context_length, own_limit)), default=2**31)
-        self.end_ids = self._end_ids()
         self.renderer = Renderer(self.tokenizer, self.end_ids)
 
     async def complete(
@@ -82,16 +58,14 @@ class Chat:
         self._room(len(prompt_ids) + len(response_ids) - 1)
         return Triplet(prompt_ids, response_ids, agent=request.agent)
 
+    def count_tokens(self, request: ChatRequest) -> int:
+        return len(self.renderer.render(request).ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
     def _room(self, tokens: int) -> int:
         if tokens >= self.context:
             message = f"the prompt has {tokens} tokens, and the context holds {self.context}"
             raise RequestError(message, "context_length_exceeded")
         return self.context - tokens
-
-    def _end_ids(self) -> set[int]:
-        try:
-            declared: Any = transformers.GenerationConfig.from_pretrained(self.base).eos_token_id
-        except OSError:
-            declared = None
-        ids = declared if isinstance(declared, list) else [declared]
-        return {id for id in (*ids, self.tokenizer.eos_token_id) if id is not None}

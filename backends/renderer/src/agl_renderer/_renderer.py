@@ -28,6 +28,7 @@ class Prompt:
     text: str
     schema: dict[str, Any] | None
     """The JSON schema that the sampler must hold the reply to."""
+    may_think: bool = False
 
 
 class Renderer:

@@ -8,6 +8,15 @@ Schema = dict[str, Any]
 
 # For llguidance. Free whitespace lets a small model fill its whole reply with blanks.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LARK = "x-lark"
+"""A schema with this key is a grammar in llguidance's Lark, since it covers more than JSON."""
+
+
+def structured_outputs(schema: Schema) -> dict[str, Any]:
+    """A prompt's schema as vLLM takes it."""
+    if LARK in schema:
+        return {"grammar": schema[LARK]}
+    return {"json": schema | {"x-guidance": JSON_LAYOUT}}
 
 
 def forces_call(request: ChatRequest) -> bool:

@@ -17,6 +17,7 @@ from agl._deltas import RecentCalls
 from agl._errors import AGLError, EngineError, RequestError, StaleAttemptError, UsageError, describe
 from agl._interfaces import Engine, Store
 from agl._meter import BudgetError, Meter
+from agl._options import CoreOptions
 from agl._types import ChatRequest, Claim, Completion, Span
 
 logger = logging.getLogger("agl")
@@ -61,7 +62,7 @@ class _Ledger:
 
 
 class Recorder:
-    def __init__(self, store: Store, max_tokens: int | None, max_calls: int, meter: Meter) -> None:
+    def __init__(self, store: Store, options: CoreOptions, meter: Meter) -> None:
         self.meter = meter
         self.engine: Engine | None = None
         self.needs_tokens = False
@@ -69,8 +70,8 @@ class Recorder:
         """Set when no further call can be of use: the run should stop."""
         self.tokens = 0
         self._store = store
-        self._max_tokens = max_tokens
-        self._max_calls = max_calls
+        self._max_tokens = options.max_tokens
+        self._max_calls = options.max_calls
         self._ledgers: dict[str, dict[str, _Ledger]] = {}
         """By rollout, and then by attempt."""
         self._engine_failures = 0
