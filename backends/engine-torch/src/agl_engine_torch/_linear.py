@@ -2,12 +2,13 @@
 
 import functools
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners import lora
+from peft.tuners.tuners_utils import BaseTunerLayer
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MANY_ROWS = 192
@@ -15,8 +16,20 @@ _MANY_ROWS = 192
 
 @dataclass
 class Switch:
-    adapter: str | None = "default"
+    adapter: str | None = ""
     """The LoRA adapter in use. None leaves the base model alone."""
+    layers: list[Any] = field(default_factory=list)
+    """Those that PEFT still runs, such as a mixture's experts."""
+
+    def use(self, adapter: str | None) -> None:
+        if adapter == self.adapter:
+            return
+        self.adapter = adapter
+        for layer in self.layers:
+            trained = [(weight, weight.requires_grad) for weight in layer.parameters()]
+            layer.set_adapter(adapter or [])
+            for weight, flag in trained:  # PEFT freezes every other adapter
+                weight.requires_grad_(flag)
 
 
 def streamline(model: torch.nn.Module, switch: Switch) -> None:
@@ -35,6 +48,8 @@ def streamline(model: torch.nn.Module, switch: Switch) -> None:
                 for name, down in module.lora_A.items()
             }
             module.forward = functools.partial(_lora_forward, module.base_layer, adapters, switch)
+        elif isinstance(module, BaseTunerLayer):
+            switch.layers.append(module)
 
 
 def _is_plain(layer: lora.Linear) -> bool:

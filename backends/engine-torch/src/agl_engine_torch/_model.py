@@ -1,6 +1,7 @@
 """Loads and saves a Hugging Face model, with no LoRA adapter, one, or one for each policy."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from agl_engine_torch._policies import Policies
 from agl_renderer import Chat
 
 logger = logging.getLogger("agl")
+
+# Formats that models are published in, whose kernels have no backward pass.
+_UNPACKED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 
 
 class Source:
@@ -93,9 +97,16 @@ class Source:
         return model
 
     def _with_new(self, model: Any) -> Any:
+        others_than_text = "|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model)) or None
+
         def config() -> peft.LoraConfig:
             sizes: Any = {"r": self._options.lora_rank, "lora_alpha": self._options.lora_alpha}
-            return peft.LoraConfig(**sizes, target_modules="all-linear", task_type="CAUSAL_LM")
+            return peft.LoraConfig(
+                **sizes,
+                target_modules="all-linear",
+                exclude_modules=others_than_text,
+                task_type="CAUSAL_LM",
+            )
 
         first, *others = self.policies.adapters.values() or ["default"]
         try:
@@ -109,16 +120,39 @@ class Source:
         return model
 
     def _base_model(self, dtype: torch.dtype) -> Any:
-        return pretrained(transformers.AutoModelForCausalLM, self.chat.base, dtype)
+        """A multimodal model keeps its published layout, so that what we save fits it."""
+        config, settings = self.chat.config, {}
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            loader = transformers.AutoModelForCausalLM
+        else:
+            loader = transformers.AutoModelForImageTextToText
+        method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+        if method in _UNPACKED:
+            settings["quantization_config"] = getattr(transformers, _UNPACKED[method])(
+                dequantize=True
+            )
+        return pretrained(loader, self.chat.base, dtype, **settings)
+
+
+def towers(model: Any) -> list[str]:
+    """The names of the parts that text never passes through, such as a vision encoder."""
+    body = model.base_model
+    if not hasattr(body, "language_model"):
+        return []
+    prefix = "" if body is model else f"{model.base_model_prefix}."
+    kept = (body.language_model, model.get_output_embeddings())
+    return [prefix + name for name, part in body.named_children() if part not in kept]
 
 
 def _folder_of(adapter: str, folder: Path) -> Path:
     return folder if adapter == "default" else folder / adapter
 
 
-def pretrained(loader: Any, name: str, dtype: torch.dtype) -> Any:
+def pretrained(loader: Any, name: str, dtype: torch.dtype, **settings: Any) -> Any:
     try:
-        model, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model, report = loader.from_pretrained(
+            name, dtype=dtype, output_loading_info=True, **settings
+        )
     except OSError as error:
         raise UsageError(f"the weights of {name} cannot be read: {error}") from None
     if missing := sorted(report["missing_keys"]):  # transformers fills them at random

@@ -30,8 +30,9 @@ class Network:
         # Always in eval mode: dropout would part the trainer's probabilities from the sampler's.
         self.model = model.to(device).eval()
         self.adapters = adapters
-        self._switch = Switch(next(iter(adapters.values())))
+        self._switch = Switch()
         streamline(self.model, self._switch)
+        self.use(next(iter(adapters)))
         self.plain: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         self.config = self.plain.config.get_text_config()
         self.device = device
@@ -43,7 +44,7 @@ class Network:
             return self.plain(input_ids=self.tensor(tokens)[None], **inputs)
 
     def use(self, policy: str | None) -> None:
-        self._switch.adapter = None if policy is None else self.adapters[policy]
+        self._switch.use(None if policy is None else self.adapters[policy])
 
     def tensor(self, numbers: Sequence[int]) -> torch.Tensor:
         return torch.tensor(numbers, dtype=torch.long, device=self.device)

@@ -1,5 +1,6 @@
 """Reads a model's config and tokenizer, and no weights."""
 
+import importlib
 import json
 from pathlib import Path
 from typing import Any
@@ -23,14 +24,14 @@ class ModelFiles:
             self.config = transformers.AutoConfig.from_pretrained(
                 self.base, trust_remote_code=False
             )
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self.base)
+            self.tokenizer: Any = _tokenizer(self.base)
         except (OSError, ValueError, KeyError) as error:
             cause = str(error).strip().partition("\n")[0][:200]
             raise UsageError(
                 f"model {model!r} cannot be read: give a Hugging Face name, a model folder or a "
                 f"run folder ({cause})"
             ) from None
-        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if not _writes_text(self.config):
             raise UsageError(f"model {model!r} is not a causal language model")
         self.end_ids = self._end_ids()
 
@@ -41,3 +42,49 @@ class ModelFiles:
             declared = None
         ids = declared if isinstance(declared, list) else [declared]
         return {id for id in (*ids, self.tokenizer.eos_token_id) if id is not None}
+
+
+def _writes_text(config: Any) -> bool:
+    """By itself, or in the text half of a multimodal model."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return type(config) in causal or (
+        type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        and not config.is_encoder_decoder
+        and type(config.get_text_config()) in causal
+    )
+
+
+def _tokenizer(model: str) -> Any:
+    if tekken := _file(model, "tekken.json"):
+        tokenizer = _mistral_tokenizer(model, tekken)
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    # A multimodal model may keep its template with its processor's files.
+    if not tokenizer.chat_template and (path := _file(model, "chat_template.json")):
+        saved = json.loads(Path(path).read_text(encoding="utf-8"))
+        tokenizer.chat_template = saved["chat_template"]
+    return tokenizer
+
+
+def _mistral_tokenizer(model: str, tekken: str) -> Any:
+    """Beside `mistral_common`, AutoTokenizer would give a wrapper that has no chat template."""
+    if _file(model, "tokenizer.json"):
+        return transformers.TokenizersBackend.from_pretrained(model, fix_mistral_regex=True)
+    try:
+        mistral = importlib.import_module("transformers.integrations.mistral")
+        tokenizer = mistral.convert_tekken_tokenizer(tekken)
+    except ImportError:
+        tokenizer = None
+    if tokenizer is None or not tokenizer.chat_template:
+        raise UsageError(
+            f"{model} has only tekken.json, with no chat template: to have one made from it, "
+            "`pip install --upgrade mistral-common transformers`"
+        )
+    return tokenizer
+
+
+def _file(model: str, name: str) -> str | None:
+    try:
+        return transformers.utils.cached_file(model, name)
+    except OSError:
+        return None

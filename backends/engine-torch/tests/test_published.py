@@ -1,0 +1,133 @@
+"""Small random models, saved in the layouts that real ones are published in."""
+
+import json
+import shutil
+from importlib import resources
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from harness import save_tiny_model, say
+from torch_harness import started, to_triplets
+
+from agl import UsageError
+from agl.plugin import ChatRequest, EngineSpec, Triplet
+from agl_engine_torch._engine import TorchEngine
+from agl_engine_torch._options import TorchOptions
+from agl_renderer import Chat
+
+HELLO = ChatRequest(say("Hello"), max_tokens=6, temperature=0)
+VISION = {"hidden_size": 16, "intermediate_size": 16, "image_size": 28, "patch_size": 14}
+VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+LINEAR |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+MULTIMODAL = {
+    "mistral3": ("ministral3", {"head_dim": 8}, VISION | {"model_type": "pixtral", "head_dim": 8}),
+    "gemma3": ("gemma3_text", {"head_dim": 8, "sliding_window": 6}, VISION),
+    "qwen3_5": ("qwen3_5_text", LINEAR, {"depth": 1, "hidden_size": 16, "num_heads": 2}),
+}
+EXPERTS = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+}
+
+
+def save_multimodal(folder, architecture):
+    text, sizes, vision = MULTIMODAL[architecture]
+    save_tiny_model(folder, text, **sizes)
+    text_config = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    config = transformers.AutoConfig.for_model(
+        architecture, text_config=text_config, vision_config=dict(vision)
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+async def step(engine):
+    triplets = to_triplets(await engine.complete(HELLO), 0)
+    return await engine.update(triplets, lambda _, logprobs, __: logprobs.sum())
+
+
+def scores(model, answer):
+    ids = answer.choices[0].token_ids
+    logits = model(input_ids=torch.tensor([answer.prompt_ids + ids])).logits[0, -len(ids) - 1 : -1]
+    return logits.log_softmax(-1)[range(len(ids)), ids].tolist()
+
+
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("architecture", MULTIMODAL)
+async def test_the_text_half_samples_trains_resumes_and_exports(architecture, lora, tmp_path):
+    model, saved = save_multimodal(tmp_path / "model", architecture), tmp_path / "saved"
+    published = transformers.AutoModelForImageTextToText.from_pretrained(model)
+    async with started(model, lora=lora) as first, started(model, lora=lora) as second:
+        before = await first.complete(HELLO)
+        assert before.choices[0].logprobs == pytest.approx(scores(published, before), abs=3e-4)
+        await step(first)
+        await first.save(saved)
+        trained = await first.complete(HELLO)
+        assert trained.choices[0].logprobs != pytest.approx(scores(published, trained), abs=1e-2)
+        await second.load(saved)
+        await step(first)
+        await step(second)
+        assert (await second.complete(HELLO)) == (await first.complete(HELLO))
+    if lora:
+        names = safetensors.torch.load_file(saved / "adapter_model.safetensors")
+        assert not [name for name in names if "vis" in name or "projector" in name]
+    await TorchEngine(EngineSpec(str(saved)), TorchOptions()).export(tmp_path / "out")
+    kind = "CausalLM" if architecture == "qwen3_5" else "ImageTextToText"
+    exported = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(tmp_path / "out")
+    assert trained.choices[0].logprobs == pytest.approx(scores(exported, trained), abs=3e-4)
+    async with started(str(saved)) as again:
+        logprobs = (await again.complete(HELLO)).choices[0].logprobs
+    assert logprobs == pytest.approx(trained.choices[0].logprobs, abs=3e-4)
+
+
+@pytest.mark.parametrize("architecture", EXPERTS)
+async def test_training_one_policy_of_a_mixture_changes_no_other(architecture, tmp_path):
+    model = save_tiny_model(tmp_path / "model", architecture, **EXPERTS[architecture])
+
+    async def said(engine):
+        calls = [ChatRequest(say("Hi"), max_tokens=5, temperature=0, agent=name) for name in "abc"]
+        return [(await engine.complete(call)).choices[0].logprobs for call in calls]
+
+    async with started(model, policies=["a", "b"], weight_decay=0.1) as engine:
+        for trained, policy in enumerate("ab"):
+            before = await said(engine)
+            call = Triplet([5, 6, 7], [8, 9], policy=policy)
+            await engine.update([call], lambda _, logprobs, __: logprobs.sum())
+            after = await said(engine)
+            same = [a == pytest.approx(b, abs=1e-5) for a, b in zip(before, after, strict=True)]
+            assert same == [index != trained for index in range(3)]
+        await engine.save(tmp_path / "saved")
+    await TorchEngine(EngineSpec(str(tmp_path / "saved")), TorchOptions()).export(tmp_path / "out")
+    async with started(str(tmp_path / "out/policy-2")) as merged:
+        assert (await said(merged))[0] == pytest.approx(after[1], abs=3e-4)
+
+
+def test_a_model_that_writes_no_text_is_refused(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    transformers.CLIPConfig().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="not a causal language model"):
+        Chat(str(tmp_path))
+
+
+def test_mistral_loads_beside_mistral_common(tmp_path):
+    from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+    tekken = json.loads((resources.files("mistral_common") / "data/tekken_240911.json").read_text())
+    tekken["vocab"] = tekken["vocab"][:2000]
+    tekken["config"] |= {"default_vocab_size": 3000, "num_vocab_tokens": 2000}
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    transformers.MistralConfig().save_pretrained(tmp_path)
+    text = "The 12 QUICK foxes/dogs aren't hereNow."
+    wanted = Tekkenizer.from_file(tmp_path / "tekken.json").encode(text, bos=False, eos=False)
+    for _ in ("tekken.json alone", "beside tokenizer.json"):
+        chat = Chat(str(tmp_path))
+        prompt = chat.renderer.render(ChatRequest(say(text)))
+        assert prompt.text == f"<s>[INST]{text}[/INST]"
+        assert prompt.ids == [1, 3, *wanted, 4]
+        assert chat.end_ids == {2}
+        chat.tokenizer.save_pretrained(tmp_path)
