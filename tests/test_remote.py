@@ -84,7 +84,7 @@ def test_an_agent_never_sees_the_server_restart_nor_a_clock_that_differs(
         (tmp_path / "down").touch()
         wait_until((tmp_path / "calling").exists)
         served.start()
-        assert running.result().mean_reward == len("re: second")
+        assert running.result().mean_reward == len("re: second") + 0.5
         stored = Stored(tmp_path / "run")
     assert len(stored.attempts[0]) == 1
     calls = [(text_of(call), call.step_reward) for call in stored.triplets]

@@ -8,7 +8,6 @@ from harness import BANDIT, Stored, fit_bandit, post, say, vllm_reply, wants_b
 import agl
 from agl._scores import change
 from agl._screens import evaluated
-from agl.plugin import Rollout
 
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"required": ["at"]}}}
 
@@ -55,8 +54,9 @@ def test_against_itself_a_sampled_model_is_no_different_95_times_in_100(tmp_path
     )
     trainer.evaluate(wants_b, [{"id": n} for n in range(2000)], baseline="m")
     rollouts = Stored(tmp_path / "r").rollouts
+    rewards = [rollout.reward for rollout in rollouts]
     changes = [
-        change(rollouts[n : n + 20], rollouts[2000 + n : 2020 + n]) for n in range(0, 2000, 20)
+        change(rewards[n : n + 20], rewards[2000 + n : 2020 + n]) for n in range(0, 2000, 20)
     ]
     print(covered := sum(each.low <= 0 <= each.high for each in changes))
     assert 89 <= covered < 100
@@ -68,13 +68,7 @@ def test_the_interval_keeps_its_promise_on_tasks_of_mixed_difficulty(tasks):
 
     def is_covered():
         chances = [draws.betavariate(0.5, 0.5) for _ in range(tasks)]
-        before, after = (
-            [
-                Rollout("", "", {}, group=n, reward=float(draws.random() < p))
-                for n, p in enumerate(chances)
-            ]
-            for _ in range(2)
-        )
+        before, after = ([float(draws.random() < p) for p in chances] for _ in range(2))
         return (found := change(before, after)).low <= 0 <= found.high
 
     print(share := sum(is_covered() for _ in range(2000)) / 2000)

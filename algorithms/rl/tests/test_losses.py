@@ -97,7 +97,7 @@ def test_a_stale_token_is_weighted_by_its_capped_importance():
 @pytest.mark.parametrize(
     ("settings", "shares"),
     [
-        ({}, [2, 3, 2]),
+        ({}, [3, 3, 3]),
         ({"credit": "discounted", "gamma": 0.5}, [1, 2, 2]),
         ({"credit": "mixed", "outcome_weight": 0.25}, [0.5, 1.25, 0.5]),
     ],

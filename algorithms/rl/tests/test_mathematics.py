@@ -1,5 +1,6 @@
 """Advantages and losses against values worked out by hand."""
 
+import functools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from agl.plugin import Rollout, Trajectory, Triplet
 from agl_algorithm_rl._advantages import advantages, assemble
+from agl_algorithm_rl._credit import discounted
 from agl_algorithm_rl._loss import PolicyLoss
 from agl_algorithm_rl._options import GRPOOptions
 from agl_algorithm_rl._position import Position
@@ -47,9 +49,11 @@ def credit(group, selects=lambda triplet: True, **options):
     return [[advantage for _, advantage in calls] for calls in batch.rollouts], batch.verdicts
 
 
-def test_a_step_reward_raises_its_own_call():
+def test_a_step_reward_counts_in_the_return_and_can_raise_its_own_call():
     group = [trajectory("a", 1, calls=[("x", 1.0), ("x", 0.0)]), trajectory("b", 0.5)]
-    assert credit(group)[0] == [[1.0, 0.0], [-0.5]]  # the baseline is the mean of 1.5 and 0.5
+    assert credit(group)[0] == [[0.75, 0.75], [-0.75]]  # the baseline is the mean of 2 and 0.5
+    from_here_on = functools.partial(discounted, gamma=1)
+    assert advantages([1, 0.5], [[1, 0], [0]], from_here_on, scale=False) == [[0.75, 0], [-0.75]]
 
 
 def test_rollouts_without_a_reward_are_left_out_and_the_rest_trains():
@@ -84,10 +88,10 @@ def test_a_crash_is_penalised_only_when_asked_and_a_machinery_fault_never():
     assert credit(group, failure_reward=-1)[0] == [[1], [-1]]
 
 
-def test_a_policy_that_loops_gets_its_groups_lowest_reward():
+def test_a_policy_that_loops_ranks_below_all_that_finished():
     looping = trajectory("c", None, "call_limit_exceeded", calls=[("x", 9.0)] * 2)
     group = [trajectory("a", 4), trajectory("b", 1), looping]
-    assert credit(group)[0] == [[2], [-1], [-1, -1]]
+    assert credit(group)[0] == [[3], [0], [-3, -3]]
     assert credit(group, exhausted_reward="drop")[1]["c"] == "call_limit_exceeded"
 
 

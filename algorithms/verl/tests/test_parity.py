@@ -1,5 +1,6 @@
 """On one batch, verl's own functions and our GRPO give the same advantages and loss."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -7,14 +8,21 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from verl import DataProto
-from verl.trainer.ppo.core_algos import get_policy_loss_fn
+from verl.trainer.ppo.core_algos import (
+    compute_gae_advantage_return,
+    compute_value_loss,
+    get_policy_loss_fn,
+)
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.workers.config import ActorConfig
 
-from agl.plugin import Rollout, Trajectory, Triplet
+from agl import AGLError
+from agl.plugin import Checkpoints, Rollout, Trajectory, Triplet, sift
+from agl_algorithm_rl import _ppo
 from agl_algorithm_rl._advantages import assemble
 from agl_algorithm_rl._loss import PolicyLoss
-from agl_algorithm_rl._options import GRPOOptions
+from agl_algorithm_rl._options import GRPOOptions, PPOOptions
+from agl_algorithm_verl import _checkpoints, _gap
 from agl_algorithm_verl._queue import fields_of, keyed
 from agl_algorithm_verl._rows import arrange
 
@@ -25,14 +33,18 @@ def everything(_):
     return True
 
 
-def trajectory(name, reward, turns, *, rewrites=False):
+def trajectory(name, reward, turns, *, rewrites=False, step=0.0, agents=None):
+    """`agents` take turns, and maps each to its own reward. No reward means that it looped."""
     draws, history, calls = random.Random(name), [1, 2, 3], []
     for turn in range(turns):
         reply = [draws.randrange(4, 50) for _ in range(draws.randint(1, 5))]
         logprobs = [-3 * draws.random() for _ in reply]
-        calls.append(Triplet(history, reply, reward, logprobs, name))
+        agent, own = list(agents.items())[turn % len(agents)] if agents else (None, 0.0)
+        call = Triplet(history, reply, reward, logprobs, name, agent, step_reward=step + own)
+        calls.append(dataclasses.replace(call, agent_reward=own))
         history = [1, 60 + turn] if rewrites else [*history, *reply, 51, 52]
-    return Trajectory(Rollout(name, "run", {}, reward=reward), calls)
+    reason = "call_limit_exceeded" if reward is None else None
+    return Trajectory(Rollout(name, "run", {}, reward=reward, reason=reason), calls)
 
 
 def drift(tokens):
@@ -53,6 +65,11 @@ def test_advantages_and_loss_agree():
     groups = [
         [trajectory("a", 1.0, 1), trajectory("b", 0.0, 9, rewrites=True)],
         [trajectory("c", 0.2, 3), trajectory("d", 0.9, 2, rewrites=True), trajectory("e", 0.4, 1)],
+        [
+            trajectory("f", 1.0, 5, step=-0.1, agents={"w": 1.0, "c": -1.0, "x": 0.0}),
+            trajectory("g", 0.5, 3, step=0.2, agents={"w": 0.0, "c": 2.0, "x": 0.0}, rewrites=True),
+            trajectory("h", None, 8, step=0.3, agents={"w": 5.0, "c": -0.5}),
+        ],
     ]
     ours = assemble(groups, everything, OPTIONS)
     loss = PolicyLoss(ours.rollouts, OPTIONS)
@@ -62,7 +79,7 @@ def test_advantages_and_loss_agree():
     )
 
     rows = {}
-    for uid, group in zip("xy", groups, strict=True):
+    for uid, group in zip("xyz", groups, strict=True):
         arranged, _ = arrange(group, everything, OPTIONS, by_token=False)
         rows |= {key: fields_of(uid, row) for key, row in keyed(uid, arranged).items()}
     tokens, mask, scores, old = (
@@ -84,3 +101,80 @@ def test_advantages_and_loss_agree():
     assert by_token[0] == pytest.approx(0.5**0.5, abs=1e-5)  # the nine calls have one vote
     assert loss.means()["clipped"] > 0.2
     assert their_loss.item() == pytest.approx(our_loss.item(), abs=1e-6)
+
+
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_under_gae_an_agents_reward_is_one_return_however_many_calls(rewrites):
+    group = [trajectory("a", 0.0, 5, agents={"w": 1.0}, rewrites=rewrites)]
+    (rows,), _ = arrange(group, everything, OPTIONS, by_token=True)
+    assert [sum(row.rewards) for row in rows] == [1.0] * (5 if rewrites else 1)
+    assert sum(_ppo.token_rewards(sift(group, everything, OPTIONS)[0][0])) == 1.0
+
+
+def test_under_gae_a_row_sees_what_later_rows_earn():
+    group = [trajectory("a", 1.0, 3, step=-0.25, rewrites=True)]
+    (rows,), _ = arrange(group, everything, OPTIONS, by_token=True)
+    assert [sum(row.rewards) for row in rows] == [0.25, 0.5, 0.75]
+
+
+def test_ppos_advantages_and_losses_agree():
+    options = PPOOptions(gamma=0.9, value_clip=0.2)
+    group = [
+        trajectory("a", 1.0, 4, step=-0.1, agents={"w": 0.5}),
+        trajectory("b", 0.3, 2, step=0.2, agents={"w": -1.0}),
+        trajectory("c", None, 6, step=-0.1, agents={"w": 2.0}),
+    ]
+    rows = [fields_of("x", row) for (row,) in arrange(group, everything, options, by_token=True)[0]]
+    tokens, mask, scores, old = (
+        pad_sequence([row[name] for row in rows], batch_first=True)
+        for name in ("responses", "response_mask", "rm_scores", "rollout_log_probs")
+    )
+    values, on = torch.cos(tokens.float()), mask.bool()
+    advantages, returns = compute_gae_advantage_return(scores, values, mask, 0.9, 0.95)
+
+    scored, _ = sift(group, everything, options)
+    estimates = [
+        _ppo.gae(_ppo.token_rewards(each), values[n][on[n]].tolist(), 0.9, 0.95)
+        for n, each in enumerate(scored)
+    ]
+    raw = torch.cat(list(map(torch.tensor, estimates)))
+    assert _ppo.whitened(raw).tolist() == pytest.approx(advantages[on].tolist(), abs=1e-5)
+
+    moved = values + drift(tokens)
+    ours = _ppo.value_loss(moved[on], values[on], raw + values[on], 0.2)
+    theirs = compute_value_loss(moved, returns, values, mask, 0.2)[0]
+    assert ours.item() == pytest.approx(theirs.item(), abs=1e-6)
+
+    by_token = iter(_ppo.whitened(raw).tolist())
+    credited = [[(c, [next(by_token) for _ in c.response_ids]) for c in s.calls] for s in scored]
+    loss = PolicyLoss(credited, options)
+    ours = sum(
+        loss(index, torch.tensor(c.logprobs) + drift(torch.tensor(c.response_ids)), torch.zeros(1))
+        for index, c in enumerate(loss.triplets)
+    )
+    config = ActorConfig(strategy="fsdp2", rollout_n=2, use_dynamic_bsz=True)
+    theirs, _ = get_policy_loss_fn("vanilla")(
+        old, old + drift(tokens), advantages, on, config.loss_agg_mode, config
+    )
+    assert ours.item() == pytest.approx(theirs.item(), abs=1e-6)
+
+
+def test_errors_of_the_sampler_that_cancel_still_stop_the_run():
+    batch = {
+        "old_log_probs": torch.tensor([[-1.0, -1.0, -9.0]]),
+        "rollout_log_probs": torch.tensor([[-1.5, -0.5, 0.0]]),
+        "response_mask": torch.tensor([[1, 1, 0]]),
+    }
+    with pytest.raises(AGLError, match=r"disagree by 0\.500"):
+        _gap.checked({_gap.GAP: _gap.measure(batch)}, 1, 0.1)
+    for logged, words in (({}, "did not compare"), ({_gap.GAP: None}, "by nan")):
+        with pytest.raises(AGLError, match=words):
+            _gap.checked(logged, 1, 0.1)
+
+
+def test_the_best_checkpoint_outlasts_later_ones(tmp_path):
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    for step, score in enumerate([0.2, 0.9, None, 0.5], 1):
+        (tmp_path / f"global_step_{step}/actor/huggingface").mkdir(parents=True)
+        _checkpoints.adopt(checkpoints, tmp_path, step, "base", score)
+    assert checkpoints.steps() == [2, 4]

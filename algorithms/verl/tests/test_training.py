@@ -87,6 +87,7 @@ def test_grpo_takes_the_gradient_that_our_own_grpo_takes(train, tiny, tmp_path):
     advantages = [advantage for calls in batch.rollouts for _, advantage in calls]
     assert theirs["verl/critic/advantages/max"] == pytest.approx(max(advantages), abs=1e-4)
     assert theirs["verl/critic/advantages/min"] == pytest.approx(min(advantages), abs=1e-4)
+    assert 0 <= theirs["logprob_gap"] < 1e-3
     assert theirs["loss"] == pytest.approx(ours["loss"], abs=1e-4)
     assert theirs["grad_norm"] == pytest.approx(ours["grad_norm"], rel=0.01)
 

@@ -132,7 +132,7 @@ class Machinery:
     ) -> T:
         """Load the engine and do the work, while dead runners are replaced."""
         options, folder, store, recorder = self.plan.core, self.folder, self.store, self.recorder
-        waiter = Waiter(store, folder.id, lambda: recorder.failure)
+        waiter = Waiter(store, folder.id, lambda: recorder.failure, recorder.forget)
         models, blend = Models(self.plan.other_engine), Blend(options, store, folder.id)
         parts = Parts(
             options, folder, store, engine, recorder, self.progress, waiter, models, blend

@@ -1,8 +1,8 @@
 """How an agent went about its tasks, besides what it scored."""
 
 import json
-import statistics
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,23 +23,36 @@ class Behaviour:
     """Seconds for a rollout, while the others run too."""
 
 
-def behaviour(trajectories: Sequence[Trajectory], success_reward: float) -> Behaviour:
-    count = len(trajectories)
-    rewards = [each.rollout.reward for each in trajectories]
-    calls = [call.attributes for each in trajectories for call in each.calls]
+def usage(trajectory: Trajectory, success_reward: float) -> Counter[str]:
+    """Sums over one rollout, which can then be let go."""
+    reward, spans = trajectory.rollout.reward, trajectory.spans
+    calls = [call.attributes for call in trajectory.calls]
     valid = [verdict for call in calls for verdict in _tool_calls(call)]
-    seconds = [
-        max(span.end for span in each.spans) - min(span.start for span in each.spans)
-        for each in trajectories
-        if each.spans
-    ]
+    seconds = max(s.end for s in spans) - min(s.start for s in spans) if spans else 0.0
+    sums: dict[str, Any] = {
+        "rollouts": 1,
+        "successes": reward is not None and reward >= success_reward,
+        "calls": len(calls),
+        "tool_calls": len(valid),
+        "valid": sum(valid),
+        "prompt_tokens": sum(call["prompt_tokens"] for call in calls),
+        "completion_tokens": sum(call["completion_tokens"] for call in calls),
+        "timed": bool(spans),
+        "seconds": seconds,
+        "cost": trajectory.cost or 0.0,
+    }
+    return Counter(sums)
+
+
+def behaviour(sums: Counter[str]) -> Behaviour:
+    count = sums["rollouts"]
     return Behaviour(
-        success_rate=sum(r is not None and r >= success_reward for r in rewards) / count,
-        mean_turns=len(calls) / count,
-        valid_tool_calls=statistics.fmean(valid) if valid else None,
-        prompt_tokens=sum(call["prompt_tokens"] for call in calls) / count,
-        completion_tokens=sum(call["completion_tokens"] for call in calls) / count,
-        latency=statistics.fmean(seconds) if seconds else None,
+        success_rate=sums["successes"] / count,
+        mean_turns=sums["calls"] / count,
+        valid_tool_calls=sums["valid"] / sums["tool_calls"] if sums["tool_calls"] else None,
+        prompt_tokens=sums["prompt_tokens"] / count,
+        completion_tokens=sums["completion_tokens"] / count,
+        latency=sums["seconds"] / sums["timed"] if sums["timed"] else None,
     )
 
 

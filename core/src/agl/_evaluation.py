@@ -1,17 +1,18 @@
 """`agl eval`: one model's score, or two models' on the same tasks."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from agl import _leaks
 from agl._assembly import Plan, Program, assembled
-from agl._behaviour import Behaviour, behaviour
+from agl._behaviour import Behaviour, behaviour, usage
 from agl._errors import UsageError
 from agl._folder import trained_on
 from agl._parts import Parts
-from agl._scores import Change, Score, change, gains, score
-from agl._types import Task, Trajectory
+from agl._scores import Change, Score, change, gains, score, side_by_side
+from agl._types import Rollout, Task, Trajectory
 
 logger = logging.getLogger("agl")
 
@@ -51,15 +52,18 @@ async def evaluate(
     models = [core.model, baseline] if baseline else [core.model]
     engines = [plan.engine(model, training=False) for model in models]
     leaked = _leaks.leaked(tasks, {each for model in models for each in trained_on(model)})
-    runs: list[list[Trajectory]] = []
+    runs: list[list[Rollout]] = []
+    sums: list[Counter[str]] = []
+
+    def keep(trajectory: Trajectory) -> Rollout:
+        sums[-1].update(usage(trajectory, core.success_reward))
+        return trajectory.rollout
 
     async def work(parts: Parts) -> None:
+        sums.append(Counter())
         # The baseline is step 1, and so draws other random numbers.
-        numbered, step = dict(enumerate(tasks)), len(runs)
-        groups = await parts.roll_out(numbered, "eval", step, 1, core.val_temperature)
-        runs.append([each for (each,) in groups])
-        succeeded = any(each.rollout.reward is not None for each in runs[-1])
-        if succeeded and not any(each.calls for each in runs[-1]):
+        runs.append(await parts.measure(tasks, "eval", len(runs), keep))
+        if any(each.reward is not None for each in runs[-1]) and not sums[-1]["calls"]:
             logger.warning("No call reached the model, so this score is not the model's.")
 
     async with assembled(plan, program, path, lambda folder: None) as machinery:
@@ -70,8 +74,12 @@ async def evaluate(
         failure = machinery.recorder.failure
     if isinstance(failure, UsageError):
         raise failure
-    measured, *other = (_measure(run, core.success_reward) for run in runs)
-    after, before = ([each.rollout for each in run] for run in (runs[0], runs[-1]))
+    values = side_by_side(runs, core)
+    measured, *other = (
+        Measured(**vars(score(run, each)), **vars(behaviour(used)), cost=used["cost"] or None)
+        for run, each, used in zip(runs, values, sums, strict=True)
+    )
+    after, before = values[0], values[-1]
     moved = [Moved(row + 1, tasks[row], *pair) for row, pair in gains(before, after).items()]
     return EvalResult(
         **vars(measured),
@@ -81,12 +89,4 @@ async def evaluate(
         broken=[each for each in moved if each.after < each.before],
         leaked=leaked,
         error=failure and str(failure),
-    )
-
-
-def _measure(run: list[Trajectory], success_reward: float) -> Measured:
-    return Measured(
-        **vars(score([each.rollout for each in run])),
-        **vars(behaviour(run, success_reward)),
-        cost=sum(each.cost or 0.0 for each in run) or None,
     )

@@ -1,23 +1,24 @@
 """Which rollouts of a group can be learnt from, and what each earned."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from pydantic import Field
 
-from agl._options import Options
+from agl._options import ReturnOptions
+from agl._returns import add_up, below_all, kept, outcomes
 from agl._types import Trajectory, Triplet
 
+Selects = Callable[[Triplet], bool]
 
-class GroupOptions(Options):
+
+class GroupOptions(ReturnOptions):
     """The settings of any algorithm that learns from groups of rollouts."""
 
     tasks_per_step: int = Field(default=8, ge=1)
     group_size: int = Field(default=8, ge=1)
     temperature: float = Field(default=1.0, gt=0)
-    exhausted_reward: Literal["lowest", "drop"] | float = "lowest"
-    failure_reward: Literal["lowest", "drop"] | float = "drop"
     val_every: int = Field(default=20, ge=1)
     save_every: int = Field(default=1, ge=1)
     max_idle_steps: int = Field(default=10, ge=1)
@@ -31,49 +32,81 @@ class Scored:
     reward: float
     calls: list[Triplet]
     step_rewards: list[float]
-    """One for each call."""
+    """One for each call. An agent's reward stands at the last of its calls."""
+    finished: bool = True
+    """False if it failed, and `reward` is a stand-in."""
 
     @property
     def total(self) -> float:
-        """The rollout's one vote: the mean reward of its calls."""
-        return self.reward + sum(self.step_rewards) / len(self.calls)
+        """Its return."""
+        return add_up(self.reward, self.step_rewards)
 
 
 def sift(
-    group: Sequence[Trajectory], selects: Callable[[Triplet], bool], options: GroupOptions
+    group: Sequence[Trajectory], selects: Selects, options: GroupOptions
 ) -> tuple[list[Scored], dict[str, str | None]]:
     """The rollouts that can be trained on, and for each of the others the reason why not."""
-    scored: list[Scored] = []
-    reasons: dict[str, str | None] = {}
-    earned = [each.rollout.reward for each in group if each.rollout.reward is not None]
-    for trajectory in group:
-        rollout, calls = trajectory.rollout, list(filter(selects, trajectory.triplets))
-        reward = _reward(trajectory, min(earned, default=None), options)
-        if reward is None:
-            reasons[rollout.id] = rollout.reason or rollout.status
-        elif trajectory.token_errors:
-            reasons[rollout.id] = "no_token_ids"
-        elif not calls:
-            reason = "no_matching_calls" if trajectory.triplets else "no_calls"
-            reasons[rollout.id] = rollout.reason or reason
-        else:
-            scored.append(Scored(rollout.id, reward, calls, list(map(_bonus, calls))))
-    return scored, reasons
+    scored = _score(group, selects, selects, options)
+    usable = {each.id for each in scored}
+    return scored, {t.rollout.id: _why_not(t) for t in group if t.rollout.id not in usable}
 
 
-def _bonus(call: Triplet) -> float:
-    """A failed rollout keeps its step penalties but no step gains, or looping would pay."""
-    return call.step_reward if call.reward is not None else min(call.step_reward, 0.0)
+def sides(
+    group: Sequence[Trajectory], selects: Selects, options: GroupOptions
+) -> list[list[Scored]]:
+    """The usable rollouts, once for each policy and for each agent with rewards of its own.
+
+    Each list holds one side's calls and returns, to be compared among themselves. Else one
+    player's gain and the other's loss would cancel.
+    """
+    calls = [call for each in group for call in each.triplets if selects(call)]
+    rewarded = {call.agent for call in calls if call.agent_reward}
+
+    def side_of(call: Triplet) -> tuple[str | None, str | None]:
+        return call.policy, call.agent if call.agent in rewarded else None
+
+    def members(side: tuple[str | None, str | None]) -> list[Scored]:
+        return _score(
+            group,
+            lambda call: selects(call) and side_of(call) == side,
+            lambda call: selects(call) and call.policy == side[0],
+            options,
+        )
+
+    return list(filter(None, map(members, dict.fromkeys(map(side_of, calls)))))
 
 
-def _reward(trajectory: Trajectory, lowest: float | None, options: GroupOptions) -> float | None:
+def _score(
+    group: Sequence[Trajectory], owns: Selects, shares: Selects, options: GroupOptions
+) -> list[Scored]:
+    parts = [_emitted(each, owns, shares) for each in group]
+    rollouts = [each.rollout for each in group]
+    found = outcomes(rollouts, [part.total for part in parts], options, below_all)
+    return [
+        dataclasses.replace(part, reward=add_up(outcome, [part.reward]))
+        for each, part, outcome in zip(group, parts, found, strict=True)
+        if outcome is not None and part.calls and not each.token_errors
+    ]
+
+
+def _emitted(trajectory: Trajectory, owns: Selects, shares: Selects) -> Scored:
+    """All but the outcome. The step rewards of calls that it only `shares` go with no call."""
+    rollout, calls = trajectory.rollout, list(filter(shares, trajectory.triplets))
+    # A call with several choices has a triplet for each.
+    last_choices = {call.call_id or index: index for index, call in enumerate(calls)}.values()
+    steps = {i: kept(calls[i].step_reward - calls[i].agent_reward, rollout) for i in last_choices}
+    own = {index: steps.pop(index, 0.0) for index, call in enumerate(calls) if owns(call)}
+    for index in {calls[index].agent: index for index in own}.values():
+        own[index] += kept(calls[index].agent_reward, rollout)
+    unplaced = (kept(reward, rollout) for reward in trajectory.unplaced.values())
+    rest, finished = add_up(0.0, [*unplaced, *steps.values()]), rollout.reward is not None
+    return Scored(rollout.id, rest, [calls[i] for i in own], list(own.values()), finished)
+
+
+def _why_not(trajectory: Trajectory) -> str:
     rollout = trajectory.rollout
-    if rollout.exhausted:
-        rule = options.exhausted_reward
-    elif rollout.reason in ("agent_error", "timeout"):
-        rule = options.failure_reward
-    else:
-        return rollout.reward
-    if isinstance(rule, str):
-        return lowest if rule == "lowest" else None
-    return rule
+    if rollout.reward is None:
+        return rollout.reason or rollout.status
+    if trajectory.token_errors:
+        return "no_token_ids"
+    return "no_matching_calls" if trajectory.triplets else "no_calls"

@@ -86,7 +86,12 @@ class RewardPart(Options):
         return self
 
 
-class CoreOptions(RunnerOptions):
+class ReturnOptions(Options):
+    exhausted_reward: Literal["lowest", "drop"] | float = "lowest"
+    failure_reward: Literal["lowest", "drop"] | float = "drop"
+
+
+class CoreOptions(RunnerOptions, ReturnOptions):
     model: str = Field(min_length=1, frozen=True)
     algorithm: str = Field(default="grpo", frozen=True)
     engine: str | None = None

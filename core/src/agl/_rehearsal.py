@@ -12,6 +12,7 @@ from agl._assembly import Plan, Program, assembled
 from agl._errors import AGLError
 from agl._options import CoreOptions, parse
 from agl._parts import Parts
+from agl._returns import returns
 from agl._run import Run
 from agl._scores import Score, commonest_failure, score
 from agl._types import Task
@@ -51,11 +52,11 @@ class DryRun:
             # Two of each at once, as in a group: state that rollouts share shows up here.
             groups = await run.collect(1, train[:_TASKS], 2, None)
             trajectories = [trajectory for group in groups for trajectory in group]
-            for group in await parts.roll_out(dict(enumerate(val[:_TASKS])), "val", 0, 1, None):
-                trajectories += group
+            trajectories += await parts.measure(val[:_TASKS], "val", 0, lambda each: each)
             rollouts = [trajectory.rollout for trajectory in trajectories]
             triplets = [triplet for each in trajectories for triplet in each.triplets]
-            if not score(rollouts).succeeded:
+            result = score(rollouts, returns(rollouts, parts.options))
+            if not result.succeeded:
                 raise AGLError(
                     f"every rollout of the dry run failed. {commonest_failure(rollouts)}"
                 )
@@ -66,7 +67,7 @@ class DryRun:
                 )
             calls = Counter(triplet.agent or "(unnamed)" for triplet in triplets)
             selected = {t.agent or "(unnamed)" for t in triplets if run.selects(t)}
-            return Rehearsal(score(rollouts), dict(calls), sorted(selected), self._missing)
+            return Rehearsal(result, dict(calls), sorted(selected), self._missing)
 
         with tempfile.TemporaryDirectory() as path:
             async with assembled(self._scripted, program, Path(path), lambda _: None) as machinery:

@@ -2,15 +2,17 @@
 
 import contextlib
 import re
+import statistics
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
 from agl._errors import AGLError, UsageError
 from agl._models import Metered
 from agl._parts import Parts
-from agl._scores import commonest_failure, score, standard_error
+from agl._returns import return_of, returns, worst_case
+from agl._scores import commonest_failure, standard_error
 from agl._tally import Tally
-from agl._types import Mode, Resource, Task, Trajectory, Triplet
+from agl._types import Resource, Rollout, Task, Trajectory, Triplet
 
 Listener = Callable[[int, Mapping[str, float]], None]
 
@@ -42,7 +44,8 @@ class Run:
         self._pattern = parts.options.agent_match
         self._agents_seen: set[str | None] = set()
         self._any_selected = False
-        self._tally = Tally()
+        self._tally = Tally(parts.options)
+        self._lowest = 0.0
 
     async def collect(
         self,
@@ -58,9 +61,13 @@ class Run:
         the step seeds the sampling. `resources` picks versions other than the published ones.
         """
         numbered = tasks if isinstance(tasks, Mapping) else dict(enumerate(tasks))
-        groups = await self._roll_out(numbered, "train", step, group_size, temperature, resources)
+        groups = await self._parts.roll_out(numbered, step, group_size, temperature, resources)
+        if self._parts.recorder.failure:
+            raise self._parts.recorder.failure
         for group in groups:
             self._tally.add(group)
+            for trajectory in group:
+                self._note(trajectory)
         if self._agents_seen and not self._any_selected:
             names = ", ".join(sorted(name or "(unnamed)" for name in self._agents_seen))
             matched = any(map(self._matches, self._agents_seen))
@@ -74,17 +81,28 @@ class Run:
         return await self._parts.blend.reviewed()
 
     async def validate(self, step: int) -> dict[str, float]:
-        """Run the validation tasks once, and return the metrics to report."""
-        tasks, temperature = dict(enumerate(self.val_tasks)), self._parts.options.val_temperature
-        trajectories = [
-            each for (each,) in await self._roll_out(tasks, "val", step, 1, temperature)
-        ]
-        rollouts = [each.rollout for each in trajectories]
-        result = score(rollouts)
-        if result.mean_reward is None:
+        """Run the validation tasks once, and return the metrics to report.
+
+        Choose among checkpoints by `val_worst_case`, which no failure of any kind can raise.
+        """
+        parts = self._parts
+        rollouts = await parts.measure(self.val_tasks, "val", step, self._note)
+        if parts.recorder.failure:
+            raise parts.recorder.failure
+        # The floor never rises, or a policy would gain by looping on its worst tasks.
+        history = await parts.store.metrics(parts.folder.id)
+        lows = [*map(return_of, rollouts), *(each.get("val_lowest") for each in history.values())]
+        self._lowest = min([self._lowest, *worst_case(lows)])
+        values = returns(rollouts, parts.options, self._lowest)
+        if not (counted := [value for value in values if value is not None]):
             raise AGLError(f"every validation rollout failed. {commonest_failure(rollouts)}")
-        error = standard_error([each.reward for each in rollouts if each.reward is not None])
-        return {"val_reward": result.mean_reward, "val_error": error, "val_failed": result.failed}
+        return {
+            "val_reward": statistics.fmean(counted),
+            "val_error": standard_error(counted),
+            "val_failed": sum(rollout.reward is None for rollout in rollouts),
+            "val_lowest": self._lowest,
+            "val_worst_case": statistics.fmean(worst_case(values, self._lowest)),
+        }
 
     def selects(self, triplet: Triplet) -> bool:
         """Whether this call may be trained on: it fits `--agent-match`, and is not frozen."""
@@ -113,7 +131,10 @@ class Run:
         """
         meter = self._parts.recorder.meter
         spent = {"tokens": meter.tokens} | ({"cost": meter.cost} if meter.cost else {})
-        metrics, self._tally = {**self._tally.metrics(), **spent, **metrics}, Tally()
+        metrics, self._tally = (
+            {**self._tally.metrics(), **spent, **metrics},
+            Tally(self._parts.options),
+        )
         await self._parts.store.put_metrics(self._parts.folder.id, step, metrics)
         self._parts.progress.step_done(step, metrics)
         for listener in self._listeners:
@@ -150,25 +171,21 @@ class Run:
             parts.recorder.engine, parts.resources["llm"] = parts.engine, before
             await parts.models.release(engine)
 
-    async def _roll_out(
-        self,
-        tasks: Mapping[int, Task],
-        mode: Mode,
-        step: int,
-        repeats: int,
-        temperature: float | None,
-        resources: Mapping[str, int] | None = None,
-    ) -> list[list[Trajectory]]:
-        groups = await self._parts.roll_out(tasks, mode, step, repeats, temperature, resources)
-        if self._parts.recorder.failure:
-            raise self._parts.recorder.failure
-        for span in (span for group in groups for each in group for span in each.spans):
+    def _note(self, trajectory: Trajectory) -> Rollout:
+        """Learn the agent's prompts and names from it."""
+        for span in trajectory.spans:
             if span.kind == "rollout":
                 self.prompts = span.attributes.get("prompts", {}) | self.prompts
-        triplets = [triplet for group in groups for each in group for triplet in each.triplets]
-        self._agents_seen |= {triplet.agent for triplet in triplets}
-        self._any_selected = self._any_selected or any(map(self.selects, triplets))
-        return groups
+        for triplet in trajectory.triplets:
+            self._agents_seen.add(triplet.agent)
+            if self.selects(triplet):
+                self._any_selected = True
+            elif triplet.step_reward:
+                self._parts.warn_once(
+                    f"The calls of {triplet.agent or '(unnamed)'} are not trained, so the rewards "
+                    "that they get teach nothing: return those, or name an agent that is trained."
+                )
+        return trajectory.rollout
 
     def _matches(self, agent: str | None) -> bool:
         return not self._pattern or (agent is not None and bool(re.search(self._pattern, agent)))

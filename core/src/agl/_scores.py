@@ -6,18 +6,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from agl._options import ReturnOptions
+from agl._returns import returns
 from agl._types import Rollout
 
 
 @dataclass(frozen=True)
 class Score:
-    """`mean_reward` is over the tasks that succeeded: a failure has no reward, and is not a 0."""
+    """`mean_reward` is the mean return of the `scored` tasks: a crash has none, and is not a 0."""
 
     tasks: int
     succeeded: int
     failed: int
     mean_reward: float | None
     failures: dict[str, int]
+    scored: int
 
 
 @dataclass(frozen=True)
@@ -30,28 +33,38 @@ class Change:
     high: float
 
 
-def score(rollouts: Sequence[Rollout]) -> Score:
-    rewards = [r.reward for r in rollouts if r.reward is not None]
+Returns = Sequence[float | None]
+"""One for each task, in the dataset's order."""
+
+
+def score(rollouts: Sequence[Rollout], values: Returns) -> Score:
+    counted = [value for value in values if value is not None]
+    failures = Counter(r.reason or r.status for r in rollouts if r.reward is None)
     return Score(
         tasks=len(rollouts),
-        succeeded=len(rewards),
-        failed=len(rollouts) - len(rewards),
-        mean_reward=statistics.fmean(rewards) if rewards else None,
-        failures=dict(Counter(r.reason or r.status for r in rollouts if r.reward is None)),
+        succeeded=len(rollouts) - failures.total(),
+        failed=failures.total(),
+        mean_reward=statistics.fmean(counted) if counted else None,
+        failures=dict(failures),
+        scored=len(counted),
     )
 
 
-def gains(before: Sequence[Rollout], after: Sequence[Rollout]) -> dict[int, tuple[float, float]]:
-    """Both rewards of each task that has both, by its group number."""
-    earlier = {r.group: r.reward for r in before if r.reward is not None}
-    return {
-        r.group: (earlier[r.group], r.reward)
-        for r in after
-        if r.reward is not None and r.group in earlier
-    }
+def side_by_side(
+    runs: Sequence[Sequence[Rollout]], options: ReturnOptions, lowest: float = 0.0
+) -> list[Returns]:
+    """The returns of several passes over the same tasks, with one floor for all their failures."""
+    values = iter(returns([rollout for run in runs for rollout in run], options, lowest))
+    return [[next(values) for _ in run] for run in runs]
 
 
-def change(before: Sequence[Rollout], after: Sequence[Rollout]) -> Change | None:
+def gains(before: Returns, after: Returns) -> dict[int, tuple[float, float]]:
+    """Both returns of each task that has both, by its index."""
+    pairs = enumerate(zip(before, after, strict=False))
+    return {i: (old, new) for i, (old, new) in pairs if old is not None and new is not None}
+
+
+def change(before: Returns, after: Returns) -> Change | None:
     """Student's interval. A bootstrap's is too narrow on a few dozen tasks."""
     differences = [new - old for old, new in gains(before, after).values()]
     if len(differences) < 2:

@@ -27,9 +27,7 @@ def _counts(counts: dict[str, int]) -> str:
 def _score(score: Score) -> str:
     mean = "no score" if score.mean_reward is None else f"{score.mean_reward:.3f}"
     if score.failed:
-        return (
-            f"{mean} on {score.succeeded} of {score.tasks} tasks; failed: {_counts(score.failures)}"
-        )
+        return f"{mean} on {score.scored} of {score.tasks} tasks; failed: {_counts(score.failures)}"
     return f"{mean} on {score.tasks} tasks"
 
 

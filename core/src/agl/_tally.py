@@ -1,15 +1,17 @@
 """The metrics that every algorithm gets for free, from the groups of one step."""
 
-import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from agl._options import ReturnOptions
+from agl._returns import are_equal, returns
 from agl._types import Trajectory
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, options: ReturnOptions) -> None:
+        self._options = options
         self._counts: Counter[str] = Counter()
         self._rewards: list[float] = []
         self._parts: dict[str, list[float]] = defaultdict(list)
@@ -18,17 +20,23 @@ class Tally:
         calls = [call.attributes for each in group for call in each.calls]
         choices = [choice for call in calls for choice in call["choices"]]
         triplets = [triplet for each in group for triplet in each.triplets]
-        rewards = [each.rollout.reward for each in group if each.rollout.reward is not None]
+        values = returns([each.rollout for each in group], self._options)
+        rewards = [value for value in values if value is not None]
         self._rewards += rewards
         for each in group:
             for name, value in each.rollout.notes.get("rewards", {}).items():
                 self._parts[name].append(value)
-        earned = rewards + [t.reward for t in triplets if t.reward is not None]
+        # A failure ranks below an equal return, and agents' own rewards may cancel in the sum.
+        ends = {
+            t.rollout.reward is None for t, v in zip(group, values, strict=True) if v is not None
+        }
+        own = {(t.agent, t.agent_reward) for t in triplets}
+        alike = len(ends) == 1 and len(own) == len({agent for agent, _ in own})
         compared = len(rewards) > 1
         self._counts.update(
             rollouts=len(group),
             groups=compared,
-            equal_groups=compared and math.isclose(min(earned), max(earned), rel_tol=1e-12),
+            equal_groups=compared and alike and are_equal(rewards),
             calls=len(calls),
             response_tokens=sum(call["completion_tokens"] for call in calls),
             truncated=sum(call["choices"][0]["finish_reason"] == "length" for call in calls),

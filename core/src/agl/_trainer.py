@@ -27,7 +27,7 @@ from agl._parts import Parts
 from agl._rehearsal import DryRun, Rehearsal
 from agl._reports import validation
 from agl._run import Listener, Run
-from agl._scores import Change, Score, change, score
+from agl._scores import Change, Score, change, score, side_by_side
 from agl._stores import is_server
 from agl._types import Task
 
@@ -190,8 +190,11 @@ async def _result(parts: Parts, val_tasks: int, seconds: float) -> TrainResult:
     if validated := [step for step, values in metrics.items() if "val_reward" in values]:
         before = await validation(store, folder.id, validated[0], val_tasks)
         after = await validation(store, folder.id, validated[-1], val_tasks)
-        scores = {"before": score(before), "after": score(after), "change": change(before, after)}
-        result = dataclasses.replace(result, **scores)
+        lowest = metrics[validated[-1]].get("val_lowest", 0.0)
+        old, new = side_by_side([before, after], parts.options, lowest)
+        result = dataclasses.replace(
+            result, before=score(before, old), after=score(after, new), change=change(old, new)
+        )
     return result
 
 

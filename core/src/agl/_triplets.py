@@ -1,11 +1,14 @@
 """Turns an attempt's spans into triplets."""
 
 import dataclasses
+import zlib
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
 from agl._deltas import expanded
 from agl._interfaces import Store
+from agl._returns import add_up, kept
 from agl._types import Rollout, Span, Trajectory, Triplet
 
 
@@ -27,9 +30,15 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
     rollout, calls = blended(rollout), sorted(_delivered(spans), key=_end)
     agent_spans = [span for span in spans if span.kind == "agent"]
     agents = {call.id: _agent_of(call, agent_spans) for call in calls}
-    step_rewards = _step_rewards(spans, calls, agents)
+    steps, by_agent, unplaced = _emitted(spans, calls, agents)
+    rewards = (
+        kept(value, rollout) for each in (steps, by_agent, unplaced) for value in each.values()
+    )
+    if (emitted := add_up(0.0, rewards)) != rollout.emitted:
+        rollout = dataclasses.replace(rollout, notes=rollout.notes | {"emitted": emitted})
     calls = [dataclasses.replace(call, agent=agents[call.id]) for call in calls]
-    trajectory = Trajectory(rollout, [], spans=list(spans), calls=calls)
+    trajectory = Trajectory(rollout, [], spans=list(spans), calls=calls, unplaced=unplaced)
+    earlier = _Histories(trajectory.triplets)
     for call in calls:
         fields = call.attributes
         if fields["token_error"]:
@@ -38,10 +47,9 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
         follows_a_reply = any(message["role"] == "assistant" for message in fields["messages"])
         continues = None
         if follows_a_reply and trajectory.triplets:
-            continues = any(
-                _extends(fields["prompt_ids"], t) for t in reversed(trajectory.triplets)
-            )
-        step_reward = step_rewards[call.id]
+            continues = earlier.lead_to(fields["prompt_ids"])
+        agent_reward = by_agent.get(call.agent or "", 0.0)
+        step_reward = steps.get(call.id, 0.0) + agent_reward
         trajectory.triplets.extend(
             Triplet(
                 prompt_ids=fields["prompt_ids"],
@@ -58,6 +66,7 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
                 continues=continues,
                 call_id=call.id,
                 policy=fields.get("policy", ""),
+                agent_reward=agent_reward,
             )
             for choice in fields["choices"]
         )
@@ -81,6 +90,29 @@ def _end(span: Span) -> float:
     return span.end
 
 
+class _Histories:
+    """Finds whether a prompt extends any of a growing list of calls, in one pass over it."""
+
+    def __init__(self, triplets: list[Triplet]) -> None:
+        self._triplets = triplets
+        self._indexed = 0
+        self._by_length: dict[int, dict[int, Triplet]] = defaultdict(dict)
+
+    def lead_to(self, prompt_ids: list[int]) -> bool:
+        if _extends(prompt_ids, self._triplets[-1]):
+            return True
+        for each in self._triplets[self._indexed :]:
+            tokens = array("q", each.prompt_ids + each.response_ids)
+            self._by_length[len(tokens)][zlib.crc32(tokens)] = each
+        self._indexed = len(self._triplets)
+        prompt, checksum, start = array("q", prompt_ids), 0, 0
+        for end in sorted(length for length in self._by_length if length <= len(prompt)):
+            checksum, start = zlib.crc32(prompt[start:end], checksum), end
+            if (found := self._by_length[end].get(checksum)) and _extends(prompt_ids, found):
+                return True
+        return False
+
+
 def _extends(prompt_ids: list[int], earlier: Triplet) -> bool:
     seen = earlier.prompt_ids + earlier.response_ids
     return prompt_ids[: len(seen)] == seen
@@ -96,10 +128,13 @@ def _agent_of(call: Span, agent_spans: Sequence[Span]) -> str | None:
     return innermost.pop() if len(innermost) == 1 else None
 
 
-def _step_rewards(
+def _emitted(
     spans: Sequence[Span], calls: Sequence[Span], agents: dict[str, str | None]
-) -> dict[str, float]:
-    totals: dict[str, float] = defaultdict(float)
+) -> tuple[dict[str, float], dict[str, float], dict[str | None, float]]:
+    """The sums of the rewards for each call, for each agent, and of those that fit neither."""
+    steps: dict[str, float] = defaultdict(float)
+    by_agent: dict[str, float] = defaultdict(float)
+    unplaced: dict[str | None, float] = defaultdict(float)
     root = next((span for span in spans if span.kind == "rollout"), None)
     rewards = [s for s in spans if s.kind == "reward" and s.attributes["value"] is not None]
     rewards.sort(key=_end)
@@ -107,15 +142,15 @@ def _step_rewards(
     if unnamed and root and root.attributes.get("returned_none"):
         rewards.remove(unnamed[-1])  # it became the rollout's own reward
     for reward in rewards:
-        if named := reward.attributes["agent"]:
-            targets = [call for call in calls if agents[call.id] == named]
-        else:
+        named, value = reward.attributes["agent"] or None, reward.attributes["value"]
+        if named and named in agents.values():
+            by_agent[named] += value
+        elif not named and (before := [call for call in calls if call.end <= reward.end]):
             # Branches may run side by side, so a call from the reward's own scope comes first.
-            before = [call for call in calls if call.end <= reward.end]
             same_agent = [c for c in before if reward.agent and agents[c.id] == reward.agent]
             nested = root is None or reward.parent_id != root.id
             same_span = [c for c in before if nested and c.parent_id == reward.parent_id]
-            targets = (same_span or same_agent or before)[-1:]
-        for call in targets:
-            totals[call.id] += reward.attributes["value"]
-    return totals
+            steps[(same_span or same_agent or before)[-1].id] += value
+        else:
+            unplaced[named] += value
+    return steps, by_agent, dict(unplaced)

@@ -11,6 +11,7 @@ AttemptStatus = Literal["running", "succeeded", "failed", "expired", "cancelled"
 
 # The policy's own doing: a retry would only hide it.
 EXHAUSTED = ("context_length_exceeded", "call_limit_exceeded")
+CRASHED = ("agent_error", "timeout", "process_died")
 AWAITING_REVIEW = "awaiting_review"
 
 
@@ -83,6 +84,11 @@ class Rollout:
     def exhausted(self) -> bool:
         """Whether the policy used up its calls or its context."""
         return self.reason in EXHAUSTED
+
+    @property
+    def emitted(self) -> float:
+        """What `emit_reward` adds to its return."""
+        return self.notes.get("emitted", 0.0)
 
 
 @dataclass(frozen=True)
@@ -169,6 +175,8 @@ class Triplet:
     call_id: str = ""
     policy: str | None = ""
     """Which of the engine's policies sampled it. None for the frozen base."""
+    agent_reward: float = 0.0
+    """The part of `step_reward` that all its agent's calls show. A return counts it once."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +190,8 @@ class Trajectory:
     spans: list[Span] = field(default_factory=list)
     calls: list[Span] = field(default_factory=list)
     """The spans of the replies that the agent received, in order."""
+    unplaced: dict[str | None, float] = field(default_factory=dict)
+    """Rewards that no call could take, by the agent named. They count with the outcome."""
 
     @property
     def cost(self) -> float | None:

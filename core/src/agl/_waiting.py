@@ -8,6 +8,7 @@ from agl._interfaces import Store
 from agl._types import Rollout
 
 _POLL_SECONDS = 0.02
+_MOST_UNSEEN = 64
 
 
 @dataclass(eq=False)
@@ -18,7 +19,15 @@ class _Wait:
 
 
 class Waiter:
-    def __init__(self, store: Store, run: str, hopeless: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        run: str,
+        hopeless: Callable[[], object],
+        forget: Callable[[list[str]], None],
+    ) -> None:
+        """`forget` is told of rollouts soon after they end."""
+        self._forget = forget
         self._store = store
         self._run = run
         self._hopeless = hopeless
@@ -48,10 +57,15 @@ class Waiter:
         await self._store.expire(self._run)
         unfinished = await self._store.unfinished(self._run)
         owners = {id: wait for wait in self._waits for id in wait.ids}
-        # Reading costs more than counting, so only once some wait may be over.
-        if owners and len(owners) - unfinished >= min(len(wait.ids) for wait in owners.values()):
-            for rollout in await self._store.rollouts(list(owners)):
-                if rollout.status not in ("queued", "running"):
-                    owners[rollout.id].ids.remove(rollout.id)
-                    owners[rollout.id].ended[rollout.id] = rollout
+        # Reading costs more than counting, so only once many have ended, or some wait may be over.
+        enough = min(
+            [max(_MOST_UNSEEN, len(owners) // 100), *(len(w.ids) for w in self._waits if w.ids)]
+        )
+        if owners and len(owners) - unfinished >= enough:
+            read = await self._store.rollouts(list(owners))
+            ended = [rollout for rollout in read if rollout.status not in ("queued", "running")]
+            for rollout in ended:
+                owners[rollout.id].ids.remove(rollout.id)
+                owners[rollout.id].ended[rollout.id] = rollout
+            self._forget([rollout.id for rollout in ended])
         return unfinished

@@ -4,7 +4,7 @@ from agl._agent import load_function
 from agl._errors import EngineError, RequestError, StaleAttemptError, StoreUnavailableError
 from agl._folder import Checkpoints
 from agl._genai import GenAIAdapter
-from agl._groups import GroupOptions, Scored, sift
+from agl._groups import GroupOptions, Scored, sides, sift
 from agl._interfaces import (
     Adapter,
     Algorithm,
@@ -21,6 +21,7 @@ from agl._options import Options
 from agl._patching import exclusive, traced
 from agl._plugins import find_device, hookimpl, load_plugin, plugin_names
 from agl._reports import read_run
+from agl._returns import return_of, worst_case
 from agl._run import Run
 from agl._runner.fleet import Fleet, RunnerHandle
 from agl._runner.loop import run_runner
@@ -86,9 +87,12 @@ __all__ = [
     "load_plugin",
     "plugin_names",
     "read_run",
+    "return_of",
     "run_runner",
+    "sides",
     "sift",
     "start_span",
     "traced",
     "without_password",
+    "worst_case",
 ]

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from agl import UsageError
-from agl.plugin import Run, Trajectory
+from agl.plugin import Run, Trajectory, return_of
 from agl_algorithm_apo import _critic, _traces
 from agl_algorithm_apo._options import APOOptions
 from agl_algorithm_apo._race import Candidate, race, ranked, scores
@@ -92,7 +92,7 @@ class APO:
         for name, template in parent.prompts.items():
             good = self._good.setdefault(name, [])
             for each in studied:
-                reward, example = each.rollout.reward, _traces.example(each, template)
+                reward, example = return_of(each.rollout), _traces.example(each, template)
                 if example and reward is not None and reward > bar:
                     good[:] = [old for old in good if old[1] != example[0]] + [[reward, *example]]
             good[:] = sorted(reversed(good), key=lambda each: -each[0])[:_KEPT]
@@ -116,7 +116,7 @@ class APO:
     ) -> Candidate | None:
         name, seed = draws.choice(list(parent.templates)), draws.getrandbits(31)
         shuffled = draws.sample(studied, len(studied))
-        worst = sorted(shuffled, key=lambda t: (t.rollout.reward is not None, t.rollout.reward))
+        worst = sorted(shuffled, key=lambda t: (t.rollout.reward is not None, return_of(t.rollout)))
         text = await _critic.rewrite(self._tuning.ask, parent.templates[name], worst[:_SHOWN], seed)
         return Candidate(parent.templates | {name: text}, parent.examples) if text else None
 
@@ -124,7 +124,7 @@ class APO:
         tuning, done = self._tuning, len(candidate.rewards)
         if tuning.affords(len(tuning.race_tasks) - done):  # or it could never finish
             ended = await tuning.roll_out(candidate.prompts, tuning.race_tasks[done:size])
-            candidate.rewards += [each.rollout.reward for each in ended]
+            candidate.rewards += [return_of(each.rollout) for each in ended]
 
     async def _end_step(self, challengers: int) -> None:
         beam = [dataclasses.asdict(each) for each in self._beam]

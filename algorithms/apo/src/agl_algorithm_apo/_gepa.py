@@ -11,7 +11,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 from agl import UsageError
-from agl.plugin import RequestError, Run
+from agl.plugin import RequestError, Run, return_of, worst_case
 from agl_algorithm_apo import _templates, _traces
 from agl_algorithm_apo._options import TuningOptions
 from agl_algorithm_apo._tuning import Tuning, check_tasks
@@ -82,13 +82,13 @@ class GEPA:
         prompts, tasks = self._prompts(candidate), list(dict.fromkeys(batch))
         ended = self._wait(self._tuning.roll_out(prompts, tasks))
         ended = [ended[tasks.index(index)] for index in batch]
-        rewards = [each.rollout.reward for each in ended]
-        self._lowest = min([self._lowest, *(r for r in rewards if r is not None)])
+        rewards = [return_of(each.rollout) for each in ended]
+        scores = worst_case(rewards, self._lowest)
+        self._lowest = min([self._lowest, *scores])
         records = [
             {"Conversation": _traces.transcript(each), "Feedback": _traces.feedback(each)}
             for each in ended
         ]
-        scores = [self._lowest if reward is None else reward for reward in rewards]
         return EvaluationBatch(list(rewards), scores, records if capture_traces else None)
 
     def make_reflective_dataset(self, candidate: Any, batch: Any, names: list[str]) -> Any:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
+from agl.plugin import worst_case
 from agl_algorithm_apo._templates import Example, with_examples
 
 Rewards = list[float | None]
@@ -16,7 +17,7 @@ class Candidate:
     """Without their examples."""
     examples: dict[str, list[Example]] = field(default_factory=dict)
     rewards: Rewards = field(default_factory=list)
-    """On the race's first tasks. None where the rollout failed."""
+    """The returns on the race's first tasks. None where the rollout failed."""
 
     @property
     def prompts(self) -> dict[str, str]:
@@ -26,9 +27,8 @@ class Candidate:
 
 def scores(candidates: Sequence[Candidate]) -> list[list[float]]:
     """A failure ranks just below the lowest reward, or breaking the agent would pay."""
-    earned = [reward for each in candidates for reward in each.rewards if reward is not None]
-    floor = min([0.0, *earned]) - 1e-9
-    return [[floor if r is None else r for r in each.rewards] for each in candidates]
+    floor = min([0.0, *worst_case([r for each in candidates for r in each.rewards])]) - 1e-9
+    return [worst_case(each.rewards, floor) for each in candidates]
 
 
 def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from agl import AGLError, UsageError
-from agl.plugin import Resource, Run, Trajectory
+from agl.plugin import Resource, Run, Trajectory, return_of, worst_case
 from agl_algorithm_apo._options import SelectOptions
 
 logger = logging.getLogger("agl")
@@ -45,9 +45,8 @@ class Select:
                 groups = await run.collect(step, tasks, 1, options.temperature)
             ended = [each for (each,) in groups]
             await run.account(step, {each.rollout.id: each.rollout.reason for each in ended})
-            rewards = [each.rollout.reward for each in ended if each.rollout.reward is not None]
             # A task that a model fails at must not drop out of its mean.
-            score = fmean(rewards + [min([0.0, *rewards])] * (len(ended) - len(rewards)))
+            score = fmean(worst_case([return_of(each.rollout) for each in ended]))
             results[model] = score, cost = score, fmean(self._cost(model, t) for t in ended)
             logger.info("%s scores %.3f, at $%.6f a task", model, score, cost)
             metrics, chosen = {"score": score, "cost_per_task": cost}, run.model

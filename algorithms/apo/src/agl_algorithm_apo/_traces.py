@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from agl.plugin import Trajectory
+from agl.plugin import Trajectory, return_of
 from agl_algorithm_apo._templates import Example, filled_frame, placeholders, readable
 
 _MESSAGE_CHARS, _MESSAGES = 1200, 12
@@ -12,7 +12,7 @@ _MESSAGE_CHARS, _MESSAGES = 1200, 12
 def _text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "".join(part.get("text", "") for part in content)
+        content = "".join(part.get("text") or "" for part in content)
     return content
 
 
@@ -40,7 +40,7 @@ def feedback(trajectory: Trajectory) -> str:
         last_line = (rollout.error or "").strip().rpartition("\n")[2]
         words.append(f"It failed ({rollout.reason}): {last_line}")
     else:
-        words.append(f"The reward is {rollout.reward:g}.")
+        words.append(f"The reward is {return_of(rollout):g}.")
     return _short(" ".join(str(each) for each in words if each))
 
 

@@ -1,8 +1,7 @@
 """From a group's rewards to each call's advantage."""
 
-import math
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 
 from agl_algorithm_rl._batch import Batch, Groups, Selects, why_incomparable
 from agl_algorithm_rl._credit import Credit, equal, smoothed
@@ -18,15 +17,21 @@ def advantages(
     *,
     scale: bool = True,
 ) -> list[Sequence[float]]:
-    """`steps[i][j]` is the step reward of call j of rollout i. Each rollout has one vote."""
-    mean_outcome, mean_step = fmean(outcomes), fmean(map(fmean, steps))
-    centred = [
-        (outcome - mean_outcome, [step - mean_step for step in own])
-        for outcome, own in zip(outcomes, steps, strict=True)
+    """`steps[i][j]` is the step reward of call j of rollout i.
+
+    A rollout's advantage is its return less the group's mean. `credit` gets it in parts that add up
+    to it: the outcome's, and one for each call.
+    """
+    pairs = list(zip(outcomes, steps, strict=True))
+    spread = stdev(outcome + sum(own) for outcome, own in pairs) + _EPSILON if scale else 1.0
+    mean_outcome, mean_sum = fmean(outcomes), fmean(map(sum, steps))
+    return [
+        credit(
+            (outcome - mean_outcome) / spread,
+            [(step - mean_sum / len(own)) / spread for step in own],
+        )
+        for outcome, own in pairs
     ]
-    squares = sum(fmean((outcome + step) ** 2 for step in own) for outcome, own in centred)
-    spread = math.sqrt(squares / (len(outcomes) - 1)) + _EPSILON if scale else 1.0
-    return [credit(outcome / spread, [step / spread for step in own]) for outcome, own in centred]
 
 
 def assemble(
@@ -36,7 +41,7 @@ def assemble(
     for rivals in batch.rivals(groups, selects, options):
         outcomes = [each.reward for each in rivals]
         steps = [smoothed(each.step_rewards, options.reward_smoothing) for each in rivals]
-        if reason := why_incomparable(list(map(equal, outcomes, steps))):
+        if reason := why_incomparable(rivals):
             batch.leave(rivals, reason)
             continue
         shares = advantages(outcomes, steps, credit, scale=options.scale_advantages)

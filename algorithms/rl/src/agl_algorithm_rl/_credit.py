@@ -14,7 +14,7 @@ Credit = Callable[[float, list[float]], Sequence[float]]
 
 
 def equal(outcome: float, steps: list[float]) -> list[float]:
-    return [outcome + step for step in steps]
+    return [outcome + sum(steps)] * len(steps)
 
 
 def discounted(outcome: float, steps: list[float], gamma: float) -> list[float]:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from agl import UsageError
-from agl.plugin import ChatRequest, RequestError, Run, TrainableEngine, Triplet, read_run
+from agl.plugin import ChatRequest, RequestError, Run, TrainableEngine, Triplet, read_run, return_of
 
 logger = logging.getLogger("agl")
 
@@ -55,9 +55,9 @@ async def from_teacher(
     """Its good rollouts on this run's training tasks. Held-out tasks never come in this way."""
     wanted = {json.dumps(task, sort_keys=True) for task in run.train_tasks}
     scored = [
-        (each, each.rollout.reward)
+        (each, earned)
         for each in await read_run(folder)
-        if each.rollout.reward is not None
+        if (earned := return_of(each.rollout)) is not None
         and json.dumps(each.rollout.task, sort_keys=True) in wanted
     ]
     if not scored:
@@ -78,7 +78,8 @@ async def from_teacher(
             said, (choice, *_) = call.attributes, call.attributes["choices"]
             if choice["finish_reason"] == "length":  # it would teach the model to stop there
                 continue
-            request = ChatRequest(said["messages"], said["tools"], agent=call.agent)
+            extra = run.request_defaults | said.get("template", {})
+            request = ChatRequest(said["messages"], said["tools"], extra=extra, agent=call.agent)
             try:
                 calls.append(engine.encode(request, choice["message"]))
             except RequestError as error:

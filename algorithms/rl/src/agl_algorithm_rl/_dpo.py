@@ -23,9 +23,10 @@ class DPO(Loop[DPOOptions]):
         batch = Batch()
         for rivals in batch.rivals(groups, self.run.selects, self.options):
             ranked = sorted(rivals, key=lambda each: -each.total)
-            reason = why_incomparable([[each.total] for each in rivals])
+            reason = why_incomparable(rivals)
             for better, worse in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
-                if not reason and better.total - worse.total > self.options.min_margin:
+                is_ahead = better.total - worse.total > self.options.min_margin
+                if is_ahead and better.finished and not reason:
                     batch.take(better, [1.0] * len(better.calls))
                     batch.take(worse, [-1.0] * len(worse.calls))
             batch.leave(rivals, reason or "unpaired")

@@ -29,6 +29,7 @@ _ADVICE = {
     "give it no base URL.",
     "no_matching_calls": "The agents that --agent-match selects are seldom called: widen it.",
     "context_length_exceeded": "Shorten the prompts, or choose a model with a longer context.",
+    "call_limit_exceeded": "No rollout ends within max_calls: raise it, or start with SFT.",
     "not_best": "No rollout reaches min_reward: lower it, or learn from a teacher.",
     "unpaired": "No two rollouts differ by more than min_margin: lower it.",
     "awaiting_review": "Score the waiting rollouts in `agl ui`, or lower the human part's share.",
@@ -145,7 +146,7 @@ class Loop(abc.ABC, Generic[Settings]):
         validating = run.val_tasks and (last or step % self.options.val_every == 0)
         if validating:
             metrics |= await run.validate(step)
-            position.note_validation(metrics["val_reward"])
+            position.note_validation(metrics["val_worst_case"])
         await run.report(step, metrics)
         if validating or last or step % self.options.save_every == 0:
             state = vars(position) | {"unfinished": self._supply.unfinished()}

@@ -8,7 +8,7 @@ import torch
 
 from agl import UsageError
 from agl.plugin import Scored
-from agl_algorithm_rl._batch import Batch, Groups
+from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import PPOOptions
 from agl_algorithm_rl._updates import improve
@@ -83,9 +83,9 @@ class PPO(Loop[PPOOptions]):
         batch, options = Batch(), self.options
         rollouts = list(itertools.chain(*batch.rivals(groups, self.run.selects, options)))
         rewards = list(map(token_rewards, rollouts))
-        if len(rollouts) < 2 or len({sum(each) for each in rewards}) == 1:
+        if reason := why_incomparable(rollouts):
             # Whitening would blow the value head's errors up into a full step.
-            batch.leave(rollouts, "equal_rewards" if len(rollouts) > 1 else "group_too_small")
+            batch.leave(rollouts, reason)
             return batch
         calls = [call for rollout in rollouts for call in rollout.calls]
         states = torch.cat(await self.engine.states(calls))

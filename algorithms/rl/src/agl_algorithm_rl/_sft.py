@@ -40,9 +40,10 @@ class SFT(Loop[SFTOptions]):
         batch, floor = Batch(), self.options.min_reward
         for rivals in batch.rivals(groups, self.run.selects, self.options):
             # With no floor, a group of equals may as well be all wrong.
-            reason = why_incomparable([[each.total] for each in rivals]) if floor is None else None
-            best = max(each.total for each in rivals)
-            for each in rivals:
+            reason = why_incomparable(rivals) if floor is None else None
+            finished = [each for each in rivals if each.finished]
+            best = max((each.total for each in finished), default=0.0)
+            for each in finished:
                 if not reason and each.total == best and (floor is None or best >= floor):
                     batch.take(each, [1.0] * len(each.calls))
             batch.leave(rivals, reason or "not_best")

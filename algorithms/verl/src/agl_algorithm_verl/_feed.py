@@ -13,7 +13,7 @@ import transfer_queue
 
 from agl import AGLError
 from agl.plugin import Resource, Run
-from agl_algorithm_verl import _checkpoints, _queue
+from agl_algorithm_verl import _checkpoints, _gap, _queue
 from agl_algorithm_verl._engine import VerlEngine
 from agl_algorithm_verl._mailbox import Asked, Chosen, Ready
 from agl_algorithm_verl._options import VerlOptions
@@ -50,7 +50,9 @@ class Feed:
         self._fruitless: Counter[str | None] = Counter()
         """The verdicts since a group last had something to learn from."""
         self._logged_bytes = 0
-        self._warned = False
+        self._bypassed = (config.algorithm.rollout_correction or {}).get("bypass_mode")
+        if self._bypassed:
+            logger.warning("In bypass_mode verl scores no token again, so max_logprob_gap is off.")
 
     async def serve(self, mailbox: Any, trainer: asyncio.Future[None]) -> None:
         listening = asyncio.create_task(self._listen(mailbox))
@@ -103,12 +105,6 @@ class Feed:
         by_token = algorithm.adv_estimator == "gae"
         rows, verdicts = arrange(group, run.selects, options, by_token=by_token)
         calls = [call for each in group for call in each.triplets if run.selects(call)]
-        if not (by_token or self._warned) and any(call.step_reward for call in calls):
-            self._warned = True
-            logger.warning(
-                "verl's GRPO gives all calls of a rollout one advantage, so step rewards count "
-                "towards the whole rollout. With method=ppo they reach their own calls."
-            )
         self._note_progress(verdicts)
         if "equal_rewards" in verdicts.values() and not algorithm.filter_groups.enable:
             rows = [[filler()]]
@@ -163,14 +159,10 @@ class Feed:
                 for name, value in logged.items()
                 if isinstance(value, int | float) and math.isfinite(value)
             }
-            if step in self._checked and "verl/rollout_corr/kl" in metrics:
-                gap = metrics["logprob_gap"] = abs(metrics["verl/rollout_corr/kl"])
-                if gap > self._options.max_logprob_gap:
-                    raise AGLError(
-                        f"verl's trainer and its sampler disagree by {gap:.3f} nats a token, so "
-                        f"step {step} was not kept: check their dtypes, or raise max_logprob_gap"
-                    )
-            await self._run.report(step, metrics | self._validations.pop(step, {}))
+            if step in self._checked and not self._bypassed:
+                metrics["logprob_gap"] = _gap.checked(logged, step, self._options.max_logprob_gap)
+            metrics |= self._validations.pop(step, {})
+            await self._run.report(step, metrics)
             saved = (self._run.checkpoints, self._scratch, step, self._engine.chat.base)
-            await asyncio.to_thread(_checkpoints.adopt, *saved)
+            await asyncio.to_thread(_checkpoints.adopt, *saved, metrics.get("val_worst_case"))
             await self._run.publish(Resource("llm", "model", self._run.model, step))

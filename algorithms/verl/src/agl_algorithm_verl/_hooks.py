@@ -5,15 +5,22 @@ from typing import Any
 
 import ray
 import torch
+from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
 from verl.utils import tensordict_utils
+from verl.utils.debug.metrics import calculate_debug_metrics
 
+from agl_algorithm_verl import _gap
 from agl_algorithm_verl._mailbox import NAME, Asked, Chosen, Ready
 
 
 def _send(letter: Ready | Asked | Chosen) -> None:
     mailbox: Any = ray.get_actor(NAME)
     ray.get(mailbox.send.remote(letter))
+
+
+def _with_gap(data: Any) -> dict[str, Any]:
+    return calculate_debug_metrics(data) | {_gap.GAP: _gap.measure(data.batch)}
 
 
 class TaskNumbers(torch.utils.data.Dataset[dict[str, Any]]):
@@ -37,6 +44,8 @@ class Manager:
     @classmethod
     def create(cls, config: Any, llm_client: Any, **_: Any) -> "Manager":
         cls.config = config
+        # No setting adds a metric, and this is where verl holds both sets of log-probabilities.
+        vars(trainer_base)["calculate_debug_metrics"] = _with_gap
         _send(Ready(llm_client))
         return cls()
 

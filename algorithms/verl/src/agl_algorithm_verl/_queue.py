@@ -16,7 +16,7 @@ logging.getLogger("transfer_queue.utils.common").addFilter(lambda r: r.levelno >
 def fields_of(uid: str, row: Row) -> dict[str, Any]:
     ids, mask = torch.tensor(row.prompt + row.response), torch.tensor(row.mask)
     return {
-        "uid": uid,
+        "uid": f"{uid}-{row.side}" if row.side else uid,  # what verl's GRPO groups by
         "prompts": ids[: len(row.prompt)],
         "responses": ids[len(row.prompt) :],
         "input_ids": ids,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sift
+from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sides, sift
 
 
 @dataclass
@@ -17,6 +17,8 @@ class Row:
     logprobs: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    side: int = 0
+    """Rows are compared only with those of the same side of their group."""
 
     def leads_to(self, call: Triplet) -> bool:
         return (
@@ -37,16 +39,24 @@ def filler(reward: float = 0.0, *, counts: bool = False) -> Row:
     return Row([0], [0], [int(counts)], [0.0], [reward], [0])
 
 
-def rows_of(rollout: Scored, *, by_token: bool) -> list[Row]:
-    """An estimator that works `by_token` finds each step reward where it was earned."""
+def rows_of(rollout: Scored, side: int = 0, *, by_token: bool) -> list[Row]:
+    """An estimator that works `by_token` finds each step reward where it was earned.
+
+    It sees one row at a time, so a row's last token gets what the other rows earn after its start.
+    """
     rows: list[Row] = []
+    dues: list[float] = []
+    ahead = rollout.total
     for call, step_reward in zip(rollout.calls, rollout.step_rewards, strict=True):
-        row = next((row for row in reversed(rows) if row.leads_to(call)), None)
+        earlier = reversed(rows) if call.continues is not False else ()
+        row = next((row for row in earlier if row.leads_to(call)), None)
         if row is None:
-            rows.append(row := Row(call.prompt_ids))
+            rows.append(row := Row(call.prompt_ids, side=side))
+            dues.append(ahead if by_token else rollout.total)
         row.add(call, step_reward if by_token else 0.0)
-    for row in rows:
-        row.rewards[-1] += rollout.reward if by_token else rollout.total
+        ahead -= step_reward
+    for row, due in zip(rows, dues, strict=True):
+        row.rewards[-1] += due - sum(row.rewards)
     return rows
 
 
@@ -57,12 +67,16 @@ def arrange(
     *,
     by_token: bool,
 ) -> tuple[list[list[Row]], dict[str, str | None]]:
-    """The rows of each rollout that trains, and every rollout's verdict."""
-    scored, verdicts = sift(group, selects, options)
-    totals, reason = [each.total for each in scored], None
-    if not by_token and len(scored) < 2:
-        reason = "group_too_small"
-    elif not by_token and math.isclose(min(totals), max(totals), rel_tol=1e-12):
-        reason = "equal_rewards"
-    verdicts |= {each.id: reason for each in scored}
-    return [] if reason else [rows_of(each, by_token=by_token) for each in scored], verdicts
+    """The rows of each side of each rollout that trains, and every rollout's verdict."""
+    rows, verdicts = [], sift(group, selects, options)[1]
+    for side, scored in enumerate(sides(group, selects, options)):
+        totals, reason = [each.total for each in scored], None
+        if not by_token and len(scored) < 2:
+            reason = "group_too_small"
+        elif not by_token and math.isclose(min(totals), max(totals), rel_tol=1e-12):
+            reason = "equal_rewards"
+        else:
+            rows += [rows_of(each, side, by_token=by_token) for each in scored]
+        for each in scored:
+            verdicts[each.id] = reason and verdicts.get(each.id, reason)
+    return rows, verdicts
