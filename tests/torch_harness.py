@@ -6,6 +6,15 @@ from agl.plugin import EngineSpec, Triplet
 from agl_engine_torch._engine import TorchEngine
 from agl_engine_torch._options import TorchOptions
 
+LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+LINEAR_ATTENTION |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+LINEAR_ATTENTION |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+EXPERTS = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+}
+
 
 @contextlib.asynccontextmanager
 async def started(model, **options):

@@ -33,9 +33,11 @@ async def test_dpo_takes_the_true_gradient_though_a_pair_spans_several_passes(ti
 
         def gain(index):
             call = calls[index]
-            logits = engine._network.pack_logits
-            (packed,) = engine._network.packs({0: (call.prompt_ids + call.response_ids)[:-1]}, 999)
-            rows = logits(packed, packed.paths[0][-len(call.response_ids) :], 0, None)
+            network = engine._network
+            (packed,) = network.packs({0: (call.prompt_ids + call.response_ids)[:-1]}, 999)
+            rows = network.logits(
+                network.pack_states(packed, packed.paths[0][-len(call.response_ids) :])
+            )
             chosen = rows.log_softmax(-1)[range(len(rows)), call.response_ids]
             return chosen.sum() - reference[index]
 

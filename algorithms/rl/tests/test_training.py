@@ -166,7 +166,8 @@ def test_a_run_with_nothing_to_learn_stops_with_advice(
 
 def test_a_sampler_that_disagrees_with_the_trainer_stops_the_run(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "agl_engine_torch._sampler._draw", lambda _, reply: (reply.draws.randrange(90), -0.1)
+        "agl_engine_torch._sampler.draw",
+        lambda _, draws: [(int(d.uniform * 90), -0.1) for d in draws],
     )
     with pytest.raises(agl.AGLError, match="disagree"):
         fit(tiny, tmp_path)

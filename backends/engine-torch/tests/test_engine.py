@@ -26,13 +26,12 @@ async def step(engine):
 
 async def test_concurrent_calls_share_one_batch_and_one_prefix(tiny):
     async with started(tiny) as engine:
-        passes = []
-        engine._network.plain.register_forward_hook(lambda *_: passes.append(1))
+        before = engine._network.passes
         requests = [ChatRequest(say("x" * 200), max_tokens=30, seed=seed) for seed in range(16)]
         replies = await asyncio.gather(*map(engine.complete, requests))
         sampled = sum(reply.completion_tokens for reply in replies)
         assert engine._worker.decoders[""].tokens_computed <= replies[0].prompt_tokens + sampled
-        assert len(passes) < sampled / 4
+        assert engine._network.passes - before < sampled / 4
 
 
 async def test_a_reply_does_not_depend_on_its_batch_or_on_a_full_cache(tiny):
@@ -205,7 +204,7 @@ async def test_a_model_with_missing_weights_is_refused(tmp_path):
 async def test_onednn_takes_the_same_step_as_plain_multiplication(tiny, monkeypatch):
     results = []
     for onednn in (False, True):
-        monkeypatch.setattr("agl_engine_torch._linear._mkl_is_slow", lambda chosen=onednn: chosen)
+        monkeypatch.setattr("agl_engine_torch._products._mkl_is_slow", lambda chosen=onednn: chosen)
         async with started(tiny) as engine:
             norm = (await step(engine))["grad_norm"]
             results.append([norm, *(await engine.complete(HELLO)).choices[0].logprobs])

@@ -7,11 +7,14 @@ import pytest
 import torch
 import transformers
 from harness import SMOL, save_tiny_model, say
-from torch_harness import started, to_triplets
+from torch_harness import EXPERTS, LINEAR_ATTENTION, started, to_triplets
 
 from agl.plugin import ChatRequest
 from agl_engine_torch._packing import pack
 
+GRANITE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 48}
+GRANITE |= {"position_embedding_type": "rope", "mamba_n_heads": 4, "attention_multiplier": 0.1}
+GRANITE |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 0.5}
 ARCHITECTURES = {
     "llama": (True, {"attention_dropout": 0.5}),
     "qwen2": (True, {}),
@@ -26,7 +29,11 @@ ARCHITECTURES = {
             "layer_types": ["sliding_attention", "full_attention"],
         },
     ),
-    "gemma2": (False, {"head_dim": 8}),
+    "gemma2": (True, {"head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 0.5}),
+    "gpt_oss": (True, EXPERTS["gpt_oss"] | {"sliding_window": 6}),
+    "qwen3_moe": (True, EXPERTS["qwen3_moe"]),
+    "granitemoehybrid": (True, GRANITE),
+    "qwen3_5_text": (False, LINEAR_ATTENTION),
     "bloom": (False, {}),
     "lfm2": (False, {"layer_types": ["conv", "full_attention"]}),
 }
@@ -63,7 +70,7 @@ async def check_against_rows(engine, model, folder, *, lora=True):
     triplets = await conversations(engine)
     await engine.save(folder)
     plain = transformers.AutoModelForCausalLM.from_pretrained(
-        model if lora else folder, dtype=torch.float32
+        model if lora else folder, dtype=torch.float32, attn_implementation="eager"
     )
     if lora:
         plain = peft.PeftModel.from_pretrained(plain, folder, is_trainable=True)

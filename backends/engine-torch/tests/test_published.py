@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 from harness import save_tiny_model, say
-from torch_harness import started, to_triplets
+from torch_harness import EXPERTS, LINEAR_ATTENTION, started, to_triplets
 
 from agl import UsageError
 from agl.plugin import ChatRequest, EngineSpec, Triplet
@@ -20,18 +20,10 @@ from agl_renderer import Chat
 HELLO = ChatRequest(say("Hello"), max_tokens=6, temperature=0)
 VISION = {"hidden_size": 16, "intermediate_size": 16, "image_size": 28, "patch_size": 14}
 VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2}
-LINEAR = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
-LINEAR |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
-LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 MULTIMODAL = {
     "mistral3": ("ministral3", {"head_dim": 8}, VISION | {"model_type": "pixtral", "head_dim": 8}),
     "gemma3": ("gemma3_text", {"head_dim": 8, "sliding_window": 6}, VISION),
-    "qwen3_5": ("qwen3_5_text", LINEAR, {"depth": 1, "hidden_size": 16, "num_heads": 2}),
-}
-EXPERTS = {
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-    "mixtral": {"num_local_experts": 4},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
+    "qwen3_5": ("qwen3_5_text", LINEAR_ATTENTION, {"depth": 1, "hidden_size": 16, "num_heads": 2}),
 }
 
 

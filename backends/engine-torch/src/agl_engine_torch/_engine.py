@@ -15,14 +15,19 @@ import torch
 
 from agl import UsageError
 from agl.plugin import ChatRequest, Completion, EngineSpec, TokenLoss, Triplet, find_device
-from agl_engine_torch._decoders import Cursor, RowDecoder, TreeDecoder
+from agl_engine_torch._budgets import Budgets
+from agl_engine_torch._cursor import Cursor
 from agl_engine_torch._grammar import Grammars
+from agl_engine_torch._graphs import Graphs
 from agl_engine_torch._learner import Learner
 from agl_engine_torch._model import Source
 from agl_engine_torch._network import Network
 from agl_engine_torch._options import TorchOptions
+from agl_engine_torch._queue import QueueTimes
 from agl_engine_torch._reward_model import RewardModel
+from agl_engine_torch._row_decoder import RowDecoder
 from agl_engine_torch._sampler import Reply
+from agl_engine_torch._tree_decoder import TreeDecoder
 from agl_engine_torch._worker import Worker
 from agl_renderer import Prompt, Sampled
 
@@ -42,6 +47,7 @@ class TorchEngine:
         self._options = options
         self._device = find_device(spec.device)
         self._source = Source(spec.model, options)
+        self._queue = QueueTimes()
         chat = self._chat = self._source.chat
         vocabulary = chat.config.get_text_config().vocab_size
         self._grammars = Grammars(chat.tokenizer, vocabulary, chat.end_ids)
@@ -63,6 +69,9 @@ class TorchEngine:
     async def complete(self, request: ChatRequest) -> Completion:
         completion = await self._chat.complete(request, self._sample)
         return dataclasses.replace(completion, policy=self._source.policies.of(request.agent))
+
+    def queued(self, conversation: str) -> float:
+        return self._queue.seconds(conversation)
 
     def version(self) -> int:
         return self._worker.version
@@ -139,7 +148,8 @@ class TorchEngine:
             )
             for index in range(request.n)
         ]
-        await self._worker.sample(replies)
+        with self._queue.watching(request.conversation, replies):
+            await self._worker.sample(replies)
         return [Sampled(reply.ids, reply.logprobs, reply.version) for reply in replies]
 
     def _load_model(self) -> None:
@@ -152,21 +162,31 @@ class TorchEngine:
             torch.default_generator.manual_seed(self._spec.seed)
             model = self._source.load(dtype, training=training)
         adapters = self._source.policies.adapters or {"": "default"}
-        network = self._network = Network(model, device, dtype, adapters)
+        compiled = device.type == "cuda" if options.compile is None else options.compile
+        network = Network(model, device, dtype, adapters)
+        if compiled and network.fused:
+            network.fused.elementwise.compile(device, dtype)
+        network.pack_weights(self._device.memory() // 4)
+        budgets = Budgets(
+            options, network.config, dtype, self._device.memory, on_cpu=device.type == "cpu"
+        )
+        self._network, self._worker.budgets = network, budgets
         # Each policy gives the same tokens other keys and values, and so has its own cache.
-        for policy in (*adapters, None):
+        for policy in ("",) if "" in adapters else (*adapters, None):
+            graphs = Graphs(network, wanted=compiled and device.type == "cuda")
             self._worker.decoders[policy] = (
-                TreeDecoder(network, policy, options.cache_tokens)
+                TreeDecoder(network, policy, budgets, graphs)
                 if network.takes_trees
-                else RowDecoder(network, policy)
+                else RowDecoder(network, policy, budgets)
             )
         if training:
-            self._learner = Learner(network, self._grammars, options)
+            self._learner = Learner(network, self._grammars, options, budgets)
 
     def _drop_cache(self) -> None:
         """Its keys and values came from the old weights, and training can use their memory."""
         for decoder in self._worker.decoders.values():
             decoder.clear()
+        self._network.forget_weights()
         _release_memory()
 
 

@@ -1,17 +1,16 @@
-"""Faster linear layers, with the same results and no second copy of any weight."""
+"""Frozen linear layers with their LoRA adapters, and the switch between adapters."""
 
-import functools
-import platform
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor
 
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_MANY_ROWS = 192
+from agl_engine_torch._products import FEW_ROWS, packed, product
 
 
 @dataclass
@@ -20,6 +19,8 @@ class Switch:
     """The LoRA adapter in use. None leaves the base model alone."""
     layers: list[Any] = field(default_factory=list)
     """Those that PEFT still runs, such as a mixture's experts."""
+    joined: dict[tuple["Projection", str], tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """The sampler's copies of adapters. They hold until the weights change."""
 
     def use(self, adapter: str | None) -> None:
         if adapter == self.adapter:
@@ -32,75 +33,118 @@ class Switch:
                 weight.requires_grad_(flag)
 
 
-def streamline(model: torch.nn.Module, switch: Switch) -> None:
+class Projection:
+    """Layers that read the same input, as one product. Their outputs lie side by side."""
+
+    def __init__(self, layers: Sequence[Any], switch: Switch) -> None:
+        self._switch = switch
+        bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        self.weight: Tensor = bases[0].weight
+        self._bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
+        bounds = itertools.accumulate((base.out_features for base in bases), initial=0)
+        columns = list(itertools.starmap(slice, itertools.pairwise(bounds)))
+        if len(bases) > 1:
+            self.weight = torch.cat([base.weight for base in bases])
+            for base, own in zip(bases, columns, strict=True):
+                base.weight.data = self.weight[own]  # so that there is still one copy
+        self._packed: Callable[[Tensor], Tensor] | None = None
+        self._adapters: dict[str | None, list[tuple[slice, Tensor, Tensor, float]]] = {}
+        for layer, own in zip(layers, columns, strict=True):
+            for name, down in getattr(layer, "lora_A", {}).items():
+                part = (own, down.weight, layer.lora_B[name].weight, layer.scaling[name])
+                self._adapters.setdefault(name, []).append(part)
+
+    def pack(self) -> None:
+        self._packed = packed(self.weight)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim != 2:
+            return (
+                self(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+                if x.ndim > 2
+                else self(x[None])[0]
+            )
+        if x.dtype != self.weight.dtype:
+            x = x.to(self.weight.dtype)
+        name = self._switch.adapter
+        parts = self._adapters.get(name, ())
+        if not torch.is_inference_mode_enabled():
+            factors = [each for _, down, up, _ in parts for each in (down, up)]
+            return _Adapted.apply(x, self, parts, *factors)
+        output = self.frozen(x)
+        if name and parts:
+            down, up = self._switch.joined.get((self, name)) or self._join(name)
+            output.addmm_(torch.mm(x, down), up)
+        return output
+
+    def frozen(self, x: Tensor) -> Tensor:
+        if self._packed and 0 < x.shape[0] <= FEW_ROWS:
+            output = self._packed(x)
+        else:
+            output = product(x, self.weight)
+        return output if self._bias is None else output.add_(self._bias)
+
+    def _join(self, name: str) -> tuple[Tensor, Tensor]:
+        parts = self._adapters[name]
+        downs = torch.cat([down for _, down, _, _ in parts]).T.contiguous().to(self.weight.dtype)
+        ups, row = downs.new_zeros(downs.shape[1], len(self.weight)), 0
+        for columns, _, up, scaling in parts:
+            ups[row : (row := row + up.shape[1]), columns] = up.T * scaling
+        self._switch.joined[self, name] = downs, ups
+        return downs, ups
+
+
+class _Adapted(torch.autograd.Function):
+    """Adds each adapter's term in place, where autograd would copy the output for it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, projection: Projection, parts: Any, *_: Tensor) -> Tensor:
+        ctx.projection, ctx.parts = projection, parts
+        output = projection.frozen(x)
+        if parts:
+            downs = torch.cat([down for _, down, _, _ in parts]).to(x.dtype)
+            inner = product(x, downs)
+            pieces = inner.split([len(down) for _, down, _, _ in parts], 1)
+            for (columns, _, up, scaling), piece in zip(parts, pieces, strict=True):
+                output[:, columns].addmm_(piece, up.to(x.dtype).T, alpha=scaling)
+            ctx.save_for_backward(x, downs, inner)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, parts = gradients[0].contiguous(), ctx.parts
+        of_x = product(gradient, ctx.projection.weight.T) if ctx.needs_input_grad[0] else None
+        if not parts:
+            return of_x, None, None
+        x, downs, inner = ctx.saved_tensors
+        ranks, of_inner, of_ups = [len(down) for _, down, _, _ in parts], [], []
+        for (columns, _, up, scaling), piece in zip(parts, inner.split(ranks, 1), strict=True):
+            of_inner.append((gradient[:, columns] @ up.to(x.dtype)).mul_(scaling))
+            of_ups.append((piece.T @ gradient[:, columns]).T * scaling)
+        pull = torch.cat(of_inner, 1)
+        if of_x is not None:
+            of_x.addmm_(pull, downs)
+        of_factors = zip((pull.T @ x).split(ranks), of_ups, strict=True)
+        return of_x, None, None, *itertools.chain.from_iterable(of_factors)
+
+
+def streamline(model: torch.nn.Module, switch: Switch) -> list[Projection]:
+    """Puts every adapter of the model under the switch."""
+    projections, inside = [], set()
     for module in model.modules():
-        if type(module) is torch.nn.Linear and not module.weight.requires_grad:
-            weight = module.weight
-            is_ours = weight.is_cpu and weight.dtype == torch.float32 and _mkl_is_slow()
-            if is_ours:
-                vars(module)["forward"] = functools.partial(_frozen_forward, module)
-            if _HAS_AVX512 or not is_ours:
-                # Column-major: the few rows of a decoding step multiply up to twice as fast.
-                weight.data = weight.data.T.contiguous().T
-        elif type(module) is lora.Linear and _is_plain(module):
-            adapters = {
-                name: (down.weight, module.lora_B[name].weight, module.scaling[name])
-                for name, down in module.lora_A.items()
-            }
-            module.forward = functools.partial(_lora_forward, module.base_layer, adapters, switch)
+        if module in inside:
+            continue
+        if is_plain(module):
+            inside.update(module.modules())
+            projections.append(Projection([module], switch))
+            vars(module)["forward"] = projections[-1]
         elif isinstance(module, BaseTunerLayer):
             switch.layers.append(module)
+            inside.update(part for part in module.modules() if type(part) is torch.nn.Linear)
+    return projections
 
 
-def _is_plain(layer: lora.Linear) -> bool:
-    return not (layer.lora_variant or any(layer.lora_bias.values()))
-
-
-@functools.cache
-def _mkl_is_slow() -> bool:
-    """On AMD's processors MKL leaves the widest instructions unused, and oneDNN does not."""
-    info = Path("/proc/cpuinfo")
-    processor = info.read_text() if info.exists() else platform.processor()
-    return "AuthenticAMD" in processor and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    rows = x.numel() // x.shape[-1]
-    if _HAS_AVX512 or rows <= 2:
-        onednn: Any = torch.ops.mkldnn._linear_pointwise
-        return onednn(x, weight, bias, "none", [], "")
-    # With no AVX-512 to leave unused, MKL is the faster, and more so with the larger factor first.
-    if rows > _MANY_ROWS:
-        return torch.nn.functional.linear(x, weight, bias)
-    product = (weight @ x.reshape(rows, -1).T).T.unflatten(0, x.shape[:-1])
-    product = product.clone(memory_format=torch.contiguous_format)
-    return product if bias is None else product.add_(bias)
-
-
-class _FrozenLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, layer: torch.nn.Linear) -> torch.Tensor:
-        ctx.layer = layer
-        return _product(x, layer.weight, layer.bias)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _product(gradients[0], ctx.layer.weight.T, None), None
-
-
-def _frozen_forward(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    return (
-        _FrozenLinear.apply(x, layer) if x.requires_grad else _product(x, layer.weight, layer.bias)
-    )
-
-
-def _lora_forward(
-    base: Any, adapters: dict[str, Any], switch: Switch, x: torch.Tensor
-) -> torch.Tensor:
-    """PEFT's sum, with its multiply, scale and add in one call."""
-    if switch.adapter is None:
-        return base(x)
-    down, up, scaling = adapters[switch.adapter]
-    rows = x.reshape(-1, x.shape[-1])
-    output = torch.addmm(base(rows), rows @ down.T, up.T, alpha=scaling)
-    return output.view(*x.shape[:-1], -1)
+def is_plain(layer: Any) -> bool:
+    if type(layer) is lora.Linear and not (layer.lora_variant or any(layer.lora_bias.values())):
+        layer = layer.base_layer
+    return type(layer) is torch.nn.Linear and not layer.weight.requires_grad

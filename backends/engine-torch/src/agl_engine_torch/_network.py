@@ -7,59 +7,108 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import peft
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agl_engine_torch import _attention
-from agl_engine_torch._attention import Remember, Tree, UnsupportedError, lay_out
-from agl_engine_torch._linear import Switch, streamline
+from agl_engine_torch._attention import Attend, Remember, UnsupportedError, over_tree
+from agl_engine_torch._fused import Fused
+from agl_engine_torch._head import Head
+from agl_engine_torch._kernels import Style
+from agl_engine_torch._layout import Layout
+from agl_engine_torch._linear import Projection, Switch, streamline
 from agl_engine_torch._packing import Pack, pack
+from agl_engine_torch._products import CAN_PACK
 
 logger = logging.getLogger("agl")
 
-_MIN_BLOCK = 128
+_PROBE = [5, 6, 7, 8, 9]
 
 
 class Network:
+    """A faster path is taken only once it has given the model's own output on a few tokens."""
+
     def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype, adapters: dict[str, str]
+        self,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        adapters: dict[str, str],
     ) -> None:
         """`adapters` names each policy's."""
         # Always in eval mode: dropout would part the trainer's probabilities from the sampler's.
         self.model = model.to(device).eval()
-        self.adapters = adapters
-        self._switch = Switch()
-        streamline(self.model, self._switch)
-        self.use(next(iter(adapters)))
         self.plain: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
         self.config = self.plain.config.get_text_config()
-        self.device = device
-        self._dtype = dtype
-        self.takes_trees = self._adopt_tree_attention()
+        self.adapters, self.device, self.dtype = adapters, device, dtype
+        self.fused: Fused | None = None
+        self.passes = 0
+        """Forward, so far."""
+        self._again = 0
+        self._switch = Switch()
+        self._projections = streamline(self.model, self._switch)
+        self.use(next(iter(adapters)))
+        if getattr(self.config, "attn_logit_softcapping", None):
+            self.plain.set_attn_implementation("eager")  # the others leave the cap out
+        with torch.no_grad():
+            with self._head_inputs(slice(None)) as seen:
+                expected = self([_PROBE], use_cache=False).logits[0, -1].float()
+            with self.autocast():
+                self.head = Head(self.plain, seen[0][-1:], expected)
+            styles = self._adopt_tree_attention(expected)
+            self.takes_trees = bool(styles)
+            if styles:
+                self._fuse(styles, expected)
 
-    def __call__(self, tokens: Sequence[int], **inputs: Any) -> Any:
-        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            return self.plain(input_ids=self.tensor(tokens)[None], **inputs)
+    def __call__(self, rows: Sequence[Sequence[int]], **inputs: Any) -> Any:
+        self.passes += 1
+        with self.autocast():
+            return self.plain(input_ids=self.tensor(rows), **inputs)
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype, enabled=mixed, cache_enabled=False)
 
     def use(self, policy: str | None) -> None:
         self._switch.use(None if policy is None else self.adapters[policy])
 
-    def tensor(self, numbers: Sequence[int]) -> torch.Tensor:
-        return torch.tensor(numbers, dtype=torch.long, device=self.device)
+    def forget_weights(self) -> None:
+        self._switch.joined.clear()
 
-    def tree_logits(
-        self, tokens: Sequence[int], positions: Sequence[int], tree: Tree, wanted: Sequence[int]
-    ) -> torch.Tensor:
-        output = self(
-            tokens,
-            position_ids=self.tensor(positions)[None],
-            logits_to_keep=self.tensor(wanted),
-            use_cache=False,
-            agl_tree=tree,
-        )
-        return output.logits[0].float()
+    def pack_weights(self, room: int) -> None:
+        """Speeds up the few rows of a decoding step on a CPU, if a second copy fits in `room`."""
+        projections = self._projections
+        if self.fused:
+            head = self.plain.get_output_embeddings().forward
+            projections = self.fused.projections + [head] * isinstance(head, Projection)
+        size = sum(each.weight.nbytes for each in projections)
+        if self.device.type == "cpu" and CAN_PACK and size <= room:
+            for each in projections:
+                each.pack()
+
+    def tensor(self, numbers: Any) -> Tensor:
+        return torch.from_numpy(np.array(numbers, np.int64)).to(self.device)
+
+    def logits(self, states: Tensor) -> Tensor:
+        with self.autocast():
+            return self.head(states)
+
+    def states(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None
+    ) -> Tensor:
+        """What the output layer would read, at the wanted tokens of a tree."""
+        self.passes += 1
+        with self.autocast():
+            if self.fused:
+                return self.fused(tokens, positions, attend, wanted, self._again)
+            with self._head_inputs(slice(0)) as seen:
+                inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+                self.plain(**inputs, use_cache=False, agl_attend=attend)
+        return seen[0] if wanted is None else seen[0][wanted]
 
     def packs(self, sequences: Mapping[int, list[int]], budget: int) -> Iterator[Pack]:
         if self.takes_trees:
@@ -70,63 +119,97 @@ class Network:
             row.add(index, sequence, [])
             yield row
 
-    def pack_logits(
-        self, packed: Pack, wanted: Sequence[int], offset: int, remember: Remember
-    ) -> torch.Tensor:
+    def pack_states(
+        self, packed: Pack, wanted: Sequence[int], offset: int = 0, remember: Remember | None = None
+    ) -> Tensor:
         """The pack continues `offset` tokens, whose keys and values `remember` puts first."""
         if not self.takes_trees:
-            return self(packed.tokens, use_cache=False).logits[0, self.tensor(wanted)].float()
-        runs = [([*range(offset), *(p + offset for p in path)], new) for path, new in packed.runs]
-        positions = [position + offset for position in packed.positions]
-        # Gathered keys are kept for the backward pass; long blocks bound how many there are.
-        blocks = max(1, len(positions) // max(_MIN_BLOCK, max(positions) // 2))
-        tree = lay_out(runs, -(-len(positions) // blocks), self.device, remember)
-        return self.tree_logits(packed.tokens, positions, tree, wanted)
-
-    def pack_states(self, packed: Pack, offset: int, remember: Remember) -> torch.Tensor:
-        """What the output layer would read at each of the pack's tokens."""
-        seen: list[torch.Tensor] = []
-
-        def take(_: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-            seen.append(inputs[0][0])
-            return inputs[0][:, :1] if self.takes_trees else inputs[0]
-
-        with self.plain.get_output_embeddings().register_forward_pre_hook(take):
-            self.pack_logits(packed, range(len(packed.tokens)), offset, remember)
-        return seen[0]
+            with self._head_inputs(slice(1)) as seen:
+                self([packed.tokens], use_cache=False)
+            return seen[0][self.tensor(wanted)]
+        stem = np.arange(offset)
+        runs = [(np.append(stem, np.add(path, offset)), new) for path, new in packed.runs if new]
+        attend = over_tree(Layout(runs, offset, self.device), remember)
+        tokens, positions = self.tensor([packed.tokens, packed.positions])
+        return self.states(tokens, positions + offset, attend, self.tensor(wanted))
 
     @contextlib.contextmanager
     def recomputing(self, share: float) -> Iterator[None]:
         """Gradient checkpointing, of a share of the layers. Transformers' would turn dropout on."""
-        layers = [m for m in self.plain.modules() if isinstance(m, GradientCheckpointingLayer)]
-        layers = layers[: math.ceil(share * len(layers))]
+        self._again, layers = math.ceil(share * self.config.num_hidden_layers), []
+        if self._again and not self.fused:
+            modules = self.plain.get_decoder().modules()
+            layers = [m for m in modules if isinstance(m, GradientCheckpointingLayer)][
+                : self._again
+            ]
         for layer in layers:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         try:
             yield
         finally:
+            self._again = 0
             for layer in layers:
                 del layer.forward
 
-    @torch.no_grad()
-    def _adopt_tree_attention(self) -> bool:
+    def agrees(self, logits: Tensor, expected: Tensor) -> bool:
+        distance = (logits.float().softmax(-1) - expected.float().softmax(-1)).abs().sum(-1)
+        return bool(distance.max() < (1e-3 if self.dtype == torch.float32 else 0.2))
+
+    def check_positions(self) -> None:
+        """What a probe of a few tokens would not show of rows that share a pass."""
+        rope = str(getattr(self.config, "rope_parameters", ""))
+        if "dynamic" in rope or "longrope" in rope:
+            raise UnsupportedError("its position encoding depends on the batch's length")
+        if "chunked_attention" in (getattr(self.config, "layer_types", None) or ()):
+            raise UnsupportedError("it has chunked_attention layers")
+
+    @contextlib.contextmanager
+    def _head_inputs(self, passed: slice) -> Iterator[list[Tensor]]:
+        """Collects them, and lets only a few through to become logits."""
+        seen: list[Tensor] = []
+
+        def take(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            seen.append(inputs[0][0])
+            return inputs[0][:, passed]
+
+        with self.plain.get_output_embeddings().register_forward_pre_hook(take):
+            yield seen
+
+    def _probe(self, expected: Tensor) -> dict[int, Style]:
+        # The row that we compare comes last, so that any leak between branches reaches it.
+        packed, styles = Pack(), {}
+        packed.add(1, [*_PROBE[:2], 10, 11], [])
+        packed.add(0, _PROBE, packed.paths[1][:2])
+        tree = over_tree(Layout(packed.runs, 0, self.device))
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+            if layer in styles:
+                raise UnsupportedError("a layer attends more than once")
+            styles[layer] = style
+            return tree(layer, query, key, value, style)
+
+        tokens, positions = self.tensor([packed.tokens, packed.positions])
+        states = self.states(tokens, positions, attend, self.tensor(packed.paths[0][-1:]))
+        if not self.agrees(self.logits(states)[0], expected):
+            raise UnsupportedError("a tree changes its output")
+        return styles
+
+    def _adopt_tree_attention(self, expected: Tensor) -> dict[int, Style]:
         original = self.config._attn_implementation
-        rows = [[5, 6, 7, 8, 9], [5, 6, 10, 11]]
+        kinds = set(getattr(self.config, "layer_types", None) or ())
+        has_window = (
+            "sliding_attention" in kinds if kinds else getattr(self.config, "sliding_window", 0)
+        )
         try:
-            self._check_config()
-            expected = self(rows[0], use_cache=False).logits[0, -1].float().softmax(-1)
+            if not self.plain.is_backend_compatible():
+                raise UnsupportedError("its attention cannot be replaced")
+            if others := kinds - {"full_attention", "sliding_attention"}:
+                raise UnsupportedError(f"it has {others.pop()} layers")
+            self.check_positions()
             self.plain.set_attn_implementation(_attention.NAME)
-            # The row that we compare comes last, so that any leak between branches reaches it.
-            packed = Pack()
-            packed.add(1, rows[1], [])
-            packed.add(0, rows[0], packed.paths[1][:2])
-            tree = lay_out(packed.runs, 4, self.device)
-            logits = self.tree_logits(packed.tokens, packed.positions, tree, packed.paths[0][-1:])
-            if self._has_window() and not any(tree.windows):
+            styles = self._probe(expected)
+            if has_window and not any(style.window for style in styles.values()):
                 raise UnsupportedError("its sliding window is in its mask")
-            tolerance = 1e-3 if self._dtype == torch.float32 else 0.2
-            if not (logits[0].softmax(-1) - expected).abs().sum() < tolerance:
-                raise UnsupportedError("a tree changes its output")
         except Exception as reason:
             self.plain.set_attn_implementation(original)
             logger.warning(
@@ -134,21 +217,13 @@ class Network:
                 type(self.plain).__name__,
                 reason,
             )
-            return False
-        return True
+            return {}
+        return styles
 
-    def _check_config(self) -> None:
-        """What a probe of a few tokens would not show."""
-        if not self.plain.is_backend_compatible():
-            raise UnsupportedError("its attention cannot be replaced")
-        kinds = set(getattr(self.config, "layer_types", None) or ())
-        if others := kinds - {"full_attention", "sliding_attention"}:
-            raise UnsupportedError(f"it has {others.pop()} layers")
-        rope = str(getattr(self.config, "rope_parameters", ""))
-        if "dynamic" in rope or "longrope" in rope:
-            raise UnsupportedError("its position encoding depends on the batch's length")
-
-    def _has_window(self) -> bool:
-        if kinds := getattr(self.config, "layer_types", None):
-            return "sliding_attention" in kinds
-        return bool(getattr(self.config, "sliding_window", None))
+    def _fuse(self, styles: dict[int, Style], expected: Tensor) -> None:
+        try:
+            self.fused = Fused(self.plain.get_decoder(), styles, self._switch)
+            self._probe(expected)
+        except (UnsupportedError, AttributeError) as reason:
+            self.fused = None
+            logger.debug("Using transformers' own layers: %s", reason)

@@ -17,10 +17,11 @@ class TorchOptions(Options):
     weight_decay: float = Field(default=0.0, ge=0)
     max_grad_norm: float = Field(default=1.0, gt=0)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    micro_batch_tokens: int = Field(default=512, ge=1)
+    micro_batch_tokens: int | None = Field(default=None, ge=1)
     gradient_checkpointing: bool | None = None
     context_length: int | None = Field(default=None, ge=2)
-    cache_tokens: int = Field(default=8192, ge=1)
+    cache_tokens: int | None = Field(default=None, ge=1)
+    compile: bool | None = None
 
     @field_validator("policies")
     @classmethod

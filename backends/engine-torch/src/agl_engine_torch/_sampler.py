@@ -1,6 +1,8 @@
-"""Draws the next token of every reply in flight, in one batch."""
+"""Gives the next token to every reply in flight."""
 
+import math
 import random
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -8,8 +10,11 @@ from dataclasses import dataclass, field
 import torch
 
 from agl.plugin import EngineError, RequestError
-from agl_engine_torch._decoders import Cursor, RowDecoder, TreeDecoder
+from agl_engine_torch._cursor import Cursor
+from agl_engine_torch._draw import Draw, draw
 from agl_engine_torch._grammar import Constraint
+from agl_engine_torch._row_decoder import RowDecoder
+from agl_engine_torch._tree_decoder import TreeDecoder
 
 
 @dataclass(eq=False)
@@ -27,6 +32,12 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)
     version: int = 0
     done: Future[None] = field(default_factory=Future)
+    queue: tuple[float, float | None] = field(default_factory=lambda: (0.0, time.monotonic()))
+    """The seconds of its earlier waits, and when this one began."""
+
+    def waited(self, now: float) -> float:
+        seconds, since = self.queue
+        return seconds if since is None else seconds + max(0.0, now - since)
 
 
 @torch.inference_mode()
@@ -34,16 +45,25 @@ def advance(
     decoder: TreeDecoder | RowDecoder, replies: list[Reply]
 ) -> dict[Reply, Exception | None]:
     """Give a token to each reply that is ready for one. Returns those that ended, and any error."""
-    logits, rows = decoder.step([reply.cursor for reply in replies])
-    logits = logits.cpu()
+    began, step = time.monotonic(), decoder.step([reply.cursor for reply in replies])
     ended: dict[Reply, Exception | None] = {}
+    draws: dict[Reply, Draw] = {}
     for reply in replies:
-        if reply.cursor not in rows:
+        reply.queue = reply.waited(began), None if reply.cursor in step.served else began
+        if (row := step.rows.get(reply.cursor)) is None:
             continue
         try:
-            token, logprob = _draw(logits[rows[reply.cursor]], reply)
-        except (RequestError, EngineError) as error:
+            forbidden = reply.constraint.forbidden() if reply.constraint else None
+        except RequestError as error:
             ended[reply] = error
+            continue
+        draws[reply] = Draw(row, reply.temperature, reply.top_p, forbidden, reply.draws.random())
+    drawn = draw(step.logits, list(draws.values())) if draws else []
+    for reply, (token, logprob) in zip(draws, drawn, strict=True):
+        if not math.isfinite(logprob):
+            ended[reply] = EngineError(
+                "the model's output is not finite: its weights have diverged"
+            )
             continue
         reply.cursor.tokens.append(token)
         reply.ids.append(token)
@@ -53,23 +73,3 @@ def advance(
         elif reply.constraint:
             reply.constraint.advance(token)
     return ended
-
-
-def _draw(logits: torch.Tensor, reply: Reply) -> tuple[int, float]:
-    if reply.constraint:
-        logits = logits.masked_fill(reply.constraint.forbidden(), -torch.inf)
-    if reply.temperature not in (0, 1):  # a greedy choice reports the model's own probability
-        logits = logits / reply.temperature
-    logprobs = logits.log_softmax(-1)
-    if logprobs[0].isnan():
-        raise EngineError("the model's output is not finite: its weights have diverged")
-    if reply.temperature == 0:
-        token = int(logprobs.numpy().argmax())
-    else:
-        weights = logprobs.exp()
-        if reply.top_p < 1:
-            ranked, order = weights.sort(descending=True)
-            weights[order[1:][ranked.cumsum(0)[:-1] >= reply.top_p]] = 0
-        bounds = weights.cumsum(0, dtype=torch.float64).numpy()
-        token = int(bounds.searchsorted(reply.draws.random() * bounds[-1], side="right"))
-    return token, float(logprobs[token])

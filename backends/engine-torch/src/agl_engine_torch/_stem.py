@@ -2,8 +2,8 @@
 
 import torch
 
-from agl_engine_torch._attention import lay_out
 from agl_engine_torch._network import Network
+from agl_engine_torch._packing import Pack
 
 
 class Stem:
@@ -13,9 +13,9 @@ class Stem:
         self.length = len(tokens)
         self._computed: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         if tokens:
-            places = range(len(tokens))
-            tree = lay_out([(places, len(tokens))], len(tokens), network.device, self._keep)
-            network.tree_logits(tokens, places, tree, [0])
+            packed = Pack()
+            packed.add(0, tokens, [])
+            network.pack_states(packed, [], remember=self._keep)
         self._leaves = {
             layer: [each.detach().requires_grad_(each.requires_grad) for each in pair]
             for layer, pair in self._computed.items()

@@ -10,11 +10,17 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from agl_engine_torch._decoders import RowDecoder, TreeDecoder
+from agl.plugin import EngineError
+from agl_engine_torch._budgets import Budgets, is_out_of_memory
+from agl_engine_torch._row_decoder import RowDecoder
 from agl_engine_torch._sampler import Reply, advance
+from agl_engine_torch._tree_decoder import TreeDecoder
 
 T = TypeVar("T")
-_MAX_BATCH = 128
+_MAX_BATCH = 256
+_TOO_LONG = (
+    "one call does not fit in this device's memory: lower context_length, or set quantize=4bit"
+)
 
 
 @dataclass
@@ -29,6 +35,7 @@ class Worker:
     def __init__(self) -> None:
         self.decoders: dict[str | None, TreeDecoder | RowDecoder] = {}
         """By policy."""
+        self.budgets: Budgets | None = None
         self.version = 0
         self.seconds = 0.0
         """Spent in the model."""
@@ -84,12 +91,21 @@ class Worker:
                 job = None
 
     def _advance(self, policy: str | None, active: list[Reply]) -> None:
+        decoder = self.decoders[policy]
         try:
             with self._timed():
-                ended = advance(self.decoders[policy], active)
+                ended = advance(decoder, active)
         except Exception as error:
-            self.decoders[policy].clear()  # it may name slots that were never filled
-            ended = dict.fromkeys(active, error)
+            held = decoder.tokens_held
+            decoder.clear()  # it may name slots that were never filled
+            for reply in active:
+                reply.cursor.slots = []
+            if not (self.budgets and is_out_of_memory(error)):
+                ended = dict.fromkeys(active, error)
+            elif self.budgets.shrink_sampling(len(active), held):
+                return
+            else:
+                ended = {active[0]: EngineError(_TOO_LONG)}
         for reply, error in ended.items():
             _settle(reply.done, error)
 

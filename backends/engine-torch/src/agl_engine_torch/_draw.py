@@ -1,0 +1,84 @@
+"""Draws a token for each of many replies at once, on the device that holds their logits."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_SPAN = 128
+_LIKELIEST = 512
+
+
+class Draw(NamedTuple):
+    row: int
+    temperature: float
+    top_p: float
+    forbidden: Tensor | None
+    uniform: float
+
+
+def draw(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+    """Each token, and its log-probability. A greedy choice reports the model's own."""
+    device = logits.device
+    wide = torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+    # Replies that have gone the same way so far share their distribution.
+    keys = [(*each[:3], id(each.forbidden)) for each in draws]
+    kinds = dict(zip(keys, draws, strict=True))
+    probabilities = _distributions(logits, list(kinds.values()))
+    weights = _nucleus(probabilities, [each.top_p for each in kinds.values()])
+    if padding := -weights.shape[1] % _SPAN:
+        weights = torch.nn.functional.pad(weights, (0, padding))
+    numbers = {key: number for number, key in enumerate(kinds)}
+    rows = torch.tensor([numbers[key] for key in keys], device=device)
+    # First a span of tokens and then one within it: a running sum over them all is slow.
+    spans, tokens = weights.unflatten(1, (-1, _SPAN)), torch.zeros_like(rows)
+    greedy = [each.temperature == 0 for each in draws]
+    if not all(greedy):
+        uniforms = torch.tensor([[each.uniform] for each in draws], dtype=wide, device=device)
+        span, uniforms = _invert(spans.sum(-1)[rows].to(wide), uniforms)
+        tokens = span * _SPAN + _invert(spans[rows, span].to(wide), uniforms)[0]
+    if any(greedy):
+        span = spans.amax(-1).argmax(-1)[rows]
+        likeliest = span * _SPAN + spans[rows, span].argmax(-1)
+        tokens = torch.where(torch.tensor(greedy, device=device), likeliest, tokens)
+    tokens = tokens.clamp(max=probabilities.shape[1] - 1)  # where they are not finite
+    found = torch.stack([tokens.to(wide), probabilities[rows, tokens].to(wide).log()], 1)
+    return [(int(token), logprob) for token, logprob in found.tolist()]
+
+
+def _distributions(logits: Tensor, kinds: list[Draw]) -> Tensor:
+    if (rows := [each.row for each in kinds]) != list(range(len(logits))):
+        logits = logits[rows]
+    if set(temperatures := [each.temperature or 1 for each in kinds]) != {1}:
+        logits = logits / logits.new_tensor(temperatures)[:, None]
+    if masks := {n: each.forbidden for n, each in enumerate(kinds) if each.forbidden is not None}:
+        forbidden = torch.zeros_like(logits, dtype=torch.bool)
+        forbidden[list(masks)] = torch.stack(list(masks.values())).to(logits.device)
+        logits = logits.masked_fill(forbidden, -torch.inf)
+    return logits.softmax(-1)
+
+
+def _nucleus(probabilities: Tensor, top_ps: list[float]) -> Tensor:
+    if not (rows := [row for row, top_p in enumerate(top_ps) if top_p < 1]):
+        return probabilities
+    some, wanted = probabilities[rows], probabilities.new_tensor(top_ps)[rows, None]
+    ranked = some.topk(min(_LIKELIEST, some.shape[1])).values
+    if (ranked.sum(-1, keepdim=True) < wanted).any():
+        ranked = some.sort(descending=True).values
+    last = (ranked.cumsum(-1)[:, :-1] < wanted).sum(-1, keepdim=True)
+    weights = probabilities.clone()
+    weights[rows] = some * (some >= ranked.gather(1, last))
+    return weights
+
+
+def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry that each uniform number falls in, and where within it. Its weight is never 0."""
+    bounds = weights.cumsum(-1)
+    targets = uniforms.clamp(0, 1 - 2 * torch.finfo(bounds.dtype).eps) * bounds[:, -1:]
+    # A parallel running sum may rise by a rounding error at an entry of no weight.
+    passed = (bounds > targets) & (weights > 0)
+    last = weights.shape[1] - 1 - (weights > 0).flip(-1).byte().argmax(-1, keepdim=True)
+    index = torch.where(passed.any(-1, keepdim=True), passed.byte().argmax(-1, keepdim=True), last)
+    weight = weights.gather(1, index)
+    return index[:, 0], (targets - bounds.gather(1, index) + weight) / weight

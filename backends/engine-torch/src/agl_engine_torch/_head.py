@@ -1,0 +1,45 @@
+"""The output layer by itself, so that logits can be made a few rows at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agl import UsageError
+
+
+class Head:
+    def __init__(self, model: Any, states: Tensor, expected: Tensor) -> None:
+        """`expected` is what the whole model makes of one row of `states`."""
+        self._layer = model.get_output_embeddings()
+        self.vocabulary = len(expected)
+        config = model.config.get_text_config()
+        # Families name their scale differently, and some apply it before this layer.
+        scales = [getattr(config, name, None) or 1 for name in _SCALES]
+        caps = [getattr(config, name, None) for name in _CAPS]
+        raw, errors = self._layer(states)[0, : self.vocabulary].float(), {}
+        for scale in (1, *scales, *(1 / each for each in scales)):
+            for cap in (None, *caps):
+                errors[scale, cap] = float((_shaped(raw, scale, cap) - expected).norm())
+        self._shape = min(errors, key=errors.__getitem__)
+        if not errors[self._shape] <= 0.02 * expected.norm():
+            raise UsageError(
+                f"{type(model).__name__} reshapes its logits in a way that the torch engine "
+                "does not know, or they are not finite: choose another model"
+            )
+
+    def __call__(self, states: Tensor) -> Tensor:
+        logits = self._layer(states)
+        if logits.shape[1] > self.vocabulary:
+            logits = logits[:, : self.vocabulary]
+        return _shaped(logits.float(), *self._shape)
+
+
+_SCALES = ("logits_scaling", "logit_scale", "lm_head_multiplier", "output_multiplier")
+_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+def _shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    if scale != 1:
+        logits = logits * scale
+    return torch.tanh(logits / cap) * cap if cap else logits

@@ -1,0 +1,107 @@
+"""Log-probabilities and entropies of responses, from logits that are never all in memory."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from agl.plugin import Triplet
+from agl_engine_torch._grammar import Grammars
+from agl_engine_torch._network import Network
+
+# A triplet's index, its response's log-probabilities, and the entropy at each of them.
+Scored = tuple[int, Tensor, Tensor]
+
+_IMPOSSIBLE = -1e30  # not -inf: its probability of 0 times itself must be 0
+_CHUNK_ROWS = {"cpu": 128}
+_CHUNK_ROWS_ELSEWHERE = 256
+_KEPT_LOGITS = 2**27  # for the backward pass, which makes any others again
+
+
+class Responses:
+    """Those of one pack, with a row for each distinct distribution that a token was drawn from."""
+
+    def __init__(
+        self, paths: Mapping[int, list[int]], triplets: Sequence[Triplet], grammars: Grammars
+    ) -> None:
+        rows: dict[tuple[int, float, int | None], int] = {}
+        self._forbidden: dict[int, np.ndarray] = {}
+        """By row, as bits."""
+        self._lengths, used, targets = {}, [], []
+        for index, path in paths.items():
+            triplet = triplets[index]
+            ids, owner = triplet.response_ids, None if triplet.schema is None else index
+            own = [
+                rows.setdefault((place, triplet.temperature or 1.0, owner), len(rows))
+                for place in path[-len(ids) :]
+            ]
+            if triplet.schema is not None:
+                constraint = grammars.constraint(triplet.schema)
+                for row, token in zip(own, ids, strict=True):
+                    self._forbidden[row] = np.packbits(constraint.forbidden().numpy())
+                    constraint.advance(token)
+            self._lengths[index] = len(ids)
+            used += own
+            targets += ids
+        self.places = [place for place, _, _ in rows]
+        self._temperatures = [temperature for _, temperature, _ in rows]
+        self._used, self._targets = np.array(used), np.array(targets)
+
+    def score(self, network: Network, states: Tensor) -> Iterator[Scored]:
+        """`states` are those at `places`."""
+        most = _CHUNK_ROWS.get(network.device.type, _CHUNK_ROWS_ELSEWHERE)
+        start, chunks, order = 0, [], []
+        for some in states.tensor_split(-(-len(states) // most)):
+            rows = range(start, start := start + len(some))
+            order.append(np.flatnonzero((self._used >= rows.start) & (self._used < rows.stop)))
+            run = functools.partial(self._chunk, network, rows, order[-1])
+            kept = rows.stop * network.head.vocabulary <= _KEPT_LOGITS or not some.requires_grad
+            chunks.append(run(some) if kept else checkpoint(run, some, use_reentrant=False))
+        back, lengths = network.tensor(np.concatenate(order).argsort()), [*self._lengths.values()]
+        chosen, entropies = (
+            torch.cat(each)[back].split(lengths) for each in zip(*chunks, strict=True)
+        )
+        return zip(self._lengths, chosen, entropies, strict=True)
+
+    def _chunk(self, network: Network, rows: range, tokens: np.ndarray, states: Tensor) -> Any:
+        logits = network.logits(states)
+        if set(temperatures := self._temperatures[rows.start : rows.stop]) != {1.0}:
+            logits = logits / logits.new_tensor(temperatures)[:, None]
+        if constrained := [row for row in rows if row in self._forbidden]:
+            forbidden = np.zeros(logits.shape, bool)
+            for row in constrained:
+                bits = np.unpackbits(self._forbidden[row], count=logits.shape[1])
+                forbidden[row - rows.start] = bits
+            logits = logits.masked_fill(torch.from_numpy(forbidden).to(logits.device), _IMPOSSIBLE)
+        picks = network.tensor([self._used[tokens] - rows.start, self._targets[tokens]])
+        return _Scores.apply(logits, *picks)
+
+
+class _Scores(torch.autograd.Function):
+    """Keeps one table the size of the logits, where autograd would keep three."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = logits.log_softmax(-1)
+        pieces = logprobs.split(2) if logits.is_cpu else [logprobs]  # to stay in the CPU's cache
+        entropy = -torch.cat([piece.exp().mul_(piece).sum(-1) for piece in pieces])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(logprobs, entropy, rows, targets)
+        return logprobs[rows, targets], entropy[rows]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, None, None]:
+        logprobs, entropy, rows, targets = ctx.saved_tensors
+        of_chosen, of_entropy = gradients
+        if of_chosen is None:
+            of_chosen = entropy.new_zeros(len(rows))
+        factor = -torch.zeros_like(entropy).index_add_(0, rows, of_chosen)[:, None]
+        if of_entropy is not None:
+            pull = torch.zeros_like(entropy).index_add_(0, rows, of_entropy)[:, None]
+            factor = (logprobs + entropy[:, None]).mul_(-pull).add_(factor)
+        of_logits = logprobs.exp().mul_(factor)
+        return of_logits.index_put_((rows, targets), of_chosen, accumulate=True), None, None

@@ -1,0 +1,113 @@
+"""What the benchmarks on a model's speed share: models, an engine, and the machine's limits."""
+
+import argparse
+import contextlib
+import json
+import random
+import sqlite3  # noqa: F401  # conda's cannot load after pip's torch
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from agl.plugin import ChatRequest, EngineSpec, find_device, load_plugin
+from agl_engine_torch._conformance import model as save_random
+
+_SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+_SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+_QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
+_QWEN |= {"num_attention_heads": 12, "num_key_value_heads": 2, "vocab_size": 151936}
+_HYBRID = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8, "head_dim": 128}
+_HYBRID |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "vocab_size": 49152}
+_SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
+_LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_hidden_layers": 4}
+SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
+    "smollm2-135m": ("llama", _SMOL),
+    "qwen2.5-1.5b": ("qwen2", _QWEN),
+    "small-qwen3.5": ("qwen3_5_text", _HYBRID),
+    "small-152k-words": ("qwen2", _SMALL | {"vocab_size": 152064}),
+    "tiny": ("llama", {}),
+    "tiny-qwen3.5": ("qwen3_5_text", _LINEAR | {"head_dim": 16}),
+}
+
+
+def parser_for(description: str | None, shape: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
+    parser.add_argument("--shape", default=shape, choices=SHAPES, help="of the random model")
+    parser.add_argument("--json", action="store_true")
+    return parser
+
+
+def show(figures: dict[str, Any], as_json: bool) -> None:
+    print(json.dumps(figures) if as_json else "\n".join(f"{k}: {v}" for k, v in figures.items()))
+
+
+def save_model(shape: str, folder: Path) -> str:
+    """Random weights in bfloat16, as models are published. No token ends its replies."""
+    transformers.utils.logging.disable_progress_bar()
+    architecture, sizes = SHAPES[shape]
+    usual = {"max_position_embeddings": 32768, "tie_word_embeddings": True, "eos_token_id": None}
+    save_random(folder, architecture, **usual, initializer_range=0.02, dtype="bfloat16", **sizes)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@contextlib.contextmanager
+def random_model(shape: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield save_model(shape, Path(folder))
+
+
+@contextlib.asynccontextmanager
+async def started(model: str, device: str, dtype: str, **settings: Any) -> AsyncIterator[Any]:
+    """As in training, with a LoRA adapter of rank 16."""
+    kind = load_plugin("engine", "torch")
+    options = kind.Options(precision=dtype, **settings)
+    engine = kind(EngineSpec(model, device=device, training=True), options)
+    await engine.start()
+    try:
+        yield engine
+    finally:
+        await engine.close()
+
+
+def request(prompt_tokens: int, reply_tokens: int, n: int, seed: int) -> ChatRequest:
+    """A random model's tokens are bytes, and its template adds 19."""
+    text = "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz", k=prompt_tokens - 19))
+    return ChatRequest([{"role": "user", "content": text}], n=n, max_tokens=reply_tokens, seed=seed)
+
+
+def fastest(work: Callable[[], torch.Tensor], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work().flatten()[0].item()  # waits for the device
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def multiply_rate(device: str, dtype: str, size: int = 2048) -> float:
+    """Operations a second on large matrices, by the fastest kernel that torch has."""
+    place = find_device(device).setup()
+    size *= 1 if place == "cpu" else 4
+    a, b = torch.randn(2, size, size, device=place, dtype=getattr(torch, dtype))
+    kernels: list[Any] = [lambda: a @ b]
+    if place == "cpu" and dtype == "float32" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        onednn: Any = torch.ops.mkldnn._linear_pointwise
+        kernels.append(lambda: onednn(a, b, None, "none", [], ""))
+    return 2 * size**3 / min(fastest(kernel, 5) for kernel in kernels)
+
+
+def linear_shapes(config: Any) -> list[tuple[int, int]]:
+    """Those of one layer."""
+    width, inner = config.hidden_size, config.intermediate_size
+    keys = width * config.num_key_value_heads // config.num_attention_heads
+    return 2 * [(width, width), (width, keys)] + 3 * [(width, inner)]
