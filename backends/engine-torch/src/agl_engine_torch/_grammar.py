@@ -1,4 +1,4 @@
-"""Which tokens a JSON schema allows next. The sampler and the trainer apply the same masks."""
+"""Which tokens a schema allows next. The sampler and the trainer apply the same masks."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ import llguidance.hf
 import torch
 
 from agl.plugin import RequestError
-from agl_renderer import JSON_LAYOUT
+from agl_renderer import JSON_LAYOUT, structured_outputs
 
 
 class Constraint:
@@ -37,7 +37,10 @@ class Grammars:
         return llguidance.hf.from_tokenizer(*self._arguments)
 
     def constraint(self, schema: dict[str, Any]) -> Constraint:
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), JSON_LAYOUT)
+        grammar = structured_outputs(schema).get("grammar")
+        grammar = grammar or llguidance.LLMatcher.grammar_from_json_schema(
+            json.dumps(schema), JSON_LAYOUT
+        )
         return Constraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))
 
     def replay(self, schema: dict[str, Any], response: Sequence[int]) -> torch.Tensor:

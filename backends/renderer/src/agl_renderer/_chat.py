@@ -9,6 +9,7 @@ from agl_renderer._files import ModelFiles
 from agl_renderer._renderer import Prompt, Renderer
 
 _DEFAULT_MAX_TOKENS = 512
+_DEFAULT_MAX_TOKENS_THINKING = 8192
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,18 @@ class Chat(ModelFiles):
         own_limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         self.context: int = min(filter(None, (context_length, own_limit)), default=2**31)
         self.renderer = Renderer(self.tokenizer, self.end_ids)
+        self.end_ids = self.renderer.end_ids
+        # So that a saved or exported model has the template that it was trained on.
+        self.tokenizer.chat_template = self.renderer.chat_template
 
     async def complete(
-        self, request: ChatRequest, sample: Sampler, max_tokens: int = _DEFAULT_MAX_TOKENS
+        self, request: ChatRequest, sample: Sampler, max_tokens: int | None = None
     ) -> Completion:
         """`max_tokens` holds where the request sets none."""
         prompt = self.renderer.render(request)
         room = self._room(len(prompt.ids))
-        replies = await sample(prompt, min(request.max_tokens or max_tokens, room))
+        usual = _DEFAULT_MAX_TOKENS_THINKING if prompt.may_think else _DEFAULT_MAX_TOKENS
+        replies = await sample(prompt, min(request.max_tokens or max_tokens or usual, room))
         if len(replies) != request.n:
             raise EngineError(f"the sampler gave {len(replies)} replies for n={request.n}")
         choices = []
@@ -51,7 +56,15 @@ class Chat(ModelFiles):
             choices.append(self.renderer.parse(prompt, reply.ids[:end], reply.logprobs[:end]))
         written = sum(len(choice.token_ids) for choice in choices)
         version = min(reply.version for reply in replies)
-        return Completion(choices, prompt.ids, len(prompt.ids), written, version, prompt.schema)
+        return Completion(
+            choices,
+            prompt.ids,
+            len(prompt.ids),
+            written,
+            version,
+            prompt.schema,
+            ignored=self.renderer.ignored(prompt),
+        )
 
     def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
         prompt_ids, response_ids = self.renderer.encode(request, reply)

@@ -1,12 +1,19 @@
 """Brings OpenAI's messages into the plain form that chat templates expect."""
 
 import contextlib
+import hashlib
 import json
+import re
 from typing import Any
 
 from agl.plugin import RequestError
 
 Message = dict[str, Any]
+Tools = list[dict[str, Any]]
+
+KEYS = {"role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content", "reasoning"}
+PLAIN_ID = re.compile(r"[a-zA-Z0-9]{9}")
+"""Mistral's templates take no other id for a call."""
 
 
 def normalise(message: Message) -> Message:
@@ -14,9 +21,11 @@ def normalise(message: Message) -> Message:
         "role": "system" if message["role"] == "developer" else message["role"],
         "content": _text(message.get("content")),
     }
-    for key in ("name", "tool_call_id", "reasoning_content"):
+    for key in ("name", "tool_call_id"):
         if message.get(key):
             plain[key] = message[key]
+    if thought := message.get("reasoning_content") or message.get("reasoning"):
+        plain["reasoning_content"] = thought
     if calls := message.get("tool_calls"):
         plain["tool_calls"] = [_call(call) for call in calls]
     return plain
@@ -38,3 +47,59 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     function = {"name": call["function"]["name"], "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}
+
+
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """Those at the start become one. A later one keeps its place, as the user's words."""
+    merged: list[Message] = []
+    for index, message in enumerate(messages):
+        roles = {message["role"], messages[index - 1]["role"]}
+        if merged and "system" in roles and message["role"] in ("system", "user"):
+            last = merged[-1]
+            if last["role"] == "user" or last["role"] == message["role"] == "system":
+                merged[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+                continue
+        is_late = merged and message["role"] == "system"
+        merged.append(message | {"role": "user"} if is_late else message)
+    return merged
+
+
+def with_single_calls(messages: list[Message]) -> list[Message]:
+    """A reply with several calls becomes one reply for each, followed by its result."""
+    single: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            ids = [each["tool_calls"][0]["id"] for each in waiting]
+            wanted = message.get("tool_call_id")
+            single.append(waiting.pop(ids.index(wanted) if wanted in ids else 0))
+        else:
+            single, waiting = single + waiting if waiting else single, []
+        if len(calls := message.get("tool_calls", ())) > 1:
+            bare = {"role": "assistant", "content": ""}
+            waiting = [(bare if n else message) | {"tool_calls": [c]} for n, c in enumerate(calls)]
+        else:
+            single.append(message)
+    return single + waiting
+
+
+def with_plain_ids(message: Message) -> Message:
+    def plain(id: str | None) -> str:
+        return (
+            id
+            if id and PLAIN_ID.fullmatch(id)
+            else hashlib.sha256(f"{id}".encode()).hexdigest()[:9]
+        )
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": plain(message.get("tool_call_id"))}
+    calls = [call | {"id": plain(call["id"])} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def without_words_beside_calls(message: Message) -> Message:
+    """They join the thought, which is where gpt-oss's own template would put them."""
+    if not (message.get("tool_calls") and message["content"]):
+        return message
+    thought = "\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+    return message | {"content": "", "reasoning_content": thought}

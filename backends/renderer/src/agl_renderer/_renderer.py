@@ -1,5 +1,6 @@
 """Applies a chat template, and reads sampled tokens back as a message."""
 
+import bisect
 import dataclasses
 import logging
 from array import array
@@ -7,18 +8,20 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-
-from agl import UsageError
 from agl.plugin import ChatRequest, Choice, RequestError
+from agl_renderer import _fields
+from agl_renderer._json_calls import JsonCalls
 from agl_renderer._messages import Message, normalise
-from agl_renderer._schemas import forces_call, reply_schema
-from agl_renderer._tools import HERMES, Tools, as_hermes, learn_format
+from agl_renderer._replies import Reply, read_reply
+from agl_renderer._schemas import LARK, forces_call, reply_schema
+from agl_renderer._template import Template
+from agl_renderer._thinking import State
 from agl_renderer._turns import Turn, Turns, history_keys
 
 logger = logging.getLogger("agl")
 
-_MARK = "\ue000reply\ue000"
+# Llama 3 ends a call with the first, and its template writes the second.
+_SAME_ENDS = {("<|eom_id|>", "<|eot_id|>")}
 
 
 @dataclass(frozen=True)
@@ -27,154 +30,180 @@ class Prompt:
     ids: list[int]
     text: str
     schema: dict[str, Any] | None
-    """The JSON schema that the sampler must hold the reply to."""
-    may_think: bool = False
+    """What the sampler must hold the reply to. `structured_outputs` says what kind it is."""
+    thought: State = "off"
+
+    @property
+    def may_think(self) -> bool:
+        return self.thought != "off"
 
 
 class Renderer:
     """Wraps a Hugging Face tokenizer. `end_ids` are the tokens that end a reply."""
 
     def __init__(self, tokenizer: Any, end_ids: Collection[int]) -> None:
-        if not tokenizer.chat_template:
-            name = tokenizer.name_or_path
-            raise UsageError(f"{name} has no chat template: choose a chat or instruct model")
         self._tokenizer = tokenizer
-        self._end_ids = end_ids
-        self._native = learn_format(self._template)
-        self._format = self._native or HERMES
+        template = self._template = Template(tokenizer, end_ids)
+        self.end_ids = {*end_ids, *template.end_tokens.values()}
+        """With those that the model's format adds."""
+        self.chat_template = template.source if template.is_amended else tokenizer.chat_template
+        """The one that is applied, which may be the tokenizer's own with tools added."""
+        added = tokenizer.added_tokens_decoder
+        self._special = {id: token.content for id, token in added.items() if token.special}
         self._turns = Turns()
         self._told_of_hermes = False
-        try:
-            probe = [{"role": "system", "content": _MARK}, {"role": "user", "content": "?"}]
-            self._takes_system = _MARK in self._template(probe, [], True)
-        except jinja2.TemplateError:
-            self._takes_system = False
 
     def render(self, request: ChatRequest) -> Prompt:
-        messages = [normalise(message) for message in request.messages]
-        if request.tools and not self._native and not self._told_of_hermes:
+        _fields.check(request)
+        template, messages = self._template, [normalise(each) for each in request.messages]
+        if request.tools and not template.is_native and not self._told_of_hermes:
             self._told_of_hermes = True
-            logger.info("The chat template writes no JSON tool calls: using the Hermes format.")
-        try:
-            text = self._text(messages, request.tools)
-            ids = self._spliced(request, messages, text) or self._encode(text)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise RequestError(f"the model's chat template refuses the messages: {error}") from None
-        if forces_call(request):
-            ids += self._encode(self._format.opener)
-        return Prompt(request, ids, text, reply_schema(request, self._format.arguments_key))
+            logger.info("The chat template has no tools that AGL reads: using the Hermes format.")
+        text = template.render(messages, request.tools, _fields.template_variables(request))
+        ids = self._spliced(request, messages, text) or self._encode(text)
+        thought = template.thinking.state_after(text) if template.thinking else "off"
+        prompt = Prompt(request, ids, text, reply_schema(request, template, thought), thought)
+        if forces_call(request) and (syntax := self._bare_json(prompt)):
+            return dataclasses.replace(prompt, ids=ids + self._encode(syntax.opener))
+        return prompt
+
+    def ignored(self, prompt: Prompt) -> list[str]:
+        """The fields of the request that have no effect."""
+        held = prompt.schema is not None
+        return _fields.ignored(prompt.request, self._template.source, is_constrained=held)
 
     def stopped(self, prompt: Prompt, ids: Sequence[int]) -> bool:
         """Whether the reply ends with the last of these tokens."""
-        if ids[-1] in self._end_ids:
+        if ids[-1] in self.end_ids:
             return True
         if not (stops := prompt.request.stop):
             return False
         # A token is a byte at least, so this many hold any stop string that has just appeared.
         tail = self._decode(ids[-max(len(stop.encode()) for stop in stops) - 1 :])
-        return any(stop in tail for stop in stops)
+        if not any(stop in tail for stop in stops):
+            return False
+        return not prompt.may_think or self._has_stop(prompt, ids)
 
     def length_until_stop(self, prompt: Prompt, ids: list[int]) -> int:
         """A server may run on past a stop string, and the agent never sees those tokens."""
-        ends = (n for n in range(1, len(ids)) if ids[n - 1] in self._end_ids)
-        length = next(ends, len(ids))
-        if any(stop in self._decode(ids[:length]) for stop in prompt.request.stop):
-            return next((n for n in range(1, length) if self.stopped(prompt, ids[:n])), length)
-        return length
+        length = next((n for n in range(1, len(ids)) if ids[n - 1] in self.end_ids), len(ids))
+        if not (prompt.request.stop and self._has_stop(prompt, ids[:length])):
+            return length
+        return bisect.bisect(range(length), False, key=lambda n: self._has_stop(prompt, ids[:n]))
 
     def encode(self, request: ChatRequest, reply: Message) -> tuple[list[int], list[int]]:
         """The tokens of a prompt, and of a reply that someone else wrote."""
-        prompt = self.render(request)
-        messages = [normalise(message) for message in (*request.messages, reply)]
-        try:
-            whole = self._text(messages, request.tools, open_reply=False)
-        except (jinja2.TemplateError, TypeError) as error:
-            raise RequestError(f"the model's chat template refuses the reply: {error}") from None
-        ids = self._encode(whole.removeprefix(prompt.text))
-        ends = [n for n, token in enumerate(ids, 1) if token in self._end_ids]
-        if not (whole.startswith(prompt.text) and ends):
-            raise RequestError("the chat template writes a finished reply unlike a sampled one")
-        return prompt.ids, ids[: ends[-1]]
+        prompt, template, reply = self.render(request), self._template, normalise(reply)
+        if len(reply.get("tool_calls", ())) > 1 and not template.takes_parallel_calls:
+            raise RequestError("the reply makes several calls, and this model makes one at a time")
+        if template.thinking:  # datasets often hold the thought in the content
+            thought, words = template.thinking.split(reply["content"], "optional")
+            if thought and words is not None:
+                reply |= {"reasoning_content": thought, "content": words}
+        ids = self._encode(self._written(prompt, reply))
+        if ends := [n for n, token in enumerate(ids, 1) if token in self.end_ids]:
+            return prompt.ids, ids[: ends[-1]]
+        if not template.reply_ends:
+            raise RequestError(
+                "the chat template ends a reply with no token that the model stops at"
+            )
+        return prompt.ids, ids + self._encode(template.reply_ends[-("tool_calls" in reply)])
 
     def parse(self, prompt: Prompt, ids: list[int], logprobs: list[float]) -> Choice:
-        request, ended = prompt.request, ids[-1] in self._end_ids
+        request, ended = prompt.request, ids[-1] in self.end_ids
         body = ids[:-1] if ended else ids
-        written = self._decode(body)
-        text = _until(written, request.stop)
-        words, calls = "", []
-        if request.tools and request.tool_choice != "none":
-            bare = dataclasses.replace(self._format, opener="", closer="")
-            words, calls = (bare if prompt.schema else self._format).parse(text)
-            offered = {tool["function"]["name"] for tool in request.tools}
-            unmarked = prompt.schema or not self._format.opener
-            if unmarked and any(call["function"]["name"] not in offered for call in calls):
-                calls = []  # plain JSON that happens to look like a call
-        if calls:
-            message = {"role": "assistant", "content": words or None, "tool_calls": calls}
-            faithful = text == written and not prompt.schema
-        else:
-            content = _until(self._decode(body, skip_special_tokens=True), request.stop)
-            message = {"role": "assistant", "content": content}
-            faithful = content == written and not forces_call(request)
-        if faithful:  # the agent sees all that these tokens say
+        json_calls = self._bare_json(prompt)
+        syntax = json_calls and dataclasses.replace(json_calls, opener="", closer="")
+        written = read_reply(self._decode(body), request, self._template, prompt.thought, syntax)
+        reply = written if written.unparsed else self._without_special_tokens(written, body)
+        message = reply.message(request.messages)
+        in_full = not (json_calls and (reply.calls or forces_call(request)))
+        if in_full and reply == written and not (reply.stop or reply.is_thinking):
             history = [normalise(each) for each in (*request.messages, message)]
             key = history_keys(request.conversation, request.tools, history)[-1]
-            end_text = self._decode(ids[-1:]) if ended else ""
-            self._turns.put(key, Turn(prompt.text, array("i", prompt.ids + ids), end_text))
-        if not ended and text == written:
-            return Choice(message, "length", ids, logprobs)
-        return Choice(message, "tool_calls" if calls else "stop", ids, logprobs)
+            turn = Turn(prompt.text, prompt.thought, reply, array("i", prompt.ids + ids), ended)
+            self._turns.put(key, turn)
+        finish = "length" if not (ended or reply.stop) else "tool_calls" if reply.calls else "stop"
+        thinking = self._thinking_tokens(body) if reply.thought else 0
+        entries = None
+        if request.extra.get("logprobs"):
+            entries = list(map(self._logprob_entry, body[thinking:], logprobs[thinking:]))
+        return Choice(message, finish, ids, logprobs, entries, reply.stop, thinking, reply.unparsed)
+
+    def _bare_json(self, prompt: Prompt) -> JsonCalls | None:
+        """The model's syntax, if a JSON schema holds the reply, and so leaves no room for tags."""
+        calls, is_json = self._template.calls, prompt.schema and LARK not in prompt.schema
+        return calls if is_json and isinstance(calls, JsonCalls) else None
 
     def _spliced(
         self, request: ChatRequest, messages: list[Message], text: str
     ) -> list[int] | None:
         """The sampled tokens of the latest reply that is repeated, and then what follows it."""
-        keys = history_keys(request.conversation, request.tools, messages)
-        for index in reversed(range(len(messages))):
-            turn = self._turns.get(keys[index])
+        template = self._template
+        for key in reversed(history_keys(request.conversation, request.tools, messages)):
+            turn = self._turns.get(key)
             if turn is None or not text.startswith(turn.prompt_text):
                 continue
-            marked = [
-                *messages[:index],
-                {"role": "assistant", "content": _MARK},
-                *messages[index + 1 :],
-            ]
-            try:
-                _, found, after = self._text(marked, request.tools).rpartition(_MARK)
-            except jinja2.TemplateError:
+            if not (end := template.find_end(text, len(turn.prompt_text))):
                 continue
-            if not (found and text.endswith(after) and after.lstrip().startswith(turn.end_text)):
+            # A template may drop an earlier thought. The model must see what it would in service.
+            shown = text[len(turn.prompt_text) : end.start()]
+            asked = dataclasses.replace(request, stop=[], tool_choice="auto")
+            if not read_reply(shown, asked, template, turn.thought).says_the_same(turn.reply):
                 continue
-            # A template may drop earlier reasoning. The model must see what it would in service.
-            if (
-                messages[index]["content"].strip()
-                in text[len(turn.prompt_text) : -len(after) or None]
-            ):
-                rest = after.split(turn.end_text, 1)[1] if turn.end_text else after
-                return [*turn.ids, *self._encode(rest)]
+            ids, rest = turn.ids.tolist(), self._encode(text[end.start() :])
+            if turn.ended and (self._decode(ids[-1:]), end[0]) in _SAME_ENDS:
+                return ids + rest[1:]
+            return ids[: -1 if turn.ended else None] + rest
         return None
 
-    def _text(self, messages: list[Message], tools: Tools, *, open_reply: bool = True) -> str:
-        if not self._native:
-            messages, tools = as_hermes(messages, tools), []
-        if not self._takes_system and [m["role"] for m in messages[:2]] == ["system", "user"]:
-            system, user, *rest = messages
-            messages = [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
-        return self._template(messages, tools, open_reply)
-
-    def _template(self, messages: list[Message], tools: Tools, add_generation_prompt: bool) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, tools or None, add_generation_prompt=add_generation_prompt, tokenize=False
+    def _written(self, prompt: Prompt, reply: Message) -> str:
+        """The reply's text, as the model would have to write it after this prompt."""
+        request, template, thinking = prompt.request, self._template, self._template.thinking
+        messages, variables = (
+            list(map(normalise, request.messages)),
+            _fields.template_variables(request),
         )
+        whole = template.render([*messages, reply], request.tools, variables, open_reply=False)
+        text = whole.removeprefix(prompt.text)
+        thought = reply.get("reasoning_content", "") if prompt.may_think else ""
+        lost = (
+            thinking
+            and prompt.may_think
+            and (thought.strip() not in text or thinking.split(text, prompt.thought)[1] is None)
+        )
+        if text != whole and not lost:
+            return text
+        # The template writes a past turn unlike a new one.
+        text = template.reply_alone(reply, request.tools)
+        if not (thinking and (thought or prompt.thought == "open")):
+            return text
+        opener = "" if prompt.thought == "open" else thinking.opener
+        return f"{opener}{thought}\n{thinking.closer}{text}" if thought else thinking.closer + text
+
+    def _has_stop(self, prompt: Prompt, ids: Sequence[int]) -> bool:
+        text, thinking = self._decode(ids), self._template.thinking
+        if thinking and prompt.may_think:
+            may_be_opening = thinking.opener.startswith(text.lstrip())
+            text = "" if may_be_opening else thinking.split(text, prompt.thought)[1] or ""
+        return any(stop in text for stop in prompt.request.stop)
+
+    def _thinking_tokens(self, ids: list[int]) -> int:
+        closer = self._template.thinking.closer if self._template.thinking else ""
+        return bisect.bisect(range(len(ids)), False, key=lambda n: closer in self._decode(ids[:n]))
+
+    def _without_special_tokens(self, reply: Reply, ids: list[int]) -> Reply:
+        words = reply.words
+        for id in self._special.keys() & ids:
+            words = words.replace(self._special[id], "")
+        return dataclasses.replace(reply, words=words)
+
+    def _logprob_entry(self, id: int, logprob: float) -> dict[str, Any]:
+        token = self._decode([id])
+        return {"token": token, "logprob": logprob, "bytes": [*token.encode()], "top_logprobs": []}
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return self._tokenizer.decode(
-            ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
-
-
-def _until(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -1,13 +1,15 @@
-"""The JSON schema that a reply must follow, when the request asks for JSON or forces a call."""
+"""What a reply is held to, when the request asks for a form or forces a call."""
 
+import json
 from typing import Any
 
 from agl.plugin import ChatRequest, RequestError
+from agl_renderer import _fields
+from agl_renderer._json_calls import JsonCalls
+from agl_renderer._lark import JSON_LAYOUT, Lark, Schema, either
+from agl_renderer._template import Template
+from agl_renderer._thinking import State
 
-Schema = dict[str, Any]
-
-# For llguidance. Free whitespace lets a small model fill its whole reply with blanks.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 LARK = "x-lark"
 """A schema with this key is a grammar in llguidance's Lark, since it covers more than JSON."""
 
@@ -23,33 +25,71 @@ def forces_call(request: ChatRequest) -> bool:
     return request.tool_choice not in ("auto", "none")
 
 
-def reply_schema(request: ChatRequest, arguments_key: str) -> Schema | None:
+def reply_schema(request: ChatRequest, template: Template, thought: State) -> Schema | None:
+    """A JSON schema where one will do, and otherwise a grammar."""
+    tools = _allowed_tools(request)
+    kind, form = (None, None) if forces_call(request) else _wanted_form(request)
+    if not (kind or forces_call(request)):
+        return None
+    calls = template.calls
+    if thought == "off" and kind in ("json", None) and (not tools or isinstance(calls, JsonCalls)):
+        key = calls.arguments_key if isinstance(calls, JsonCalls) else ""
+        choices = [_call_schema(name, parameters, key) for name, parameters in tools.items()]
+        return _any_of([form, *choices] if form else choices)
+    lark, thinking = Lark(template.added_tokens), template.thinking
+    # Asking for a form must not rule out the tools.
+    choices = [calls.grammar(lark, name, parameters) for name, parameters in tools.items()]
+    if kind:
+        mark = lark.text(thinking.format.answer) if thinking else ""
+        choices.append(f"{mark} {_form_grammar(lark, kind, form)}")
+    before = ""
+    if thinking and thought != "off":
+        before = rf"{lark.until(thinking.closer)} /\n\n?/?"
+        if thought == "optional":
+            before = rf"(/\n/? {lark.text(thinking.opener)} {before})?"
+    return {LARK: lark.grammar(f"{before} {either(choices)}")}
+
+
+def _allowed_tools(request: ChatRequest) -> dict[str, Schema]:
     functions = [tool["function"] for tool in request.tools if request.tool_choice != "none"]
     if isinstance(request.tool_choice, dict):
         functions = [f for f in functions if f["name"] == request.tool_choice["function"]["name"]]
-    calls = [_call_schema(function, arguments_key) for function in functions]
-    if forces_call(request):
-        if not calls:
-            raise RequestError("tool_choice asks for a tool that is not in `tools`")
-        return _any_of(calls)
+    if forces_call(request) and not functions:
+        raise RequestError("tool_choice asks for a tool that is not in `tools`")
+    tools = {}
+    for function in functions:
+        parameters = function.get("parameters") or {"type": "object", "properties": {}}
+        if not isinstance(parameters, dict):
+            raise RequestError(f"the parameters of tool {function['name']!r} must be a JSON schema")
+        tools[function["name"]] = {"additionalProperties": False, **parameters}
+    return tools
+
+
+def _wanted_form(request: ChatRequest) -> tuple[str | None, Any]:
     wanted = request.response_format or {"type": "text"}
-    if wanted["type"] == "text":
-        return None
-    schema = (wanted.get("json_schema") or {}).get("schema") or {"type": "object"}
-    return _any_of([schema, *calls])  # asking for JSON must not rule out the tools
+    if wanted["type"] != "text":
+        return "json", (wanted.get("json_schema") or {}).get("schema") or {"type": "object"}
+    kind, form = _fields.constraint(request) or (None, None)
+    if kind == "json" and isinstance(form, str):
+        try:
+            form = json.loads(form)
+        except ValueError as error:
+            raise RequestError(f"the JSON schema is not valid JSON: {error}") from None
+    if kind and not isinstance(form, shape := {"json": dict, "choice": list, "regex": str}[kind]):
+        raise RequestError(f"a constraint of the kind `{kind}` must be a {shape.__name__}")
+    return kind, form
 
 
-def _call_schema(function: dict[str, Any], key: str) -> Schema:
-    parameters = function.get("parameters") or {"type": "object", "properties": {}}
-    if not isinstance(parameters, dict):
-        raise RequestError(f"the parameters of tool {function['name']!r} must be a JSON schema")
-    closed = {"additionalProperties": False, **parameters}
+def _form_grammar(lark: Lark, kind: str, form: Any) -> str:
+    if kind == "choice":
+        return either([json.dumps(str(choice)) for choice in form])
+    return lark.regex(form) if kind == "regex" else lark.json(form)
+
+
+def _call_schema(name: str, parameters: Schema, key: str) -> Schema:
     return {
         "type": "object",
-        "properties": {
-            "name": {"const": function["name"]},
-            key: _moved(closed, f"/properties/{key}"),
-        },
+        "properties": {"name": {"const": name}, key: _moved(parameters, f"/properties/{key}")},
         "required": ["name", key],
         "additionalProperties": False,
     }

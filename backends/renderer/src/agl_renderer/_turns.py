@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from agl_renderer._messages import Message
+from agl_renderer._replies import Reply
+from agl_renderer._thinking import State
 
 _MAX_TOKENS = 2_000_000
 
@@ -15,10 +17,12 @@ _MAX_TOKENS = 2_000_000
 @dataclass(frozen=True)
 class Turn:
     prompt_text: str
+    thought: State
+    reply: Reply
     ids: "array[int]"
     """The prompt and the reply."""
-    end_text: str
-    """The token that ended the reply, if one did."""
+    ended: bool
+    """Whether the last of them is an end token."""
 
 
 def history_keys(conversation: str, tools: list[Any], messages: list[Message]) -> list[bytes]:
@@ -27,7 +31,8 @@ def history_keys(conversation: str, tools: list[Any], messages: list[Message]) -
     keys = []
     for message in messages:
         calls = [call["function"] for call in message.get("tool_calls", ())]
-        digest.update(json.dumps([message["role"], message["content"], calls]).encode())
+        said = [message["role"], message["content"], message.get("reasoning_content"), calls]
+        digest.update(json.dumps(said, sort_keys=True).encode())
         keys.append(digest.digest())
     return keys
 

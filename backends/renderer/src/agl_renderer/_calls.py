@@ -1,0 +1,85 @@
+"""Reads the tool calls in a reply, and gives the grammar of a forced one."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from agl_renderer._arguments import (
+    NAME,
+    Arguments,
+    JsonArguments,
+    QuotedArguments,
+    TaggedArguments,
+    loosely,
+)
+from agl_renderer._families import ChatFormat
+from agl_renderer._lark import Lark, Schema
+
+Parameters = Mapping[str, Schema]
+"""The schema of each tool's arguments, by its name."""
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Arguments
+    id: str | None = field(default=None, compare=False)
+
+
+class CallSyntax(Protocol):
+    def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
+        """The words and the calls. Raises ValueError if any call is malformed."""
+        ...
+
+    def grammar(self, lark: Lark, name: str, parameters: Schema) -> str: ...
+
+
+class PatternCalls:
+    """The syntax that a ChatFormat describes."""
+
+    def __init__(self, format: ChatFormat) -> None:
+        self.format = format
+        self._before, _, self._after = format.call.partition("{arguments}")
+        opener = self._before.partition("{name}")[0]
+        # The first tag begins a call, even if what follows it is wrong.
+        first_tag = re.match(r".*?[>\]]|.*", opener.strip())
+        self.mark = first_tag[0] if first_tag else opener
+        places = {"{name}": rf"\s*(?P<name>{NAME})\s*", "{id}": r"(?P<id>\w+)"}
+        pieces = re.split(r"(\{name\}|\{id\})", self._before)
+        self._head = re.compile(format.head or "".join(places.get(p) or loosely(p) for p in pieces))
+        self._tail = re.compile(rf"\s*{loosely(self._after)}")
+        self._arguments = (
+            TaggedArguments(format.argument)
+            if format.argument
+            else QuotedArguments(format.quote, self._after)
+            if format.quote
+            else JsonArguments()
+        )
+
+    def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
+        words, calls, at = "", [], 0
+        while head := self._head.search(text, at):
+            words += text[at : head.start()]
+            name = head["name"]
+            arguments, at = self._arguments.read(text, head.end(), tools.get(name, {}))
+            if not (tail := self._tail.match(text, at)):
+                raise ValueError("the call is not closed")
+            calls.append(Call(name, arguments, head.groupdict().get("id")))
+            at = tail.end()
+        words += text[at:]
+        if self.mark in words:
+            raise ValueError("a call is malformed")
+        for mark in filter(None, self.format.around_calls if calls else ()):
+            words = words.replace(mark, "")
+        return words, calls
+
+    def opening(self, name: str, call_id: str) -> str:
+        return self._before.replace("{name}", name).replace("{id}", call_id)
+
+    def grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
+        first, last = self.format.around_calls
+        around_id = (first + self.opening(name, "{id}")).split("{id}")
+        opening = " /[a-zA-Z0-9]{9}/ ".join(map(lark.text, around_id))
+        arguments = self._arguments.grammar(lark, parameters)
+        return f"{opening} {arguments} {lark.text(self._after + last)}"

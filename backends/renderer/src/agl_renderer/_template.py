@@ -1,0 +1,173 @@
+"""A model's chat template. What it writes, and what it refuses, is found by trying it."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jinja2
+
+from agl import UsageError
+from agl.plugin import RequestError
+from agl_renderer import _messages, _preludes
+from agl_renderer._calls import Call, CallSyntax, PatternCalls
+from agl_renderer._families import known_formats
+from agl_renderer._json_calls import HERMES, JsonCalls
+from agl_renderer._messages import Message, Tools
+from agl_renderer._thinking import Thinking
+
+_PROBE = Call("probe_tool", {"x": "probe_value"}, "probe0000")
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+_FUNCTION = {"name": _PROBE.name, "description": "probe_purpose", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_QUESTION = {"role": "user", "content": "probe_question"}
+_WORDS = {"role": "assistant", "content": "probe_words"}
+
+
+def _calling(*values: str, id: str | None = _PROBE.id) -> Message:
+    functions = [{"name": _PROBE.name, "arguments": {"x": value}} for value in values]
+    calls = [{"id": id, "type": "function", "function": function} for function in functions]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _system(text: str) -> Message:
+    return {"role": "system", "content": text}
+
+
+class Template:
+    def __init__(self, tokenizer: Any, end_ids: Collection[int]) -> None:
+        if not tokenizer.chat_template:
+            name = tokenizer.name_or_path
+            raise UsageError(f"{name} has no chat template: choose a chat or instruct model")
+        self._tokenizer = tokenizer
+        self.source: str = tokenizer.get_chat_template(tools=_TOOLS)
+        """With whatever had to be added. It is what an exported model must carry."""
+        self.is_amended = False
+        self.added_tokens: dict[str, int] = tokenizer.get_added_vocab()
+        self.end_tokens: dict[str, int] = {tokenizer.decode([id]): id for id in end_ids}
+        formats = known_formats().values()
+        used = (f for f in formats if any(mark.strip() in self.source for mark in f.thinking))
+        self.thinking = next(map(Thinking, used), None)
+        self._choose_syntax([PatternCalls(each) for each in formats])
+        self._find_limits()
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: Tools,
+        variables: Mapping[str, Any],
+        *,
+        open_reply: bool = True,
+    ) -> str:
+        """`messages` are normalised. They are first put in a form that this template takes."""
+        if not self._takes_many_systems:
+            messages = _messages.with_one_system_message(messages)
+        if not self.takes_parallel_calls:
+            messages = _messages.with_single_calls(messages)
+        if not self._takes_any_id:
+            messages = list(map(_messages.with_plain_ids, messages))
+        if not self._takes_words_beside_calls:
+            messages = list(map(_messages.without_words_beside_calls, messages))
+        if (key := self._thought_key) != "reasoning_content":
+            messages = [
+                {key if k == "reasoning_content" else k: v for k, v in message.items()}
+                for message in messages
+            ]
+        if not self._takes_bare_tools:
+            usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+            tools = [t | {"function": t["function"] | (usual | t["function"])} for t in tools]
+        try:
+            return self._apply(messages, tools, variables, open_reply)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise RequestError(f"the model's chat template refuses the messages: {error}") from None
+
+    def reply_alone(self, reply: Message, tools: Tools) -> str:
+        """A reply's words and calls as the template writes them, with no thought before them."""
+        wordless = {key: value for key, value in reply.items() if key != "reasoning_content"}
+        asked = self.render([_QUESTION], tools, {})
+        return self._after(asked, self.render([_QUESTION, wordless], tools, {}, open_reply=False))
+
+    def find_end(self, text: str, start: int = 0) -> re.Match[str] | None:
+        return re.compile("|".join(map(re.escape, self.end_tokens))).search(text, start)
+
+    def _after(self, prompt: str, whole: str) -> str:
+        trim = self.thinking.without_empty_thought if self.thinking else str
+        return trim(whole[len(os.path.commonprefix([trim(prompt), whole])) :])
+
+    def _choose_syntax(self, candidates: list[PatternCalls]) -> None:
+        native = self._native_syntax(candidates)
+        self.is_native = native is not None
+        self.calls: CallSyntax = native or HERMES
+        # DeepSeek's templates list no tools, yet the models may write calls in their own way.
+        self.other_calls = [] if native else [c for c in candidates if c.mark in self.source]
+        self.reply_ends = native.format.end_tokens if isinstance(native, PatternCalls) else ()
+        known = self.added_tokens
+        self.end_tokens |= {token: known[token] for token in self.reply_ends if token in known}
+        takes_system = "probe_rule" in self._try([_system("probe_rule"), _QUESTION], True, [])
+        prelude = "" if native else _preludes.HERMES_TOOLS
+        prelude += "" if takes_system else _preludes.SYSTEM_AS_USER
+        self.source, self.is_amended = prelude + self.source, bool(prelude)
+
+    def _native_syntax(self, candidates: list[PatternCalls]) -> CallSyntax | None:
+        asked, called = (
+            self._try([_QUESTION], True),
+            self._try([_QUESTION, _calling("probe_value")]),
+        )
+        if "probe_purpose" not in asked:
+            return None
+        ending = self._try([_QUESTION, _WORDS]).partition("probe_words")[2]
+        written = self._after(asked, called).removesuffix(ending)
+        end = self.find_end(written)
+        written = written[: end.start()] if end else written
+        fitting = [each for each in candidates if _reads_probe(each, written)]
+        exact = [each for each in fitting if each.opening(_PROBE.name, f"{_PROBE.id}") in written]
+        if "probe_question" in written:
+            return None
+        return next(iter(exact or fitting), None) or JsonCalls.like(written, _PROBE)
+
+    def _find_limits(self) -> None:
+        rules = [_system("probe_one"), _system("probe_two"), _QUESTION, _WORDS]
+        shown = self._try([*rules, _system("probe_three"), _QUESTION], True, [])
+        in_place = re.search("(?s)probe_one.*probe_two.*probe_words.*probe_three", shown)
+        self._takes_many_systems = bool(in_place)
+        two_calls = _calling("probe_one", "probe_two")
+        self.takes_parallel_calls = "probe_two" in self._try([_QUESTION, two_calls])
+        self._takes_any_id = bool(self._try([_QUESTION, _calling("x", id="call_1")]))
+        self._thought_key = next(
+            (
+                key
+                for key in ("reasoning_content", "thinking", "reasoning")
+                if "probe_idea" in self._try([_QUESTION, _calling("x") | {key: "probe_idea"}])
+            ),
+            "reasoning_content",
+        )
+        both = _calling("x") | _WORDS | {self._thought_key: "probe_idea"}
+        self._takes_words_beside_calls = bool(self._try([_QUESTION, both]))
+        bare = [{"type": "function", "function": {"name": _PROBE.name}}]
+        self._takes_bare_tools = bool(self._try([_QUESTION], True, bare))
+
+    def _try(self, messages: list[Message], open_reply: bool = False, tools: Tools = _TOOLS) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self._apply(messages, tools, {}, open_reply)
+        except Exception:
+            return ""
+
+    def _apply(
+        self, messages: list[Message], tools: Tools, variables: Mapping[str, Any], open_reply: bool
+    ) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages,
+            tools or None,
+            chat_template=self.source if self.is_amended else None,
+            add_generation_prompt=open_reply,
+            tokenize=False,
+            **variables,
+        )
+
+
+def _reads_probe(syntax: CallSyntax, written: str) -> bool:
+    try:
+        return syntax.read(written, {_PROBE.name: _PARAMETERS})[1] == [_PROBE]
+    except ValueError:
+        return False

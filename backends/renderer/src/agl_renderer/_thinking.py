@@ -1,0 +1,49 @@
+"""Tells a reply's thought from its answer."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from agl_renderer._families import ChatFormat
+
+State = Literal["open", "optional", "off"]
+"""Where a reply starts: inside a thought, free to begin one, or past any."""
+
+
+@dataclass(frozen=True)
+class Thinking:
+    format: ChatFormat
+
+    @property
+    def opener(self) -> str:
+        return self.format.thinking[0]
+
+    @property
+    def closer(self) -> str:
+        return self.format.thinking[1]
+
+    def state_after(self, prompt: str) -> State:
+        if prompt.rstrip().endswith(self.opener.strip()):
+            return "open"
+        # Where an answer has a mark of its own, the closer is only the next message's header.
+        closed = prompt.rstrip().endswith(self.closer) and not self.format.answer
+        return "off" if closed else "optional"
+
+    def split(self, text: str, state: State) -> tuple[str, str | None]:
+        """The thought, and what follows it: None while the thought goes on."""
+        thoughts, opener, inside = [], self.opener.strip(), state == "open"
+        while inside or (state != "off" and text.lstrip().startswith(opener)):
+            thought, closed, text = text.lstrip().removeprefix(opener).partition(self.closer)
+            thoughts.append(thought.strip())
+            if not closed:
+                return "\n".join(thoughts), None
+            text, inside = text.lstrip(), False
+        return "\n".join(thoughts), text
+
+    def without_empty_thought(self, text: str) -> str:
+        """A template's own marks at the end of a prompt, or the start of a reply, removed."""
+        if self.format.answer:
+            return text
+        opener, closer = re.escape(self.opener.strip()), re.escape(self.closer)
+        marks = rf"\s*(?:{opener}\s*(?:{closer})?|{closer})\s*"
+        return re.sub(rf"\A{marks}|{marks}\Z", "", text)
