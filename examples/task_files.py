@@ -12,7 +12,9 @@ NAMES = sorted(path.parent.name for path in HERE.glob("*/tasks.py"))
 Tasks = list[dict[str, Any]]
 
 
-def write(name: str, folder: Path, data: Path | None = None) -> None:
+def write(
+    name: str, folder: Path, data: Path | None = None, most_held_out: int | None = None
+) -> None:
     """The example's `generate` gives all tasks, and a fifth, up to 100, is held out."""
     source = runpy.run_path(str(HERE / name / "tasks.py"))
     if data and "read" not in source:
@@ -25,7 +27,7 @@ def write(name: str, folder: Path, data: Path | None = None) -> None:
         held_out = min(100, len(tasks) // 5)
         train, val = tasks[held_out:], tasks[:held_out]
     folder.mkdir(parents=True, exist_ok=True)
-    for part, rows in (("train", train), ("val", val)):
+    for part, rows in (("train", train), ("val", val[:most_held_out])):
         text = "".join(json.dumps(row) + "\n" for row in rows)
         (folder / f"{part}.jsonl").write_text(text, encoding="utf-8")
 

@@ -55,7 +55,9 @@ def test_an_example_tells_right_from_wrong(example, server, program, tmp_path):
     server.script = lambda body: (
         MODELS[example](body, task) if body["model"] == "able" else vllm_reply(body, "No idea.")
     )
-    adapters = {"retrieval": "langgraph", "prompt": "openai"}.get(name, "[]")
+    adapters = {"calculator": "langgraph", "retrieval": "langgraph", "prompt": "openai"}.get(
+        name, "[]"
+    )
     done = run_agl(
         *(
             "eval",

@@ -7,7 +7,7 @@ import pytest
 from harness import ask, post, say, vllm_reply
 
 import agl
-from agl_engine_litellm._waits import retry_after
+from agl.plugin import TransientError
 
 
 def run(server, agent=None, tasks=1, model="openai/gpt-4o-mini", **settings):
@@ -50,6 +50,9 @@ def test_a_rate_limit_makes_every_call_wait_as_long_as_it_asks(server):
 
 
 def test_retry_after_may_be_a_date_or_nonsense():
+    def retry_after(headers):
+        return TransientError("", headers).wait
+
     date = email.utils.formatdate(time.time() + 60, usegmt=True)
     assert retry_after({"Retry-After": date}) == pytest.approx(60, abs=2)
     assert retry_after({"retry-after-ms": "250", "retry-after": "9"}) == 0.25

@@ -7,6 +7,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import jinja2
 import pytest
 from chat_templates import source, tokenizer_for
 from harness import ROOT, say
@@ -191,7 +192,7 @@ def drawn(name, request, seed):
         closing = [each for each in allowed if each > 255 or texts[each] in '"}],']
         letters = [each for each in allowed if texts[each].isalnum()]
         tokens = [draws.choice((draws.random() < 0.4 and closing) or letters or allowed)]
-        if len(allowed) > 200 and re.search(r"<parameter=\w+>\n[^<]{5,}\Z", tokenizer.decode(ids)):
+        if len(allowed) > 150 and re.search(r"<parameter=\w+>\n[^<]{5,}\Z", tokenizer.decode(ids)):
             tokens = tokenizer.encode("\n</parameter>\n")  # chance would never spell it
         for token in tokens:
             constraint.advance(token)
@@ -235,7 +236,8 @@ LLAMA = '{"name": "get_weather", "parameters": {"city": "Oslo"}}'
 IN_THE_WILD = [
     (
         "granite",
-        '<tool_call>\n{"name": "get_weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}\n</tool_call>',
+        '<tool_call>\n{"name": "get_weather", "arguments": "{\\"city\\": \\"Oslo\\"}"}'
+        "\n</tool_call>",
         (None, "", OSLO),
     ),
     ("llama3_1", f"<|python_tag|>{LLAMA}", (None, "", OSLO)),
@@ -249,7 +251,8 @@ IN_THE_WILD = [
     ("mistral-v11", '[TOOL_CALLS]get_weather[ARGS]{"city": "Oslo"}', (None, "", OSLO)),
     (
         "qwen3_coder",
-        "Now.<tool_call><function=get_weather><parameter=city>Oslo</parameter></function></tool_call>",
+        "Now.<tool_call><function=get_weather><parameter=city>Oslo</parameter>"
+        "</function></tool_call>",
         (None, "Now.", OSLO),
     ),
 ]
@@ -263,7 +266,9 @@ def test_a_call_parses_as_real_models_write_it(name, text, meaning):
 def test_deepseeks_own_calls_parse_though_its_template_lists_no_tools():
     tokenizer, _ = family("deepseek_r1_distill")
     reply = assistant("", {"city": "Oslo"}, {"city": "Oslo"}) | {"content": None}
-    written = tokenizer.apply_chat_template([reply], tokenize=False).rpartition("Assistant")[2][2:]
+    # transformers takes a null content out of a message, and this template needs one.
+    whole = jinja2.Template(tokenizer.chat_template).render(messages=[reply])
+    written = whole.rpartition("Assistant")[2][2:]
     choice = read("deepseek_r1_distill", "Hmm.</think>" + written.removesuffix(tokenizer.eos_token))
     assert said(choice.message) == ("Hmm.", "", OSLO * 2)
 
@@ -361,6 +366,7 @@ VLLM = {
     "gemma4_v5": ("gemma4", "gemma4"),
     "mistral-v3": ("mistral", None),
     "mistral-v13": ("mistral", None),
+    "gptoss": ("openai", "openai_gptoss"),
     "deepseek_r1_distill": ("hermes", "deepseek_r1"),
     "glm4moe": ("glm45", "glm45"),
     "glm4_7": ("glm47", "glm47"),

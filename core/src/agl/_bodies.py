@@ -11,15 +11,27 @@ if TYPE_CHECKING:
 MAX_CALL_BYTES = 32 * 2**20
 MAX_STORE_BYTES = 128 * 2**20
 MAX_DEPTH = 100
+# Parsed, a value takes some fifty times the bytes of an empty one.
+MAX_CALL_VALUES = 200_000
 
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
 _STEP = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
 
 
-def nests_deeper(json_text: bytes, limit: int) -> bool:
+def _structure(json_text: bytes) -> bytes:
+    """The brackets and commas that stand outside strings."""
     unescaped = json_text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    brackets = b"".join(unescaped.split(b'"')[::2]).translate(None, _NOT_BRACKETS)
-    return any(map(limit.__lt__, itertools.accumulate(map(_STEP.__getitem__, brackets))))
+    marks = unescaped.translate(None, _NOT_STRUCTURE.replace(b'"', b"")).replace(b'""', b"")
+    return b"".join(marks.split(b'"')[::2])
+
+
+def nests_deeper(json_text: bytes, limit: int) -> bool:
+    return _nests_deeper(_structure(json_text), limit)
+
+
+def _nests_deeper(structure: bytes, limit: int) -> bool:
+    depths = itertools.accumulate(map(_STEP.__getitem__, structure.translate(None, b",")))
+    return any(map(limit.__lt__, depths))
 
 
 async def read_body(http: "web.Request", limit: int = MAX_CALL_BYTES) -> bytes:
@@ -40,10 +52,15 @@ async def read_body(http: "web.Request", limit: int = MAX_CALL_BYTES) -> bytes:
 
 
 async def read_json(http: "web.Request", limit: int = MAX_CALL_BYTES) -> bytes:
-    return shallow(await read_body(http, limit))
+    return shallow(
+        await read_body(http, limit), MAX_CALL_VALUES if limit == MAX_CALL_BYTES else limit
+    )
 
 
-def shallow(json_text: bytes) -> bytes:
-    if nests_deeper(json_text, MAX_DEPTH):
+def shallow(json_text: bytes, max_values: int = 10 * MAX_CALL_VALUES) -> bytes:
+    structure = _structure(json_text)
+    if len(structure) - structure.count(b"]") - structure.count(b"}") > max_values:
+        raise RequestError(f"the body holds over {max_values:,} values", "body_too_large", 413)
+    if _nests_deeper(structure, MAX_DEPTH):
         raise RequestError(f"the body nests more than {MAX_DEPTH} levels deep", "body_too_deep")
     return json_text

@@ -1,6 +1,6 @@
 """The `endpoint` engine: any OpenAI-compatible server, asked for token ids as vLLM gives them."""
 
-import asyncio
+import dataclasses
 import os
 import re
 from typing import Any
@@ -12,13 +12,17 @@ from pydantic import Field
 from agl import _fastjson, _options
 from agl._errors import EngineError, RequestError, UsageError, describe
 from agl._interfaces import EngineSpec
+from agl._retries import TransientError, retrying
 from agl._types import ChatRequest, Choice, Completion
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
+# What the run adds to the agent's request. A strict server, or a reasoning model, may refuse any.
+_OPTIONAL = ("return_token_ids", "logprobs", "max_tokens", "temperature", "top_p", "seed")
 
 
 class EndpointOptions(_options.Options):
     endpoint_retries: int = Field(default=3, ge=0)
+    max_retry_wait: float = Field(default=120.0, gt=0)
 
 
 class EndpointEngine:
@@ -38,10 +42,9 @@ class EndpointEngine:
         path = url.path.rstrip("/") or "/v1"
         self._url = url._replace(path=f"{path}/chat/completions").geturl()
         self._model = spec.model
-        self._retries = options.endpoint_retries
+        self._options = options
         self._key = os.environ.get("AGL_ENDPOINT_KEY")
-        # What we add to the agent's request. A strict server may refuse any of it.
-        self._asks = {"return_token_ids": True, "logprobs": True}
+        self._refused: set[str] = set()
         self._session: aiohttp.ClientSession | None = None
 
     async def start(self) -> None:
@@ -59,72 +62,73 @@ class EndpointEngine:
             await self._session.close()
 
     async def complete(self, request: ChatRequest) -> Completion:
-        body = self._body(request)
+        refused = set(self._refused)
         while True:
-            asks = dict(self._asks)
-            status, text = await self._post(body | asks)
-            refused = [name for name in asks if status in (400, 422) and name in text]
-            if not refused:
+            body = self._body(request, refused)
+            status, text = await self._post(body)
+            sent = (name for name in _OPTIONAL if name in body and name not in refused)
+            blamed = [name for name in sent if status in (400, 403, 422) and _blames(text, name)]
+            if not blamed:
                 break
-            self._asks.pop(refused[0], None)
+            refused.add(blamed[0])
         if status in (401, 403, 404):
             fix = "check --endpoint, --model and the key in AGL_ENDPOINT_KEY"
             raise UsageError(f"{self._name} answered {status} ({self._excerpt(text)}); {fix}")
         if status >= 400:
             code = "context_length_exceeded" if _TOO_LONG.search(text) else "invalid_request"
             raise RequestError(f"{self._name} refused the call: {self._excerpt(text)}", code)
+        self._refused |= refused  # only now is it known that they were the cause
+        ignored = [name for name in ("temperature", "top_p") if name in refused]
         try:
-            return self._completion(_fastjson.loads(text), request.n)
+            completion = self._completion(_fastjson.loads(text), request)
+            return dataclasses.replace(completion, ignored=ignored) if ignored else completion
         except (ValueError, LookupError, TypeError, AttributeError):
             message = f"{self._name} sent no chat completion: {self._excerpt(text)}"
             raise EngineError(message) from None
 
-    def _body(self, request: ChatRequest) -> dict[str, Any]:
+    def _body(self, request: ChatRequest, refused: set[str]) -> dict[str, Any]:
+        renamed = "max_tokens" in refused or "max_completion_tokens" in request.extra
         optional = {
             "tools": request.tools or None,
             "tool_choice": request.tool_choice if request.tools else None,
             "response_format": request.response_format,
             "n": request.n if request.n > 1 else None,
-            "max_tokens": request.max_tokens,
+            "max_completion_tokens" if renamed else "max_tokens": request.max_tokens,
             "stop": request.stop or None,
             "temperature": request.temperature,
             "top_p": request.top_p,
+            "seed": request.seed,
+            "return_token_ids": True,
+            "logprobs": True,
         }
-        body = {"model": self._model, "messages": request.messages, "seed": request.seed}
-        return request.extra | body | {k: v for k, v in optional.items() if v is not None}
+        given = {k: v for k, v in optional.items() if v is not None and k not in refused}
+        return request.extra | {"model": self._model, "messages": request.messages} | given
 
     async def _post(self, body: dict[str, Any]) -> tuple[int, str]:
+        retries, longest = self._options.endpoint_retries, self._options.max_retry_wait
+        try:
+            return await retrying(retries=retries, max_retry_wait=longest)(self._post_once, body)
+        except TransientError as error:
+            raise EngineError(
+                f"{self._name} failed {retries + 1} times ({error}); is it up?"
+            ) from None
+
+    async def _post_once(self, body: dict[str, Any]) -> tuple[int, str]:
         assert self._session
-        problem = ""
-        for tries in range(self._retries + 1):
-            if tries:
-                await asyncio.sleep(0.25 * 2**tries)
-            try:
-                async with self._session.post(self._url, data=_fastjson.dumps(body)) as response:
-                    text = (await response.read()).decode(errors="replace")
-            except (aiohttp.ClientError, TimeoutError) as error:
-                problem = self._excerpt(describe(error))
-                continue
-            if response.status < 500 and response.status not in (408, 429):
-                return response.status, text
-            problem = f"HTTP {response.status}: {self._excerpt(text)}"
-        raise EngineError(f"{self._name} failed {self._retries + 1} times ({problem}); is it up?")
+        try:
+            async with self._session.post(self._url, data=_fastjson.dumps(body)) as response:
+                text = await response.text("utf-8", errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise TransientError(self._excerpt(describe(error))) from None
+        if response.status >= 500 or response.status in (408, 429):
+            raise TransientError(f"HTTP {response.status}: {self._excerpt(text)}", response.headers)
+        return response.status, text
 
     def _excerpt(self, text: str) -> str:
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
 
-    def _completion(self, reply: dict[str, Any], n: int) -> Completion:
-        choices = [
-            Choice(
-                message={**choice["message"]},
-                finish_reason=choice.get("finish_reason") or "stop",
-                token_ids=choice.get("token_ids") or [],
-                logprobs=[
-                    t["logprob"] for t in (choice.get("logprobs") or {}).get("content") or []
-                ],
-            )
-            for choice in reply["choices"]
-        ]
+    def _completion(self, reply: dict[str, Any], request: ChatRequest) -> Completion:
+        choices, n = [_choice(each, request) for each in reply["choices"]], request.n
         if len(choices) != n:
             raise EngineError(f"{self._name} sent {len(choices)} choices for n={n}")
         prompt_ids, usage = reply.get("prompt_token_ids") or [], reply.get("usage") or {}
@@ -145,3 +149,23 @@ class EndpointEngine:
             return Completion(choices, prompt_ids, prompt_tokens, generated)
         error = f"{self._name} returned {problem}; it must honour `return_token_ids`, as vLLM does"
         return Completion(choices, prompt_ids, prompt_tokens, generated, token_error=error)
+
+
+def _choice(choice: dict[str, Any], request: ChatRequest) -> Choice:
+    message, entries = {**choice["message"]}, (choice.get("logprobs") or {}).get("content") or []
+    if thought := message.pop("reasoning", None):  # vLLM's newer name
+        message["reasoning_content"] = thought
+    stop = choice.get("stop_reason")
+    return Choice(
+        message=message,
+        finish_reason=choice.get("finish_reason") or "stop",
+        token_ids=choice.get("token_ids") or [],
+        logprobs=[entry["logprob"] for entry in entries],
+        logprob_entries=entries if entries and request.extra.get("logprobs") else None,
+        stop=stop if stop in request.stop else None,
+    )
+
+
+def _blames(error: str, name: str) -> bool:
+    """Whether an error names this field, other than in an echo of the request."""
+    return bool(re.search(rf"""\b{name}\b(?!\\*["']?\s*[:=]\s*(?:[Tt]rue|[\d.]))""", error))

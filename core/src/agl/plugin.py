@@ -21,6 +21,7 @@ from agl._options import Options
 from agl._patching import exclusive, traced
 from agl._plugins import find_device, hookimpl, load_plugin, plugin_names
 from agl._reports import read_run
+from agl._retries import TransientError, retrying
 from agl._returns import return_of, worst_case
 from agl._run import Run
 from agl._runner.fleet import Fleet, RunnerHandle
@@ -79,6 +80,7 @@ __all__ = [
     "TokenLoss",
     "TrainableEngine",
     "Trajectory",
+    "TransientError",
     "Triplet",
     "exclusive",
     "find_device",
@@ -87,6 +89,7 @@ __all__ = [
     "load_plugin",
     "plugin_names",
     "read_run",
+    "retrying",
     "return_of",
     "run_runner",
     "sides",

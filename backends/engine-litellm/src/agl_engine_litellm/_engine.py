@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import logging
 import os
-import random
 import time
 from typing import Any
 
@@ -19,14 +18,15 @@ from agl.plugin import (
     EngineSpec,
     Options,
     RequestError,
+    TransientError,
+    retrying,
 )
-from agl_engine_litellm._waits import retry_after
 
 logger = logging.getLogger("agl")
 _NO_TOKENS = "hosted models return no `token_ids`: tune the prompt with --algorithm apo"
 # LiteLLM takes its own settings as keywords too, so an agent's `api_base` would redirect our key.
 _PASSED_ON = {"frequency_penalty", "presence_penalty", "logit_bias", "parallel_tool_calls"}
-_PASSED_ON |= {"reasoning_effort", "verbosity", "service_tier", "user"}
+_PASSED_ON |= {"reasoning_effort", "verbosity", "service_tier", "user", "logprobs", "top_logprobs"}
 
 
 class LiteLLMOptions(Options):
@@ -79,10 +79,14 @@ class LiteLLMEngine:
         reply = await self._call(self._arguments(request))
         if len(reply.choices) != request.n:
             raise EngineError(f"{self._name} sent {len(reply.choices)} choices for n={request.n}")
-        choices = [Choice(_message(c.message), c.finish_reason or "stop") for c in reply.choices]
+        choices = list(map(_choice, reply.choices))
+        known = {*_PASSED_ON, "max_completion_tokens"}
+        ignored = [name for name, value in request.extra.items() if value and name not in known]
         used, cost = reply.usage, reply._hidden_params.get("response_cost")
         counts = (used.prompt_tokens, used.completion_tokens)
-        return Completion(choices, [], *counts, token_error=_NO_TOKENS, cost=cost or None)
+        return Completion(
+            choices, [], *counts, token_error=_NO_TOKENS, cost=cost or None, ignored=ignored
+        )
 
     def _arguments(self, request: ChatRequest) -> dict[str, Any]:
         optional = {
@@ -101,24 +105,28 @@ class LiteLLMEngine:
         return extra | given | self._target | {"messages": request.messages, "max_retries": 0}
 
     async def _call(self, arguments: dict[str, Any]) -> Any:
-        options, problem = self._options, ""
-        for tries in range(options.endpoint_retries + 1):
-            async with self._room:
-                while (pause := self._not_before - time.monotonic()) > 0:
-                    await asyncio.sleep(pause)
-                try:
-                    return await self._litellm.acompletion(**arguments)
-                except Exception as error:
-                    problem, asked = self._unless_lasting(error), retry_after(_headers(error))
-                    limited = getattr(error, "status_code", None) == 429
-            wait = min(0.5 * 2**tries, 30) * random.uniform(0.5, 1) if asked is None else asked
-            if wait > options.max_retry_wait:
-                raise UsageError(f"{self._name} asks to wait {wait:.0f} s: raise max_retry_wait")
-            if limited:  # the limit is the key's, so every call waits
-                self._not_before = max(self._not_before, time.monotonic() + wait)
-            elif tries < options.endpoint_retries:
-                await asyncio.sleep(wait)
-        raise EngineError(f"{self._name} failed {options.endpoint_retries + 1} times ({problem})")
+        retries, longest = self._options.endpoint_retries, self._options.max_retry_wait
+        try:
+            return await retrying(retries=retries, max_retry_wait=longest)(self._try, arguments)
+        except TransientError as error:
+            raise EngineError(f"{self._name} failed {retries + 1} times ({error})") from None
+
+    async def _try(self, arguments: dict[str, Any]) -> Any:
+        async with self._room:
+            while (pause := self._not_before - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            try:
+                return await self._litellm.acompletion(**arguments)
+            except Exception as error:
+                failure = TransientError(self._unless_lasting(error), _headers(error))
+                wait = 0.5 if failure.wait is None else failure.wait
+                # The limit is the key's, so every call waits.
+                if (
+                    getattr(error, "status_code", None) == 429
+                    and wait <= self._options.max_retry_wait
+                ):
+                    self._not_before = max(self._not_before, time.monotonic() + wait)
+                raise failure from None
 
     def _unless_lasting(self, error: Exception) -> str:
         """Raises what no retry would mend."""
@@ -145,6 +153,8 @@ def _headers(error: Exception) -> Any:
     return getattr(error, "litellm_response_headers", None) or getattr(response, "headers", {})
 
 
-def _message(message: Any) -> dict[str, Any]:
-    fields = message.model_dump(exclude_none=True, exclude={"provider_specific_fields"})
-    return {"content": None} | fields
+def _choice(choice: Any) -> Choice:
+    fields = choice.message.model_dump(exclude_none=True, exclude={"provider_specific_fields"})
+    entries = (choice.model_dump().get("logprobs") or {}).get("content")
+    finish = choice.finish_reason or "stop"
+    return Choice({"content": None} | fields, finish, logprob_entries=entries)

@@ -92,7 +92,8 @@ class Template:
 
     def _after(self, prompt: str, whole: str) -> str:
         trim = self.thinking.without_empty_thought if self.thinking else str
-        return trim(whole[len(os.path.commonprefix([trim(prompt), whole])) :])
+        shared = os.path.commonprefix([trim(prompt), whole])  # noqa: RUF071 (they are no paths)
+        return trim(whole.removeprefix(shared))
 
     def _choose_syntax(self, candidates: list[PatternCalls]) -> None:
         native = self._native_syntax(candidates)

@@ -8,8 +8,23 @@ from typing import Any, Literal
 from pydantic import Field
 
 from agl._errors import RequestError
-from agl._gateway.dialect import Asked, Json, Open, Recall, validated
-from agl._types import ChatRequest, Completion
+from agl._gateway.dialect import (
+    Asked,
+    Json,
+    Open,
+    Recall,
+    only,
+    present,
+    refuse,
+    undeclared,
+    validated,
+)
+from agl._types import ChatRequest, Choice, Completion
+
+_UNSUPPORTED = {
+    "functions": "it is the retired form of `tools`, so send `tools`",
+    "function_call": "it is the retired form of `tool_choice`, so send `tool_choice`",
+}
 
 
 class _Function(Open):
@@ -30,6 +45,18 @@ class _Message(Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
     tool_calls: list[_Tool] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _AllowedTools(Open):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _AllowedChoice(Open):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedTools
 
 
 class _JsonSchema(Open):
@@ -49,7 +76,7 @@ class ChatBody(Open):
     model: str | None = None
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedChoice | None = None
     response_format: _ResponseFormat | None = None
     n: int | None = Field(default=None, ge=1, le=128)
     max_tokens: int | None = Field(default=None, ge=1)
@@ -60,19 +87,36 @@ class ChatBody(Open):
     seed: int | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+    logprobs: bool | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json | None = None
+    structured_outputs: Json | None = None
+
+
+_FOR_THE_ENGINE = (
+    "logprobs",
+    "max_completion_tokens",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "structured_outputs",
+)
 
 
 async def parse(raw: bytes, recall: Recall) -> Asked:
-    body = validated(ChatBody, raw)
-    fields = json.loads(raw)  # as written: a template renders keys in the order given
-    extra = body.model_extra or {}
-    if extra.get("functions"):
-        raise RequestError("`functions` is the retired form of `tools`: send `tools`")
+    body, fields = validated(ChatBody, raw)
+    refuse(fields, _UNSUPPORTED)
+    extra = (body.model_extra or {}) | present(**{k: getattr(body, k) for k in _FOR_THE_ENGINE})
+    tools, choice = fields.get("tools") or [], fields.get("tool_choice") or "auto"
+    if isinstance(body.tool_choice, _AllowedChoice):
+        allowed = body.tool_choice.allowed_tools
+        tools, choice = only(tools, [tool.function.name for tool in allowed.tools]), allowed.mode
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
     request = ChatRequest(
         messages=fields["messages"],
-        tools=fields.get("tools") or [],
-        tool_choice=fields.get("tool_choice") or "auto",
+        tools=tools,
+        tool_choice=choice,
         response_format=fields.get("response_format"),
         n=body.n or 1,
         max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -82,7 +126,8 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
         extra=extra,
     )
     usage = {"include_usage": body.stream_options and body.stream_options.include_usage}
-    return Asked(request, fields | {"stream_options": usage}, body.stream, body.seed)
+    ignored = undeclared(body.stream_options, "stream_options.")
+    return Asked(request, fields | {"stream_options": usage}, body.stream, body.seed, {}, ignored)
 
 
 def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
@@ -91,15 +136,26 @@ def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
         "object": "chat.completion",
         "created": int(time.time()),
         "model": asked.fields.get("model") or "agl",
-        "choices": [
-            {"index": i, "message": c.message, "finish_reason": c.finish_reason, "logprobs": None}
-            for i, c in enumerate(completion.choices)
-        ],
+        "choices": [_choice(index, each) for index, each in enumerate(completion.choices)],
         "usage": {
             "prompt_tokens": completion.prompt_tokens,
             "completion_tokens": completion.completion_tokens,
             "total_tokens": completion.prompt_tokens + completion.completion_tokens,
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(each.thinking_tokens for each in completion.choices)
+            },
         },
+    }
+
+
+def _choice(index: int, choice: Choice) -> Json:
+    entries = choice.logprob_entries
+    return {
+        "index": index,
+        # DeepSeek's and llama.cpp's clients read the one name, and vLLM's the other.
+        "message": choice.message | present(reasoning=choice.message.get("reasoning_content")),
+        "finish_reason": choice.finish_reason,
+        "logprobs": None if entries is None else {"content": entries, "refusal": None},
     }
 
 
@@ -113,8 +169,11 @@ def events(asked: Asked, whole: Json) -> Iterator[str]:
     for choice in whole["choices"]:
         message = dict(choice["message"])
         calls = message.pop("tool_calls", None) or []
-        for delta in (message, *({"tool_calls": [{**c, "index": i}]} for i, c in enumerate(calls))):
-            yield event([{"index": choice["index"], "delta": delta, "finish_reason": None}])
+        going_on = {"index": choice["index"], "finish_reason": None}
+        yield event([going_on | {"delta": {"role": message.pop("role", "assistant")}}])
+        yield event([going_on | {"delta": message, "logprobs": choice["logprobs"]}])
+        for index, call in enumerate(calls):
+            yield event([going_on | {"delta": {"tool_calls": [{**call, "index": index}]}}])
         yield event(
             [{"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}]
         )

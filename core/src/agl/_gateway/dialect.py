@@ -1,6 +1,8 @@
 """What the gateway needs of each API that it speaks, and what they share."""
 
+import contextlib
 import json
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -24,6 +26,8 @@ class Asked:
     seed: int | None = None
     notes: Json = field(default_factory=dict)
     """Stored with the call, for a later one to recall."""
+    ignored: list[str] = field(default_factory=list)
+    """The fields that no engine will see."""
 
 
 class Dialect(Protocol):
@@ -47,14 +51,46 @@ class Open(BaseModel):
 Body = TypeVar("Body", bound=Open)
 
 
-def validated(kind: type[Body], raw: bytes) -> Body:
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+def validated(kind: type[Body], raw: bytes) -> tuple[Body, Json]:
+    """The checked body, and the same as written: a template renders keys in the order given."""
+    if _SURROGATE.search(raw):  # half an emoji is valid JSON, and no tokenizer takes it
+        with contextlib.suppress(ValueError):
+            text = json.dumps(json.loads(raw), ensure_ascii=False)
+            raw = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
     try:
-        return kind.model_validate_json(raw)
+        return kind.model_validate_json(raw), json.loads(raw)
     except ValidationError as error:
         # A union fails once for each member, and the deepest failure is the telling one.
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
         where = ".".join(str(key) for key in problem["loc"] if "[" not in str(key))
         raise RequestError(f"{where or 'the request body'}: {problem['msg']}") from None
+
+
+def undeclared(node: Any, path: str = "") -> list[str]:
+    """The fields, at any depth, that say something and that the body's classes do not declare."""
+    if isinstance(node, list):
+        return list(dict.fromkeys(name for item in node for name in undeclared(item, path)))
+    if not isinstance(node, Open):
+        return []
+    names = [path + name for name, value in (node.model_extra or {}).items() if value]
+    for name, value in vars(node).items():
+        names += undeclared(value, f"{path}{name}.")
+    return names
+
+
+def refuse(fields: Json, fixes: dict[str, str]) -> None:
+    for name, fix in fixes.items():
+        if fields.get(name):
+            raise RequestError(f"the gateway has no `{name}`: {fix}", "unsupported_parameter")
+
+
+def only(tools: list[Json], names: list[str]) -> list[Json]:
+    if unknown := set(names) - {tool["function"]["name"] for tool in tools}:
+        raise RequestError(f"allowed_tools names {min(unknown)!r}, which is not in `tools`")
+    return [tool for tool in tools if tool["function"]["name"] in names]
 
 
 def present(**fields: Any) -> Json:
@@ -73,6 +109,12 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
 def simplest(parts: list[Json]) -> str | list[Json]:
     """One text part as plain text, which is how the model gave it."""
     return parts[0]["text"] if [part["type"] for part in parts] == ["text"] else parts or ""
+
+
+def add_thought(message: Json, thought: str) -> None:
+    if thought:
+        earlier = message.get("reasoning_content")
+        message["reasoning_content"] = f"{earlier}\n{thought}" if earlier else thought
 
 
 def named_event(kind: str, **fields: Any) -> str:

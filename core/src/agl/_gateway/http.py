@@ -18,6 +18,7 @@ DIALECTS: dict[str, Dialect] = {
     "/v1/messages": messages,
     "/v1/v1/messages": messages,  # Anthropic's clients add /v1 to the base URL
 }
+COUNTING_ROUTES = ("/v1/messages/count_tokens", "/v1/v1/messages/count_tokens")
 RETRY_HEADER = "AGL-Retry"
 """Marks a refusal that only means that some process is restarting."""
 CALL_HEADER = "AGL-Call"
@@ -69,7 +70,7 @@ async def errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         served = "model calls go to /v1/chat/completions, /v1/responses and /v1/messages"
         refusal = RequestError(f"no {request.method} {request.path}: {served}", status=error.status)
         headers |= {name: value for name, value in error.headers.items() if name == "Allow"}
-    body = DIALECTS.get(request.path, chat).error(refusal)
+    body = DIALECTS.get(request.path.removesuffix("/count_tokens"), chat).error(refusal)
     return web.json_response(body, status=refusal.status, headers=headers)
 
 

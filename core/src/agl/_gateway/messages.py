@@ -12,16 +12,24 @@ from agl._gateway.dialect import (
     Json,
     Open,
     Recall,
+    add_thought,
     function_tool,
     named_event,
     present,
+    refuse,
     simplest,
     tool_call,
+    undeclared,
     validated,
 )
 from agl._types import ChatRequest, Completion, Message
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+# Each needs state or tools that live on Anthropic's own servers.
+_UNSUPPORTED = {
+    "container": "give the model a tool that runs code",
+    "mcp_servers": "connect to them in the agent, and send their tools",
+}
 
 
 class _Text(Open):
@@ -54,7 +62,13 @@ class _ToolResult(Open):
     content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
 
 
-_Block = Annotated[_Text | _Image | _ToolUse | _ToolResult, Field(discriminator="type")]
+class _Thought(Open):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+
+
+_Block = Annotated[_Text | _Image | _ToolUse | _ToolResult | _Thought, Field(discriminator="type")]
 
 
 class _Turn(Open):
@@ -72,6 +86,11 @@ class _Tool(Open):
 class _ToolChoice(Open):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(Open):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class _Format(Open):
@@ -81,6 +100,7 @@ class _Format(Open):
 
 class _OutputConfig(Open):
     format: _Format | None = None
+    effort: str | None = None
 
 
 class MessagesBody(Open):
@@ -96,14 +116,19 @@ class MessagesBody(Open):
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = None
     stream: bool | None = None
+    thinking: _Thinking | None = None
+    chat_template_kwargs: Json | None = None
 
 
 async def parse(raw: bytes, recall: Recall) -> Asked:
-    body = validated(MessagesBody, raw)
+    body, fields = validated(MessagesBody, raw)
+    refuse(fields, _UNSUPPORTED)
     if body.messages[-1].role == "assistant":
         raise RequestError("the gateway cannot continue a prefilled reply: end with a user turn")
     messages = [{"role": "system", "content": _content(body.system)}] if body.system else []
     wanted = body.output_config and body.output_config.format
+    switch = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
+    one_call = body.tools and body.tool_choice and body.tool_choice.disable_parallel_tool_use
     request = ChatRequest(
         messages=messages + [message for turn in body.messages for message in _messages(turn)],
         tools=[function_tool(t.name, t.description, t.input_schema) for t in body.tools or ()],
@@ -114,9 +139,14 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
         stop=[text for text in body.stop_sequences or () if text],
         temperature=body.temperature,
         top_p=body.top_p,
-        extra=present(top_k=body.top_k),
+        extra=present(
+            top_k=body.top_k,
+            parallel_tool_calls=False if one_call else None,
+            reasoning_effort=body.output_config and body.output_config.effort,
+            chat_template_kwargs=switch | (body.chat_template_kwargs or {}) or None,
+        ),
     )
-    return Asked(request, json.loads(raw), body.stream)
+    return Asked(request, fields, body.stream, ignored=undeclared(body))
 
 
 def _messages(turn: _Turn) -> Iterator[Message]:
@@ -130,7 +160,10 @@ def _messages(turn: _Turn) -> Iterator[Message]:
     for each in results:
         yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": _content(each.content)}
     if (content := _content(turn.content)) or calls or not results:
-        yield {"role": turn.role, "content": content} | present(tool_calls=calls or None)
+        message = {"role": turn.role, "content": content} | present(tool_calls=calls or None)
+        for block in blocks:
+            add_thought(message, block.thinking if isinstance(block, _Thought) else "")
+        yield message
 
 
 def _content(blocks: str | list[_Block] | list[_Text] | list[_Text | _Image]) -> str | list[Json]:
@@ -158,15 +191,24 @@ def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
     content: list[Json] = [{"type": "text", "text": text}] if text else []
     content += map(_block, choice.message.get("tool_calls") or ())
     ending = "tool_use" if any(block["type"] == "tool_use" for block in content) else "end_turn"
+    stop = choice.stop if ending == "end_turn" else None
+    # Agents index the first block without a check, so there is one, and a thought only if asked.
+    content = content or [{"type": "text", "text": ""}]
+    thought = choice.message.get("reasoning_content")
+    if thought and (asked.fields.get("thinking") or {}).get("type", "disabled") != "disabled":
+        content.insert(0, {"type": "thinking", "thinking": thought, "signature": call_id})
     return {
         "id": f"msg_{call_id}",
         "type": "message",
         "role": "assistant",
         "model": asked.fields.get("model") or "agl",
-        # Agents index the first block without a check.
-        "content": content or [{"type": "text", "text": ""}],
-        "stop_reason": "max_tokens" if choice.finish_reason == "length" else ending,
-        "stop_sequence": None,
+        "content": content,
+        "stop_reason": "max_tokens"
+        if choice.finish_reason == "length"
+        else "stop_sequence"
+        if stop
+        else ending,
+        "stop_sequence": stop,
         "usage": {
             "input_tokens": completion.prompt_tokens,
             "output_tokens": completion.completion_tokens,
@@ -188,18 +230,27 @@ def _block(call: Json) -> Json:
 
 def events(asked: Asked, whole: Json) -> Iterator[str]:
     usage = whole["usage"]
-    begun = whole | {"content": [], "stop_reason": None, "usage": usage | {"output_tokens": 0}}
+    begun = whole | {
+        "content": [],
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": usage | {"output_tokens": 0},
+    }
     yield named_event("message_start", message=begun)
     for index, block in enumerate(whole["content"]):
         if block["type"] == "text":
-            empty, delta = {"text": ""}, {"type": "text_delta", "text": block["text"]}
+            empty, deltas = {"text": ""}, [{"type": "text_delta", "text": block["text"]}]
+        elif block["type"] == "thinking":
+            empty = {"thinking": "", "signature": ""}
+            deltas = [{"type": f"{key}_delta", key: block[key]} for key in empty]
         else:
             written = json.dumps(block["input"])
-            empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": written}
+            empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": written}]
         yield named_event("content_block_start", index=index, content_block=block | empty)
-        yield named_event("content_block_delta", index=index, delta=delta)
+        for delta in deltas:
+            yield named_event("content_block_delta", index=index, delta=delta)
         yield named_event("content_block_stop", index=index)
-    ending = {"stop_reason": whole["stop_reason"], "stop_sequence": None}
+    ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
     yield named_event("message_delta", delta=ending, usage=usage)
     yield named_event("message_stop")
 

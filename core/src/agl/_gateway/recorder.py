@@ -15,6 +15,8 @@ from typing import Any
 
 from agl._deltas import RecentCalls
 from agl._errors import AGLError, EngineError, RequestError, StaleAttemptError, UsageError, describe
+from agl._gateway import rules
+from agl._gateway.notices import Notices
 from agl._interfaces import Engine, Store
 from agl._meter import BudgetError, Meter
 from agl._options import CoreOptions
@@ -22,16 +24,7 @@ from agl._types import ChatRequest, Claim, Completion, Span
 
 logger = logging.getLogger("agl")
 
-_ENGINE_FAILURES_IN_A_ROW = 3
-# These change the distribution in ways that the trainer cannot replay.
-_RESHAPING = (
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-    "logit_bias",
-    "top_k",
-    "min_p",
-)
+_FAILED_ROUNDS = 3
 
 
 @dataclass
@@ -46,6 +39,7 @@ class Call:
     model: str | None = None
     """The one that the agent asked for."""
     notes: dict[str, Any] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     start: float = field(default_factory=time.time)
     digest: str = ""
@@ -70,13 +64,13 @@ class Recorder:
         """Set when no further call can be of use: the run should stop."""
         self.tokens = 0
         self._store = store
-        self._max_tokens = options.max_tokens
-        self._max_calls = options.max_calls
+        self._options = options
+        self._defaults = options.request_defaults
         self._ledgers: dict[str, dict[str, _Ledger]] = {}
         """By rollout, and then by attempt."""
-        self._engine_failures = 0
-        self._warned: set[str] = set()
-        self._first_model: str | None = None
+        self._failed_rounds = 0
+        self._last_failure = 0.0
+        self._notices = Notices()
 
     def fail(self, error: AGLError) -> None:
         self.failure = error
@@ -85,7 +79,7 @@ class Recorder:
         for id in rollout_ids:
             self._ledgers.pop(id, None)
         if not self._ledgers:
-            self._first_model = None
+            self._notices.rollouts_ended()
 
     async def answer(self, call: Call) -> Completion:
         call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
@@ -97,12 +91,13 @@ class Recorder:
         ledger.latest[identity] = call.id
         ledger.repeats[call.digest] += 1
         ledger.calls += replaces is None
-        self._note_model(call.model)
+        self._notices.asked_for(call.model)
+        self._notices.set_aside(call.ignored)
         if replaces:
             await self._record(call, "undelivered", {"call": replaces})
         try:
-            if ledger.calls > self._max_calls:
-                message = f"this rollout has used its {self._max_calls} model calls (max_calls)"
+            if ledger.calls > (most := self._options.max_calls):
+                message = f"this rollout has used its {most} model calls (max_calls)"
                 raise RequestError(message, "call_limit_exceeded")
             request = self._under_rules(call, ledger.repeats[call.digest])
             completion = await self._complete(request)
@@ -110,14 +105,7 @@ class Recorder:
             await self._record(call, "refusal", {"code": error.code}, str(error))
             raise
         self.tokens += completion.completion_tokens
-        attributes = {
-            **call.notes,
-            **vars(completion),
-            "choices": [vars(choice) for choice in completion.choices],
-            "messages": request.messages,
-            "tools": request.tools,
-            "temperature": request.temperature,
-        }
+        attributes = call.notes | _attributes(request, completion)
         try:
             await self._record(call, "model", ledger.recent.compact(attributes), span_id=call.id)
         except asyncio.CancelledError:
@@ -125,6 +113,13 @@ class Recorder:
             raise
         ledger.recent.remember(call.id, attributes)
         return completion
+
+    async def count_tokens(self, request: ChatRequest) -> int:
+        """An engine that cannot count writes one token, which is not recorded."""
+        request = rules.with_settings(request, self._options, self._defaults)
+        if count := getattr(self.engine, "count_tokens", None):
+            return count(request)
+        return (await self._complete(dataclasses.replace(request, max_tokens=1))).prompt_tokens
 
     async def undelivered(self, call: Call) -> None:
         with contextlib.suppress(StaleAttemptError):
@@ -134,31 +129,19 @@ class Recorder:
         request, sampling = call.request, call.claim.rollout.sampling
         source = f"{sampling.seed}/{call.claim.attempt.number}/{call.digest}/{repeat}"
         seed = int.from_bytes(hashlib.sha256(source.encode()).digest()[:4]) >> 1
-        limits = [limit for limit in (request.max_tokens, self._max_tokens) if limit]
-        request = dataclasses.replace(
-            request,
-            max_tokens=min(limits, default=None),
-            conversation=call.claim.attempt.id,
-            agent=call.agent,
-        )
+        request = rules.with_settings(request, self._options, self._defaults)
         if sampling.temperature is None:
-            return dataclasses.replace(request, seed=seed if call.seed is None else call.seed)
-        if (
-            request.temperature not in (None, sampling.temperature)
-            or request.top_p not in (None, 1)
-            or any(request.extra.get(key) for key in _RESHAPING)
-        ):
-            self._warn_once(
-                "The agent's own sampling settings give way to the run's "
-                "(the settings temperature and val_temperature)."
-            )
-        extra = {key: value for key, value in request.extra.items() if key not in _RESHAPING}
-        return dataclasses.replace(
-            request, temperature=sampling.temperature, top_p=1.0, seed=seed, extra=extra
-        )
+            seed = seed if call.seed is None else call.seed
+        else:
+            request, own = rules.at_temperature(request, sampling.temperature)
+            why = "give way to the run's sampling (the settings temperature and val_temperature)"
+            self._notices.set_aside(own + ["seed"] * (call.seed is not None), why)
+        attempt = call.claim.attempt.id
+        return dataclasses.replace(request, seed=seed, conversation=attempt, agent=call.agent)
 
     async def _complete(self, request: ChatRequest) -> Completion:
         assert self.engine
+        started = time.monotonic()
         try:
             completion = await self.meter.complete(self.engine, request)
         except RequestError:
@@ -166,17 +149,22 @@ class Recorder:
         except Exception as error:
             message = str(error) if isinstance(error, AGLError) else describe(error)
             logger.debug("The engine failed", exc_info=True)
-            self._engine_failures += 1
+            if started >= self._last_failure:  # one fault fails every call that is in flight
+                self._failed_rounds, self._last_failure = self._failed_rounds + 1, time.monotonic()
             if isinstance(error, UsageError | BudgetError):
                 self.failure = error
-            elif self._engine_failures >= _ENGINE_FAILURES_IN_A_ROW:
+            elif self._failed_rounds >= _FAILED_ROUNDS:
                 self.failure = EngineError(message)
             raise RequestError(message, "engine_error", 502) from error
-        self._engine_failures = 0
+        self._failed_rounds = 0
+        completion = rules.as_asked(completion, request)
+        self._notices.set_aside(completion.ignored)
+        for choice in completion.choices:
+            self._notices.replied(choice)
         if completion.token_error and self.needs_tokens:
             self.failure = EngineError(completion.token_error)
         elif completion.token_error:
-            self._warn_once(f"These calls cannot be trained on: {completion.token_error}")
+            self._notices.once(f"These calls cannot be trained on: {completion.token_error}")
         return completion
 
     async def _record(
@@ -201,15 +189,14 @@ class Recorder:
         )
         await self._store.add_spans(span.attempt_id, [span])
 
-    def _note_model(self, model: str | None) -> None:
-        self._first_model = self._first_model or model
-        if model and model != self._first_model:
-            self._warn_once(
-                "The agent asks for several models, and this run's model answers for them all. "
-                "To keep one apart, such as a judge, give its client a base_url."
-            )
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning("%s", message)
+def _attributes(request: ChatRequest, completion: Completion) -> dict[str, Any]:
+    names = ("chat_template_kwargs", "reasoning_effort")
+    return {
+        **{name: value for name, value in vars(completion).items() if name != "ignored"},
+        "choices": [vars(choice) | {"logprob_entries": None} for choice in completion.choices],
+        "messages": request.messages,
+        "tools": request.tools,
+        "temperature": request.temperature,
+        "template": {name: request.extra[name] for name in names if name in request.extra},
+    }

@@ -1,7 +1,6 @@
 """OpenAI's Responses API, translated to and from chat messages."""
 
 import itertools
-import json
 import math
 import time
 from collections.abc import Iterator
@@ -16,11 +15,15 @@ from agl._gateway.dialect import (
     Json,
     Open,
     Recall,
+    add_thought,
     function_tool,
     named_event,
+    only,
     present,
+    refuse,
     simplest,
     tool_call,
+    undeclared,
     validated,
 )
 from agl._types import ChatRequest, Completion, Message
@@ -33,11 +36,13 @@ _UNSUPPORTED = {
     "prompt": "send the prompt's text in `instructions`",
     "background": "leave it out",
 }
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class _Text(Open):
     type: Literal["input_text", "output_text"]
     text: str
+    logprobs: Any = None
 
 
 class _Image(Open):
@@ -48,25 +53,44 @@ class _Image(Open):
 _Content = str | list[Annotated[_Text | _Image, Field(discriminator="type")]]
 
 
-class _Message(Open):
+class _Item(Open):
+    """An agent sends a response's items back as it got them."""
+
+    type: str = "message"
+    id: str | None = None
+    status: str | None = None
+
+
+class _Message(_Item):
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
 
 
-class _Call(Open):
+class _Call(_Item):
     call_id: str
     name: str
     arguments: str
 
 
-class _Output(Open):
+class _Output(_Item):
     call_id: str
     output: _Content
 
 
-_Item = Annotated[
+class _ThoughtText(Open):
+    type: str
+    text: str
+
+
+class _Thought(_Item):
+    summary: list[_ThoughtText] | None = None
+    content: list[_ThoughtText] | None = None
+
+
+_AnyItem = Annotated[
     Annotated[_Message, Tag("message")]
     | Annotated[_Call, Tag("function_call")]
+    | Annotated[_Thought, Tag("reasoning")]
     | Annotated[_Output, Tag("function_call_output")],
     Discriminator(lambda item: str(item.get("type", "message")) if type(item) is dict else None),
 ]
@@ -82,8 +106,22 @@ class _Tool(_Function):
     parameters: Json | None = None
 
 
+class _AllowedTools(Open):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[_Function]
+
+
+class _Reasoning(Open):
+    effort: str | None = None
+    summary: str | None = None
+
+
 class _Format(Open):
     type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
     schema_: Json | None = Field(default=None, alias="schema")
 
 
@@ -93,41 +131,56 @@ class _TextOptions(Open):
 
 class ResponsesBody(Open):
     model: str | None = None
-    input: str | list[_Item] = Field(default_factory=list)
+    input: str | list[_AnyItem] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Function | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Function | _AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     text: _TextOptions | None = None
     max_output_tokens: int | None = Field(default=None, ge=1)
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, ge=0, le=1)
     stream: bool | None = None
+    reasoning: _Reasoning | None = None
+    include: list[str] | None = None
+    top_logprobs: int | None = None
+    metadata: Json | None = None
+    chat_template_kwargs: Json | None = None
 
 
 async def parse(raw: bytes, recall: Recall) -> Asked:
-    body, fields = validated(ResponsesBody, raw), json.loads(raw)
-    for name, fix in _UNSUPPORTED.items():
-        if fields.get(name):
-            raise RequestError(f"the gateway has no `{name}`: {fix}")
+    body, fields = validated(ResponsesBody, raw)
+    refuse(fields, _UNSUPPORTED)
     messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
     if body.previous_response_id:
         messages += await _history(body.previous_response_id, recall)
     if not (messages := messages + _messages(body.input)):
         raise RequestError("input: there is nothing to answer")
     choice = body.tool_choice or "auto"
+    tools = [function_tool(t.name, t.description, t.parameters) for t in body.tools or ()]
+    if isinstance(choice, _AllowedTools):
+        tools, choice = only(tools, [tool.name for tool in choice.tools]), choice.mode
+    included = body.include or []
     request = ChatRequest(
         messages=messages,
-        tools=[function_tool(t.name, t.description, t.parameters) for t in body.tools or ()],
+        tools=tools,
         tool_choice=choice if isinstance(choice, str) else function_tool(choice.name, None, None),
         response_format=_response_format(body.text.format if body.text else None),
         max_tokens=body.max_output_tokens,
         temperature=body.temperature,
         top_p=body.top_p,
-        extra=present(parallel_tool_calls=body.parallel_tool_calls) if body.tools else {},
+        extra=present(
+            parallel_tool_calls=body.parallel_tool_calls if tools else None,
+            reasoning_effort=body.reasoning and body.reasoning.effort,
+            logprobs=_LOGPROBS in included or bool(body.top_logprobs) or None,
+            top_logprobs=body.top_logprobs or None,
+            chat_template_kwargs=body.chat_template_kwargs,
+        ),
     )
-    return Asked(request, fields, body.stream, notes={"instructions": bool(body.instructions)})
+    ignored = undeclared(body) + [f"include.{each}" for each in included if each != _LOGPROBS]
+    notes = {"instructions": bool(body.instructions)}
+    return Asked(request, fields, body.stream, notes=notes, ignored=ignored)
 
 
 async def _history(response_id: str, recall: Recall) -> list[Message]:
@@ -141,22 +194,28 @@ async def _history(response_id: str, recall: Recall) -> list[Message]:
     return [*asked, stored["choices"][0]["message"]]
 
 
-def _messages(items: str | list[_Item]) -> list[Message]:
+def _messages(items: str | list[_AnyItem]) -> list[Message]:
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
     messages: list[Message] = []
-    for item in items:
-        if isinstance(item, _Message):
-            messages.append({"role": item.role, "content": _content(item.content)})
-        elif isinstance(item, _Output):
+    # One reply's thought, text and calls are separate items, and must be one turn again.
+    for item, previous in zip(items, [None, *items], strict=False):
+        if isinstance(item, _Output):
             content = _content(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+        elif isinstance(item, _Message):
+            message = {"role": item.role, "content": _content(item.content)}
+            follows_thought = item.role == "assistant" and isinstance(previous, _Thought)
+            messages.append(messages.pop() | message if follows_thought else message)
         else:
-            # One reply's text and calls are separate items, and must be one turn again.
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": None})
-            call = tool_call(item.call_id, item.name, item.arguments)
-            messages[-1].setdefault("tool_calls", []).append(call)
+            if isinstance(item, _Thought):
+                parts = item.content or item.summary or ()
+                add_thought(messages[-1], "\n".join(part.text for part in parts))
+            else:
+                call = tool_call(item.call_id, item.name, item.arguments)
+                messages[-1].setdefault("tool_calls", []).append(call)
     return messages
 
 
@@ -175,7 +234,7 @@ def _content(content: _Content) -> str | list[Json]:
 
 def _response_format(wanted: _Format | None) -> Json | None:
     if wanted and wanted.type == "json_schema":
-        schema = wanted.model_dump(by_alias=True, exclude={"type"})
+        schema = wanted.model_dump(by_alias=True, exclude={"type"}, exclude_unset=True)
         return {"type": "json_schema", "json_schema": schema}
     return wanted and {"type": wanted.type}
 
@@ -188,8 +247,19 @@ def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
     status = "incomplete" if choice.finish_reason == "length" and own_cap else "completed"
     calls, text = choice.message.get("tool_calls") or [], choice.message.get("content") or ""
     output: list[Json] = []
+    if thought := choice.message.get("reasoning_content"):
+        wants_summary = (fields.get("reasoning") or {}).get("summary")
+        output.append(
+            {
+                "type": "reasoning",
+                "id": f"rs_{call_id}",
+                "summary": [{"type": "summary_text", "text": thought}] if wants_summary else [],
+                "content": [{"type": "reasoning_text", "text": thought}],
+            }
+        )
     if text or not calls:
-        part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+        entries = choice.logprob_entries or []
+        part = {"type": "output_text", "text": text, "annotations": [], "logprobs": entries}
         message = {"type": "message", "id": f"msg_{call_id}", "role": "assistant"}
         output.append(message | {"status": status, "content": [part]})
     for index, call in enumerate(calls):
@@ -213,7 +283,7 @@ def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
             "input_tokens": completion.prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": completion.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": choice.thinking_tokens},
             "total_tokens": completion.prompt_tokens + completion.completion_tokens,
         },
     }
@@ -229,16 +299,20 @@ def events(asked: Asked, whole: Json) -> Iterator[str]:
     for kind in ("created", "in_progress"):
         yield event(kind, response=begun | {"incomplete_details": None})
     for index, item in enumerate(whole["output"]):
-        empty = {"content": []} if item["type"] == "message" else {"arguments": ""}
+        empty = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
         opened = item | empty | {"status": "in_progress"}
         yield event("output_item.added", output_index=index, item=opened)
         at: Json = {"item_id": item["id"], "output_index": index}
         if item["type"] == "message":
             (part,), at["content_index"] = item["content"], 0
-            yield event("content_part.added", **at, part=part | {"text": ""})
-            yield event("output_text.delta", **at, delta=part["text"], logprobs=[])
-            yield event("output_text.done", **at, text=part["text"], logprobs=[])
+            yield event("content_part.added", **at, part=part | {"text": "", "logprobs": []})
+            yield event("output_text.delta", **at, delta=part["text"], logprobs=part["logprobs"])
+            yield event("output_text.done", **at, text=part["text"], logprobs=part["logprobs"])
             yield event("content_part.done", **at, part=part)
+        elif item["type"] == "reasoning":
+            (part,), at["content_index"] = item["content"], 0
+            yield event("reasoning_text.delta", **at, delta=part["text"])
+            yield event("reasoning_text.done", **at, text=part["text"])
         else:
             name, written = item["name"], item["arguments"]
             yield event("function_call_arguments.delta", **at, delta=written)

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from agl._bodies import read_json
 from agl._deltas import expanded
 from agl._errors import AGLError, RequestError, StaleAttemptError
-from agl._gateway import http
+from agl._gateway import http, messages
 from agl._gateway.recorder import Call, Recorder
 from agl._interfaces import Store
 from agl._otlp import receiving
@@ -30,6 +30,8 @@ class Gateway:
         app = web.Application(middlewares=[http.errors, self._note_failure])
         for path in http.DIALECTS:
             app.router.add_post(path, self._answer)
+        for path in http.COUNTING_ROUTES:
+            app.router.add_post(path, self._count_tokens)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post(receiving.ROUTE, functools.partial(receiving.over_http, self._store))
         async with http.serving(app) as url:
@@ -40,6 +42,13 @@ class Gateway:
         model = await self._store.resource(rollout.run, "llm", rollout.resources["llm"])
         entry = {"id": model.value, "object": "model", "created": 0, "owned_by": "agl"}
         return web.json_response({"object": "list", "data": [entry]})
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        claim = await http.authorize(self._store, http.keys_of(request))
+        asked = await messages.parse(
+            await read_json(request), functools.partial(self._recall, claim)
+        )
+        return web.json_response({"input_tokens": await self._recorder.count_tokens(asked.request)})
 
     async def _recall(self, claim: Claim, call_id: str) -> Span | None:
         calls = expanded(await self._store.spans(claim.attempt.id, "model"))
@@ -62,6 +71,7 @@ class Gateway:
             seed=asked.seed,
             model=asked.fields.get("model"),
             notes=asked.notes,
+            ignored=asked.ignored,
         )
         reply = dialect.reply(asked, await self._recorder.answer(call), call.id)
         if asked.stream:

@@ -21,6 +21,8 @@ _CALLS = {
     "/v1/responses": ("OpenAI's Responses", ResponsesBody),
     "/v1/messages": ("Anthropic's Messages", MessagesBody),
     "/v1/v1/messages": ("Anthropic's Messages, for a base URL that ends in /v1", MessagesBody),
+    "/v1/messages/count_tokens": ("The tokens in a prompt for Messages", MessagesBody),
+    "/v1/v1/messages/count_tokens": ("The same, for a base URL that ends in /v1", MessagesBody),
 }
 
 

@@ -49,7 +49,10 @@ class Routes:
                     web.post(wire.PREFIX + name, self._guarded(self._store_call))
                     for name in wire.METHODS
                 ),
-                *(web.post(path, self._model_call) for path in http.DIALECTS),
+                *(
+                    web.post(path, self._model_call)
+                    for path in (*http.DIALECTS, *http.COUNTING_ROUTES)
+                ),
                 web.get("/v1/models", self._model_call),
                 *Dashboard(self._store, self._token).routes(),
                 web.post(receiving.ROUTE, functools.partial(receiving.over_http, self._store)),

@@ -1,0 +1,82 @@
+"""`--endpoint` on a real server: llama.cpp's, with the template that AGL would export."""
+
+import json
+import urllib.error
+import urllib.request
+
+import openai
+import pytest
+import services
+from gguf_files import write_gguf
+from harness import SMOL, Stored, say
+
+import agl
+from agl.plugin import ChatRequest
+from agl_renderer import Chat
+
+CITY = {"type": "string", "enum": ["Oslo", "Lima"]}
+PARAMETERS = {"type": "object", "properties": {"city": CITY}, "required": ["city"]}
+WEATHER = {"name": "weather", "description": "The weather in a city.", "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+class LlamaServer(services.Process):
+    def ready(self):
+        try:
+            return bool(urllib.request.urlopen(f"{self.url}/health"))
+        except urllib.error.URLError:
+            return False
+
+
+@pytest.fixture
+def llama(program, tmp_path):
+    chat, port = Chat(SMOL), services.free_port()
+    path = write_gguf(SMOL, chat.tokenizer, tmp_path / "model.gguf")
+    command = [program("llama-server"), "--model", path, "--host", "127.0.0.1", "--port", port]
+    command += ["--ctx-size", 1024, "--parallel", 1, "--threads", 1, "--offline", "--no-webui"]
+    with LlamaServer(command, tmp_path / "llama.log", port) as server:
+        yield server, chat
+
+
+def test_a_tool_calling_agent_runs_through_it(llama, tmp_path):
+    server, chat = llama
+
+    def agent(task):
+        create = openai.OpenAI().chat.completions.create
+        asked = {"model": "m", "tools": TOOLS, "max_tokens": 60}
+        messages = say("What is the weather in Oslo?")
+        # So small a model calls a tool only when it is shown how, and must.
+        function = {"name": "weather", "arguments": '{"city": "Lima"}'}
+        messages[:0] = [
+            *say("What is the weather in Lima?"),
+            {
+                "role": "assistant",
+                "tool_calls": [{"id": "1", "type": "function", "function": function}],
+            },
+            {"role": "tool", "tool_call_id": "1", "content": "Fog."},
+            {"role": "assistant", "content": "Fog."},
+        ]
+        reply = create(
+            messages=messages, tool_choice="required", parallel_tool_calls=False, **asked
+        )
+        print(reply)
+        (call,) = reply.choices[0].message.tool_calls
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Snow."}
+        last = create(
+            messages=[*messages, reply.choices[0].message, result], logprobs=True, **asked
+        )
+        assert last.choices[0].logprobs.content[0].logprob <= 0
+        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            create(model="m", messages=say("rain " * 2000))
+        return json.loads(call.function.arguments) == {"city": "Oslo"}
+
+    trainer = agl.Trainer(
+        model="m", endpoint=server.url, run=tmp_path / "run", attempts=1, adapters=[]
+    )
+    result = trainer.evaluate(agent, [{}])
+    assert (result.mean_reward, result.valid_tool_calls) == (1, 1)
+    (trajectory,) = Stored(tmp_path / "run").trajectories
+    assert "no `token_ids`" in trajectory.token_errors[0]
+    for call in (each.attributes for each in trajectory.calls):  # it renders as AGL does
+        ours = chat.renderer.render(ChatRequest(call["messages"], call["tools"]))
+        assert call["prompt_tokens"] == len(ours.ids)
