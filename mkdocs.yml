@@ -17,6 +17,7 @@ nav:
   - Train:
       - your-agent.md
       - frameworks.md
+      - models.md
       - rewards.md
       - environments.md
       - algorithms.md
@@ -29,6 +30,7 @@ nav:
   - Reference:
       - reference.md
       - settings.md
+      - apis.md
       - architecture.md
       - plugins.md
       - results.md

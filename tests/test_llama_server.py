@@ -14,10 +14,20 @@ import agl
 from agl.plugin import ChatRequest
 from agl_renderer import Chat
 
-CITY = {"type": "string", "enum": ["Oslo", "Lima"]}
+CITY = {"type": "string"}
 PARAMETERS = {"type": "object", "properties": {"city": CITY}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "The weather in a city.", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+def question(city):
+    return say(f"Call the weather function for {city}.")
+
+
+def example(city):
+    function = {"name": "weather", "arguments": json.dumps({"city": city})}
+    call = {"id": city, "type": "function", "function": function}
+    return [*question(city), {"role": "assistant", "tool_calls": [call]}]
 
 
 class LlamaServer(services.Process):
@@ -43,31 +53,18 @@ def test_a_tool_calling_agent_runs_through_it(llama, tmp_path):
 
     def agent(task):
         create = openai.OpenAI().chat.completions.create
+        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+            create(model="m", messages=say("rain " * 2000))
         asked = {"model": "m", "tools": TOOLS, "max_tokens": 60}
-        messages = say("What is the weather in Oslo?")
-        # So small a model calls a tool only when it is shown how, and must.
-        function = {"name": "weather", "arguments": '{"city": "Lima"}'}
-        messages[:0] = [
-            *say("What is the weather in Lima?"),
-            {
-                "role": "assistant",
-                "tool_calls": [{"id": "1", "type": "function", "function": function}],
-            },
-            {"role": "tool", "tool_call_id": "1", "content": "Fog."},
-            {"role": "assistant", "content": "Fog."},
-        ]
-        reply = create(
-            messages=messages, tool_choice="required", parallel_tool_calls=False, **asked
-        )
-        print(reply)
+        # So small a model calls a tool only when it is shown how.
+        messages = [*example("Lima"), *example("Rome"), *example("Pune"), *question("Oslo")]
+        reply = create(messages=messages, parallel_tool_calls=False, **asked)
         (call,) = reply.choices[0].message.tool_calls
         result = {"role": "tool", "tool_call_id": call.id, "content": "Snow."}
         last = create(
             messages=[*messages, reply.choices[0].message, result], logprobs=True, **asked
         )
         assert last.choices[0].logprobs.content[0].logprob <= 0
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
-            create(model="m", messages=say("rain " * 2000))
         return json.loads(call.function.arguments) == {"city": "Oslo"}
 
     trainer = agl.Trainer(

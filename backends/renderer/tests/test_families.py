@@ -189,7 +189,7 @@ def drawn(name, request, seed):
     texts = tokenizer.batch_decode([[id] for id in range(len(tokenizer))])
     while not ids or ids[-1] not in renderer.end_ids:
         allowed = (~constraint.forbidden()).nonzero().flatten().tolist()
-        closing = [each for each in allowed if each > 255 or texts[each] in '"}],']
+        closing = [each for each in allowed if each > 255 or texts[each] in '"}],\n']
         letters = [each for each in allowed if texts[each].isalnum()]
         tokens = [draws.choice((draws.random() < 0.4 and closing) or letters or allowed)]
         if len(allowed) > 150 and re.search(r"<parameter=\w+>\n[^<]{5,}\Z", tokenizer.decode(ids)):
@@ -245,7 +245,8 @@ IN_THE_WILD = [
     ("gptoss", f"{HARMONY}final<|message|>Sunny.", ("Hmm.", "Sunny.", [])),
     (
         "gptoss",
-        f'{HARMONY}commentary to=functions.get_weather <|constrain|>json<|message|>{{"city":"Oslo"}}',
+        f"{HARMONY}commentary to=functions.get_weather <|constrain|>json<|message|>"
+        '{"city":"Oslo"}',
         ("Hmm.", "", OSLO),
     ),
     ("mistral-v11", '[TOOL_CALLS]get_weather[ARGS]{"city": "Oslo"}', (None, "", OSLO)),

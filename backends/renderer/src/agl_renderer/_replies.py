@@ -70,6 +70,7 @@ def read_reply(
                 words, calls = each.read(answer, tools)
             except (ValueError, RecursionError):
                 unparsed = True  # all of it stays text
+                continue
             if calls:
                 answer, unparsed = words, False
                 break

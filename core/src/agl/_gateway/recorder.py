@@ -9,7 +9,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,7 @@ class _Ledger:
     repeats: Counter[str] = field(default_factory=Counter)
     latest: dict[str, str] = field(default_factory=dict)
     calls: int = 0
+    queued: float = 0.0
     recent: RecentCalls = field(default_factory=RecentCalls)
 
 
@@ -100,7 +101,8 @@ class Recorder:
                 message = f"this rollout has used its {most} model calls (max_calls)"
                 raise RequestError(message, "call_limit_exceeded")
             request = self._under_rules(call, ledger.repeats[call.digest])
-            completion = await self._complete(request)
+            async with self._noting_queue(call, ledger):
+                completion = await self._complete(request)
         except RequestError as error:
             await self._record(call, "refusal", {"code": error.code}, str(error))
             raise
@@ -124,6 +126,32 @@ class Recorder:
     async def undelivered(self, call: Call) -> None:
         with contextlib.suppress(StaleAttemptError):
             await self._record(call, "undelivered", {"call": call.id})
+
+    @contextlib.asynccontextmanager
+    async def _noting_queue(self, call: Call, ledger: _Ledger) -> AsyncIterator[None]:
+        """Tells the runner how long the attempt has waited in the engine's queue."""
+        if not (queued := getattr(self.engine, "queued", None)):
+            yield
+            return
+        interval = min(5, call.claim.rollout.timeout / 4)
+
+        async def note() -> None:
+            if (seconds := queued(call.claim.attempt.id)) >= ledger.queued + interval / 2:
+                ledger.queued = seconds
+                await self._record(call, "queued", {"seconds": seconds})
+
+        async def keep_noting() -> None:
+            with contextlib.suppress(AGLError):  # the call's own record will meet it too
+                while True:
+                    await asyncio.sleep(interval)
+                    await note()
+
+        noting = asyncio.create_task(keep_noting())
+        try:
+            yield
+        finally:
+            noting.cancel()
+        await note()
 
     def _under_rules(self, call: Call, repeat: int) -> ChatRequest:
         request, sampling = call.request, call.claim.rollout.sampling
