@@ -2,6 +2,9 @@
 
 import contextlib
 
+import transformers
+from harness import save_tiny_model
+
 from agl.plugin import EngineSpec, Triplet
 from agl_engine_torch._engine import TorchEngine
 from agl_engine_torch._options import TorchOptions
@@ -14,6 +17,24 @@ EXPERTS = {
     "mixtral": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
 }
+VISION = {"hidden_size": 16, "intermediate_size": 16, "image_size": 28, "patch_size": 14}
+VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+MULTIMODAL = {
+    "mistral3": ("ministral3", {"head_dim": 8}, VISION | {"model_type": "pixtral", "head_dim": 8}),
+    "gemma3": ("gemma3_text", {"head_dim": 8, "sliding_window": 6}, VISION),
+    "qwen3_5": ("qwen3_5_text", LINEAR_ATTENTION, {"depth": 1, "hidden_size": 16, "num_heads": 2}),
+}
+
+
+def save_multimodal(folder, architecture):
+    text, sizes, vision = MULTIMODAL[architecture]
+    save_tiny_model(folder, text, **sizes)
+    text_config = transformers.AutoConfig.from_pretrained(folder).to_dict()
+    config = transformers.AutoConfig.for_model(
+        architecture, text_config=text_config, vision_config=dict(vision)
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return str(folder)
 
 
 @contextlib.asynccontextmanager

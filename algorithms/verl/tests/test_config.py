@@ -1,15 +1,18 @@
 """Settings and recipes, against verl's own schema."""
 
+import importlib.util
 import types
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from harness import say
 
 from agl import Trainer, UsageError
-from agl.plugin import load_plugin
+from agl.plugin import ChatRequest, EngineSpec, load_plugin
 from agl_algorithm_verl._config import Job, compose
+from agl_algorithm_verl._engine import VerlEngine
 from agl_algorithm_verl._options import VerlOptions
 
 RECIPES = sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))
@@ -49,6 +52,37 @@ def test_a_recipe_composes_into_the_reference_job(name):
 def test_verl_knows_every_setting_that_a_device_gives(device):
     settings = load_plugin("device", device)().settings("verl")
     assert composed(device, verl=settings).trainer.device == settings["trainer.device"]
+
+
+@pytest.mark.usefixtures("eight_devices")
+@pytest.mark.parametrize("installed", [True, False])
+def test_without_flash_attn_a_gpu_job_pads_its_batches(installed, monkeypatch, caplog):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n, *a: installed if n == "flash_attn" else find(n, *a)
+    )
+    model = composed("cuda").actor_rollout_ref.model
+    assert model.use_remove_padding == installed == ("flash-attn" not in caplog.text)
+    assert model.override_config.get("attn_implementation") == (None if installed else "sdpa")
+
+
+@pytest.mark.parametrize("sampler", ["vllm", "sglang"])
+async def test_a_seed_goes_only_to_a_sampler_that_takes_one(sampler, tiny, monkeypatch):
+    sent = []
+
+    async def generate(*_, sampling_params, **__):
+        sent.append(sampling_params)
+        fields = {"stop_reason": "completed", "extra_fields": {"global_steps": 0}}
+        return types.SimpleNamespace(token_ids=[70], log_probs=[-1.0], **fields)
+
+    monkeypatch.setattr("agl_algorithm_verl._engine.LLMServerClient.generate", generate)
+    engine = VerlEngine(EngineSpec(tiny), VerlOptions())
+    config = composed()
+    config.actor_rollout_ref.rollout.name = sampler
+    engine.sampler = types.SimpleNamespace(config=config)
+    engine.resume()
+    await engine.complete(ChatRequest(say("Hi"), n=2, seed=7))
+    assert [each.get("seed") for each in sent] == ([7, 8] if sampler == "vllm" else [None, None])
 
 
 def test_any_setting_passes_through_nested_or_dotted():

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 from harness import save_tiny_model, say
-from torch_harness import EXPERTS, LINEAR_ATTENTION, started, to_triplets
+from torch_harness import EXPERTS, MULTIMODAL, save_multimodal, started, to_triplets
 
 from agl import UsageError
 from agl.plugin import ChatRequest, EngineSpec, Triplet
@@ -18,24 +18,6 @@ from agl_engine_torch._options import TorchOptions
 from agl_renderer import Chat
 
 HELLO = ChatRequest(say("Hello"), max_tokens=6, temperature=0)
-VISION = {"hidden_size": 16, "intermediate_size": 16, "image_size": 28, "patch_size": 14}
-VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2}
-MULTIMODAL = {
-    "mistral3": ("ministral3", {"head_dim": 8}, VISION | {"model_type": "pixtral", "head_dim": 8}),
-    "gemma3": ("gemma3_text", {"head_dim": 8, "sliding_window": 6}, VISION),
-    "qwen3_5": ("qwen3_5_text", LINEAR_ATTENTION, {"depth": 1, "hidden_size": 16, "num_heads": 2}),
-}
-
-
-def save_multimodal(folder, architecture):
-    text, sizes, vision = MULTIMODAL[architecture]
-    save_tiny_model(folder, text, **sizes)
-    text_config = transformers.AutoConfig.from_pretrained(folder).to_dict()
-    config = transformers.AutoConfig.for_model(
-        architecture, text_config=text_config, vision_config=dict(vision)
-    )
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
-    return str(folder)
 
 
 async def step(engine):

@@ -28,7 +28,8 @@ flags = make_arg_parser(FlexibleArgumentParser()).parse_args(sys.argv[2:])
 validate_parsed_serve_args(flags)
 BASE = flags.model_tag
 tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
-models = {BASE: transformers.AutoModelForCausalLM.from_pretrained(BASE)}
+(ARCHITECTURE,) = transformers.AutoConfig.from_pretrained(BASE).architectures
+models = {BASE: getattr(transformers, ARCHITECTURE).from_pretrained(BASE)}
 names_ever = set()
 
 
@@ -39,7 +40,8 @@ def strictly(kind, body):
 
 
 def list_models(_):
-    limit = flags.max_model_len or models[BASE].config.max_position_embeddings
+    limit = models[BASE].config.get_text_config().max_position_embeddings
+    limit = limit if flags.max_model_len in (None, -1) else flags.max_model_len
     cards = [ModelCard(id=BASE, root=BASE, max_model_len=limit)]
     return ModelList(data=cards + [ModelCard(id=n, parent=BASE) for n in models if n != BASE])
 
@@ -49,10 +51,14 @@ def load(body):
     assert flags.enable_lora and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
     assert request.lora_name not in names_ever, "its prefix cache would hold the old weights' work"
     names_ever.add(request.lora_name)
-    base = transformers.AutoModelForCausalLM.from_pretrained(BASE)
+    base = getattr(transformers, ARCHITECTURE).from_pretrained(BASE)
     model = peft.PeftModel.from_pretrained(base, request.lora_path)
-    assert model.peft_config["default"].r <= flags.max_lora_rank
-    models[request.lora_name] = model
+    config = model.peft_config["default"]
+    assert max([config.r, *config.rank_pattern.values()]) <= flags.max_lora_rank
+    if config.target_parameters:
+        assert flags.enable_mixed_moe_lora_format and request.is_3d_lora_weight
+    ignored = os.environ.get("STAND_IN_IGNORES_ADAPTERS")
+    models[request.lora_name] = models[BASE] if ignored else model
 
 
 def unload(body):

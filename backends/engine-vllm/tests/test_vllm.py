@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import re
 import shlex
 from pathlib import Path
 
 import psutil
 import pytest
 import services
-from harness import ROOT, say
+from harness import ROOT, save_tiny_model, say
+from torch_harness import EXPERTS, save_multimodal, to_triplets
 
 from agl import UsageError
 from agl.plugin import ChatRequest, EngineError, EngineSpec, Triplet
@@ -27,6 +29,13 @@ def server_of(model, folder, *flags):
     return services.Process(command, folder / "log", port, env=env)
 
 
+def stand_in_program(folder):
+    program = folder / "vllm"
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(STAND_IN)} "$@"\n')
+    program.chmod(0o755)
+    return program
+
+
 @contextlib.asynccontextmanager
 async def started(model, url=None, *, training=True, **options):
     settings = VLLMOptions(precision="float32", learning_rate=1e-2, **options)
@@ -40,9 +49,7 @@ async def started(model, url=None, *, training=True, **options):
 
 @pytest.mark.apart
 def test_it_passes_the_engine_suite_on_a_server_that_it_joins_or_starts(tiny, tmp_path):
-    program = tmp_path / "vllm"
-    program.write_text(f'#!/bin/sh\nexec {shlex.join(STAND_IN)} "$@"\n')
-    program.chmod(0o755)
+    program = stand_in_program(tmp_path)
     flags = ["--enable-lora", "--logprobs-mode=processed_logprobs"]
     with server_of(tiny, tmp_path, *flags) as server:
         (joined,) = subjects("engine", "vllm", {"model": tiny, "endpoint": server.url}, None)
@@ -74,13 +81,45 @@ async def test_a_server_that_cannot_serve_the_run_is_named(tiny, tmp_path):
                 await engine.complete(ChatRequest(say("Hi")))
 
 
-async def test_a_server_that_ends_at_once_shows_its_last_words(tiny, tmp_path):
+@pytest.mark.apart
+@pytest.mark.parametrize("architecture", ["qwen3_5", "qwen3_moe"])
+async def test_the_server_samples_from_the_adapter_that_was_trained(architecture, tmp_path):
+    if architecture in EXPERTS:
+        model = save_tiny_model(tmp_path / "model", architecture, **EXPERTS[architecture])
+    else:
+        model = save_multimodal(tmp_path / "model", architecture)
+    request = ChatRequest(say("Hi"), max_tokens=4, temperature=0)
+    async with started(model, vllm_program=str(stand_in_program(tmp_path)), vllm_env=ENV) as engine:
+        before = to_triplets(await engine.complete(request), 0)
+        await engine.update(before, lambda _, logprobs, __: logprobs.sum())
+        after = to_triplets(await engine.complete(request), 0)
+        assert (await engine.logprobs(after))[0] == pytest.approx(after[0].logprobs, abs=1e-3)
+        assert after[0].logprobs != pytest.approx(before[0].logprobs, abs=1e-2)
+
+
+@pytest.mark.apart
+async def test_a_server_that_ignores_the_adapter_is_refused(tiny, tmp_path):
+    program, env = str(stand_in_program(tmp_path)), ENV | {"STAND_IN_IGNORES_ADAPTERS": "1"}
+    with pytest.raises(UsageError, match="samples as if it had not"):
+        async with started(tiny, vllm_program=program, vllm_env=env):
+            pass
+
+
+async def test_a_server_that_ends_at_once_shows_the_cause_and_keeps_its_log(tiny, tmp_path):
     program = tmp_path / "vllm"
-    program.write_text("#!/bin/sh\necho out of memory; exit 1\n")
+    program.write_text('#!/bin/sh\necho "$@"; echo ValueError: no room; seq 99; exit 1\n')
     program.chmod(0o755)
-    with pytest.raises(UsageError, match=r"(?s)vLLM ended.*out of memory"):
+    with pytest.raises(UsageError, match=r"(?s)vLLM ended.*no room.*99") as raised:
         async with started(tiny, vllm_program=str(program)):
             pass
+    log = Path(re.search(r"Its log is (.*), and says", str(raised.value))[1])
+    assert "--max-model-len=-1" in log.read_text()
+    log.unlink()
+
+
+def test_a_quantized_trainer_is_refused(tiny):
+    with pytest.raises(UsageError, match="other weights than the 4-bit"):
+        VLLMEngine(EngineSpec(tiny, training=True), VLLMOptions(quantize="4bit"))
 
 
 async def test_a_missing_program_says_what_to_install(tiny):

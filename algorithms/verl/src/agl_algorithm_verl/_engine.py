@@ -56,7 +56,7 @@ class VerlEngine:
                         self.sampler,
                         prompt.request.conversation,
                         prompt_ids=prompt.ids,
-                        sampling_params=settings | {"seed": prompt.request.seed + index},
+                        sampling_params=settings | self._seed(prompt.request.seed + index),
                     )
                     for index in range(prompt.request.n)
                 )
@@ -69,6 +69,12 @@ class VerlEngine:
                 version = versions.pop() or 0
                 return [Sampled(list(o.token_ids), o.log_probs or [], version) for o in outputs]
             await asyncio.sleep(0.5)  # the weights are changing
+
+    def _seed(self, seed: int) -> dict[str, int]:
+        """SGLang refuses the key."""
+        return (
+            {} if self.sampler.config.actor_rollout_ref.rollout.name == "sglang" else {"seed": seed}
+        )
 
     def _settings(self, prompt: Prompt, max_tokens: int) -> dict[str, Any]:
         request, kind = prompt.request, self.sampler.config.actor_rollout_ref.rollout.name

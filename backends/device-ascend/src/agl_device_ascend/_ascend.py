@@ -51,7 +51,9 @@ class Ascend:
         return "bfloat16" if _npu().is_bf16_supported() else "float32"
 
     def memory(self) -> int:
-        return _npu().mem_get_info()[0]
+        """What torch holds and does not use is free to us."""
+        npu = _npu()
+        return npu.mem_get_info()[0] + npu.memory_reserved() - npu.memory_allocated()
 
     def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
         if _version("vllm") and not _version("vllm-ascend"):

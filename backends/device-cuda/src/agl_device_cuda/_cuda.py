@@ -1,11 +1,25 @@
 """The `cuda` device. It takes the first GPU of CUDA_VISIBLE_DEVICES, and verl takes them all."""
 
+import importlib.util
+import logging
 import os
 import shutil
 import warnings
 from typing import Any, Literal
 
 import torch
+
+logger = logging.getLogger("agl")
+
+# verl's default is flash-attn, and only that keeps the rows of an unpadded batch apart.
+_WITHOUT_FLASH = {
+    f"{model}.{key}": value
+    for model in ("actor_rollout_ref.model", "critic.model")
+    for key, value in (
+        ("use_remove_padding", False),
+        ("override_config.attn_implementation", "sdpa"),
+    )
+}
 
 
 class CUDA:
@@ -37,13 +51,19 @@ class CUDA:
         return "bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float32"
 
     def memory(self) -> int:
-        return torch.cuda.mem_get_info()[0]
+        """What torch holds and does not use is free to us."""
+        unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + unused
 
     def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
         if library == "vllm":
             return {"dtype": self.dtype()}
-        return {
+        settings = {
             "ray_kwargs.ray_init.runtime_env.env_vars.VERL_PLATFORM": "nvidia",
             "trainer.device": "cuda",
             "trainer.n_gpus_per_node": torch.cuda.device_count(),
         }
+        if importlib.util.find_spec("flash_attn"):
+            return settings
+        logger.warning("flash-attn is not installed, so verl pads its batches, which is slower.")
+        return settings | _WITHOUT_FLASH

@@ -1,10 +1,12 @@
 """The `cpu` device."""
 
+import contextlib
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 
+_CGROUP = Path("/sys/fs/cgroup")
 _FLOAT32 = {"param_dtype": "fp32", "reduce_dtype": "fp32", "buffer_dtype": "fp32"}
 # verl has no platform or sampler for a CPU. agl-algorithm-verl adds these two.
 _VERL = {
@@ -52,7 +54,13 @@ class CPU:
         return "bfloat16" if info.exists() and "amx_bf16" in info.read_text() else "float32"
 
     def memory(self) -> int:
-        return psutil.virtual_memory().available
+        """In a container, the machine's free memory may be far above its own limit."""
+        free = psutil.virtual_memory().available
+        with contextlib.suppress(OSError, ValueError, KeyError):  # no such limit
+            limit, stat = ((_CGROUP / name).read_text() for name in ("memory.max", "memory.stat"))
+            held = dict(line.split() for line in stat.splitlines())
+            return min(free, max(0, int(limit) - int(held["anon"]) - int(held["shmem"])))
+        return free
 
     def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
         return dict(_VERL) if library == "verl" else {"dtype": self.dtype()}

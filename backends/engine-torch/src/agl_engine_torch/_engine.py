@@ -47,6 +47,7 @@ class TorchEngine:
         self._options = options
         self._device = find_device(spec.device)
         self._source = Source(spec.model, options)
+        self.quantized = bool(self._source.quantize)
         self._queue = QueueTimes()
         chat = self._chat = self._source.chat
         vocabulary = chat.config.get_text_config().vocab_size
@@ -124,8 +125,9 @@ class TorchEngine:
             if state["format"] != FORMAT:
                 raise UsageError(f"{folder} has format {state['format']}: upgrade agl-engine-torch")
             self._drop_cache()
-            self._source.restore(self._network.model, folder)
-            self._learner.restore_optimizer(state["optimizer"])
+            skipped = self._source.restore(self._network.model, folder)
+            moments = {number - skipped: each for number, each in state["optimizer"].items()}
+            self._learner.restore_optimizer(moments)
             self._worker.version = state["policy_version"]
 
         await self._worker.run(load)
@@ -160,7 +162,7 @@ class TorchEngine:
         dtype = getattr(torch, precision)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._spec.seed)
-            model = self._source.load(dtype, training=training)
+            model = self._source.load(dtype, device, training=training)
         adapters = self._source.policies.adapters or {"": "default"}
         compiled = device.type == "cuda" if options.compile is None else options.compile
         network = Network(model, device, dtype, adapters)

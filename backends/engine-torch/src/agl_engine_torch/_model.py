@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from agl import UsageError
+from agl_engine_torch import _quantization
 from agl_engine_torch._options import TorchOptions
 from agl_engine_torch._policies import Policies
 from agl_renderer import Chat
@@ -39,27 +40,40 @@ class Source:
             )
         if self.chat.adapter and not self.saved:
             self.saved = {"default": self.chat.adapter}
+        trained_with = self.chat.adapter and _quantization.saved_in(Path(self.chat.adapter))
+        self.quantize = options.quantize or trained_with
+        if self.quantize:
+            _quantization.check_installed()
+        if options.quantize and not options.lora:
+            raise UsageError("quantize=4bit freezes the model's weights: leave lora=true")
 
     def merged(self, dtype: torch.dtype, adapter: str | None) -> Any:
-        model = self._base_model(dtype)
+        model = self._base_model(dtype, torch.device("cpu"))
+        if self.quantize:  # the adapter was fitted to the rounded weights
+            model = model.dequantize(dtype)
         if adapter:
             with_adapter: Any = peft.PeftModel.from_pretrained(model, adapter)
             return with_adapter.merge_and_unload()
         return model
 
-    def load(self, dtype: torch.dtype, *, training: bool) -> Any:
+    def load(self, dtype: torch.dtype, device: torch.device, *, training: bool) -> Any:
         options, adapter = self._options, self.chat.adapter
         if training and not options.lora:
             if self.policies.patterns:
                 raise UsageError("each of the policies is a LoRA adapter: leave lora=true")
             # Small updates vanish in bfloat16, so what is trained stays float32.
             return self.merged(torch.float32, adapter).requires_grad_(True)
-        # Merging in bfloat16 would round much of an adapter away.
-        if not (training or self.policies.patterns or (adapter and dtype != torch.float32)):
-            return self.merged(dtype, adapter).requires_grad_(False)
+        if not (training or self.policies.patterns):
+            if not adapter:
+                return self._base_model(dtype, device).requires_grad_(False)
+            # Merging in bfloat16 would round much of an adapter away.
+            if dtype == torch.float32 and not self.quantize:
+                return self.merged(dtype, adapter).requires_grad_(False)
         if self.saved and training:
             logger.info("Training the model's own LoRA weights further, at their own rank.")
-        model = (self._with_saved if self.saved else self._with_new)(self._base_model(dtype))
+        model = (self._with_saved if self.saved else self._with_new)(
+            self._base_model(dtype, device)
+        )
         for name, weight in model.named_parameters():
             weight.requires_grad_(training and "lora_" in name)
         return model
@@ -69,6 +83,8 @@ class Source:
             model.save_pretrained(str(folder), save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
             self.policies.save(folder)
+            for name in model.peft_config if self.quantize else ():
+                _quantization.save(self.quantize or "", _folder_of(name, folder))
         else:
             model.save_pretrained(folder)
             self.chat.tokenizer.save_pretrained(folder)
@@ -79,15 +95,28 @@ class Source:
             self.save(self.merged(torch.float32, adapter), _folder_of(name, folder))
         self.policies.save(folder)
 
-    def restore(self, model: Any, folder: Path) -> None:
-        """Put the weights that `save` wrote back into the same model."""
+    def restore(self, model: Any, folder: Path) -> int:
+        """Put the weights that `save` wrote back into the same model.
+
+        Returns how many of them come before the model's own: release 0.1 gave adapters to a
+        vision encoder too, which never trained.
+        """
         if not isinstance(model, peft.PeftModel):
             saved = Source(str(folder), self._options)
             model.load_state_dict(saved.merged(torch.float32, None).state_dict())
-            return
+            return 0
+        parts = [name for name, _ in model.get_base_model().base_model.named_children()]
+        before = parts[: parts.index("language_model")] if "language_model" in parts else []
+        skipped = 0
         for name in model.peft_config:
             weights = peft.load_peft_weights(str(_folder_of(name, folder)), device="cpu")
-            peft.set_peft_model_state_dict(model, weights, name)
+            own = peft.get_peft_model_state_dict(model, None, name, save_embedding_layers=False)
+            if missing := own.keys() - weights.keys():  # PEFT would leave them as they are
+                raise UsageError(f"{folder} is not this model's: it lacks {min(missing)}")
+            others = weights.keys() - own.keys()
+            skipped += sum(any(f".{part}." in key for part in before) for key in others)
+            peft.set_peft_model_state_dict(model, {key: weights[key] for key in own}, name)
+        return skipped
 
     def _with_saved(self, model: Any) -> Any:
         (first, folder), *others = self.saved.items()
@@ -119,7 +148,7 @@ class Source:
             model.peft_config[name].base_model_name_or_path = self.chat.base
         return model
 
-    def _base_model(self, dtype: torch.dtype) -> Any:
+    def _base_model(self, dtype: torch.dtype, device: torch.device) -> Any:
         """A multimodal model keeps its published layout, so that what we save fits it."""
         config, settings = self.chat.config, {}
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -127,11 +156,18 @@ class Source:
         else:
             loader = transformers.AutoModelForImageTextToText
         method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-        if method in _UNPACKED:
+        if self.quantize and method:
+            raise UsageError(f"{self.chat.base} is quantized already ({method}): unset quantize")
+        if self.quantize:
+            settings = _quantization.loading_settings(dtype, device)
+        elif method in _UNPACKED:
             settings["quantization_config"] = getattr(transformers, _UNPACKED[method])(
                 dequantize=True
             )
-        return pretrained(loader, self.chat.base, dtype, **settings)
+        model = pretrained(loader, self.chat.base, dtype, **settings)
+        if getattr(model, "is_loaded_in_4bit", False):
+            _quantization.prepare(model)
+        return model
 
 
 def towers(model: Any) -> list[str]:

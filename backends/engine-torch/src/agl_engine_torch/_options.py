@@ -13,6 +13,7 @@ class TorchOptions(Options):
     lora_rank: int = Field(default=16, ge=1, frozen=True)
     lora_alpha: int = Field(default=32, ge=1, frozen=True)
     policies: list[str] = Field(default=[], frozen=True)
+    quantize: Literal["4bit"] | None = Field(default=None, frozen=True)
     learning_rate: float | None = Field(default=None, gt=0)
     weight_decay: float = Field(default=0.0, ge=0)
     max_grad_norm: float = Field(default=1.0, gt=0)

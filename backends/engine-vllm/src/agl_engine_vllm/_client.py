@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,6 +10,7 @@ import aiohttp
 
 from agl import UsageError
 from agl.plugin import EngineError, RequestError
+from agl_engine_vllm._adapters import adapts_experts, rank
 
 
 def root_of(url: str) -> str:
@@ -56,14 +58,17 @@ class Client:
             raise RequestError(f"{self.name} refused the call: {text[:300]}")
         return self._json(status, text, "choices")
 
-    async def load_adapter(self, name: str, path: str) -> None:
-        body = {"lora_name": name, "lora_path": path}
+    async def load_adapter(self, name: str, path: Path) -> None:
+        body: dict[str, Any] = {"lora_name": name, "lora_path": str(path)}
+        if experts := adapts_experts(path):
+            body["is_3d_lora_weight"] = True
         status, text = await self._request("POST", "load_lora_adapter", body)
         # A reply that was lost makes the retry meet its own adapter.
         if status != 200 and all(model["id"] != name for model in await self.models()):
             raise UsageError(
                 f"{self.name} did not load the adapter ({status}: {text[:200]}). Start it with "
-                "--enable-lora, a --max-lora-rank of lora_rank or more and "
+                f"--enable-lora, {'--enable-mixed-moe-lora-format, ' * experts}"
+                f"a --max-lora-rank of {rank(path)} or more and "
                 f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and let it read {path} (see adapter_folder)"
             )
 

@@ -1,7 +1,8 @@
 """The `vllm` engine: vLLM samples, and the torch engine trains a LoRA adapter for it."""
 
+import asyncio
 import contextlib
-import json
+import functools
 import os
 import shutil
 import tempfile
@@ -19,6 +20,7 @@ from agl.plugin import (
     Triplet,
     find_device,
 )
+from agl_engine_vllm import _adapters
 from agl_engine_vllm._client import Client, root_of
 from agl_engine_vllm._options import TorchEngine, VLLMOptions
 from agl_engine_vllm._process import Server, as_arguments, find_program
@@ -42,7 +44,13 @@ class VLLMEngine:
         self._options = options
         self._urls = [root_of(url) for url in filter(None, (spec.endpoint, *options.vllm_servers))]
         self._chat = Chat(spec.model, options.context_length)
-        self._trainer: TrainableEngine = TorchEngine(spec, options)
+        trainer = TorchEngine(spec, options)
+        if trainer.quantized:
+            raise UsageError(
+                "vLLM would sample from other weights than the 4-bit ones that are trained: "
+                "use the torch engine with quantize, or what `agl export` makes of such a run"
+            )
+        self._trainer: TrainableEngine = trainer
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self) -> None:
@@ -59,9 +67,9 @@ class VLLMEngine:
         if self._spec.training:
             stack.push_async_callback(self._trainer.close)
             await self._trainer.start()
-            await self._publish()
+            await self._publish(check=True)
         elif self._chat.adapter:
-            await self._sampler.switch(0, str(Path(self._chat.adapter).resolve()))
+            await self._serve(Path(self._chat.adapter), 0, check=True)
 
     async def close(self) -> None:
         await self._stack.aclose()
@@ -107,13 +115,17 @@ class VLLMEngine:
     async def export(self, folder: Path) -> None:
         await self._trainer.export(folder)
 
-    async def _publish(self) -> None:
+    async def _publish(self, *, check: bool = False) -> None:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as saved:
+            await self._trainer.save(Path(saved))
+            await self._serve(Path(saved), self.version(), check=check)
+
+    async def _serve(self, adapter: Path, version: int, *, check: bool) -> None:
+        copy = functools.partial(_adapters.served_copy, adapter, self._chat.config, self._scratch)
+        if check:
+            await self._sampler.check_applies(await asyncio.to_thread(copy, scrambled=True))
         earlier = list(self._scratch.glob("adapter-*"))
-        folder = Path(tempfile.mkdtemp(prefix="adapter-", dir=self._scratch))
-        await self._trainer.save(folder)
-        for path in (self._scratch, folder, *folder.iterdir()):
-            path.chmod(0o755)  # a server that we joined may be another user's
-        await self._sampler.switch(self.version(), str(folder))
+        await self._sampler.switch(version, await asyncio.to_thread(copy))
         for path in earlier:
             shutil.rmtree(path)
 
@@ -127,7 +139,7 @@ class VLLMEngine:
         return client
 
     async def _own_server(self) -> Client:
-        options, server = self._options, Server(self._scratch / "vllm.log")
+        options, server = self._options, Server()
         command = [find_program(options.vllm_program), "serve", self._chat.base]
         self._stack.push_async_callback(server.stop)
         await server.start([*command, *as_arguments(self._flags())], options.vllm_env)
@@ -142,15 +154,19 @@ class VLLMEngine:
             "generation_config": "vllm",
             # The trainer replays llguidance's masks, so the server must use the same.
             "structured_outputs_config": {"backend": "guidance"},
-            "max_model_len": options.context_length,
+            # -1 is the longest that fits. A model's own may need more than the whole GPU.
+            "max_model_len": options.context_length or -1,
         }
         if options.precision != "auto":
             flags["dtype"] = options.precision
+        if experts := _adapters.has_experts(self._chat.config):
+            rank *= 2  # PEFT gives an expert's joined gate and up layers the rank of both
         if self._chat.adapter:
-            rank = json.loads(Path(self._chat.adapter, "adapter_config.json").read_text())["r"]
+            rank = _adapters.rank(Path(self._chat.adapter))
         if self._spec.training or self._chat.adapter:
             fitting = next((each for each in _RANKS if each >= rank), rank)
             flags |= {"enable_lora": True, "max_lora_rank": fitting, "max_loras": 2}
+            flags["enable_mixed_moe_lora_format"] = experts or None
         if self._spec.training:
             flags["gpu_memory_utilization"] = 0.4  # the rest is the trainer's
         return flags | {key.replace("-", "_"): value for key, value in options.vllm_flags.items()}

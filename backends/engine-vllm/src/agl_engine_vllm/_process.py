@@ -3,19 +3,24 @@
 import asyncio
 import contextlib
 import json
+import logging
 import os
+import re
 import secrets
 import shutil
 import signal
 import socket
 import sys
 import sysconfig
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from agl import UsageError
+
+logger = logging.getLogger("agl")
 
 # Its standard input ends when we do, however we do. A server left behind would keep the GPU.
 _WARDEN = """
@@ -55,18 +60,19 @@ def as_arguments(flags: Mapping[str, Any]) -> list[str]:
 
 
 class Server:
-    def __init__(self, log: Path) -> None:
+    def __init__(self) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self._port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self._port}"
         self.key = secrets.token_hex(24)
-        self._log = log
+        self._was_ready = False
         self._process: asyncio.subprocess.Process | None = None
 
     async def start(self, command: list[str], env: Mapping[str, str]) -> None:
         ours = {"VLLM_API_KEY": self.key, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-        with self._log.open("wb") as log:
+        with tempfile.NamedTemporaryFile(prefix="agl-vllm-", suffix=".log", delete=False) as log:
+            self._log = Path(log.name)
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", "-c", _WARDEN, *command),
                 *("--host=127.0.0.1", f"--port={self._port}"),
@@ -84,13 +90,23 @@ class Server:
             ended = self._process.returncode is not None
             if ended or time.monotonic() > deadline:
                 what = "ended" if ended else "was not ready within vllm_start_seconds"
-                tail = "\n".join(self._log.read_text(errors="replace").splitlines()[-15:])
-                raise UsageError(f"vLLM {what}. It last said:\n{tail}")
+                raise UsageError(f"vLLM {what}. Its log is {self._log}, and says:\n{self._cause()}")
             await asyncio.sleep(0.1)
+        self._was_ready = True
+
+    def _cause(self) -> str:
+        """The first errors: its last lines say only that a worker failed."""
+        lines = self._log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines[:-10] if re.search(r"\w(Error|Exception): ", line)]
+        return "\n".join([*errors[:3], *lines[-10:]])
 
     async def stop(self) -> None:
         if process := self._process:
             assert process.stdin
+            if self._was_ready and process.returncode is None:
+                self._log.unlink(missing_ok=True)
+            elif self._was_ready:
+                logger.warning("vLLM ended by itself. Its log is %s", self._log)
             process.stdin.close()
             await process.wait()
             with contextlib.suppress(ProcessLookupError):

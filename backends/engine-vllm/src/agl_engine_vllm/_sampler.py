@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import zlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from agl import UsageError
@@ -47,7 +48,27 @@ class Sampler:
             if _read((await client.complete(probe))[0], client, 0).logprobs[0] < -1e-3:
                 self._raw.add(client)
 
-    async def switch(self, version: int, path: str | None) -> None:
+    async def check_applies(self, scrambled: Path) -> None:
+        """vLLM loads an adapter whose keys match nothing, and then samples the base model."""
+        name = f"agl-{secrets.token_hex(4)}-check"
+        body = self._body(list(range(5, 13)), 4) | {"temperature": 0.0}
+        for client in self._clients:
+            await client.load_adapter(name, scrambled)
+            try:
+                base, adapted = [
+                    _read((await client.complete(body | {"model": model}))[0], client, 0)
+                    for model in (self._base_names[client], name)
+                ]
+            finally:
+                await client.unload_adapter(name)
+            pairs = zip(base.logprobs, adapted.logprobs, strict=False)
+            if base.ids == adapted.ids and all(abs(a - b) < 0.1 for a, b in pairs):
+                raise UsageError(
+                    f"{client.name} loads our adapter and samples as if it had not: upgrade "
+                    "vLLM, or use the torch engine"
+                )
+
+    async def switch(self, version: int, path: Path | None) -> None:
         """A new name each time: vLLM keys its prefix cache on the adapter's name."""
         name = path and f"agl-{secrets.token_hex(4)}-v{version}"
         if name and path:
