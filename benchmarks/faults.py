@@ -1,11 +1,13 @@
 """Put rollouts through each store while runners, the server and the database get `kill -9`.
 
-Prints a line of JSON for each store, and exits 1 if a rollout or a span was lost or doubled.
+One task in a hundred crashes, hangs or leaks. Prints a line of JSON for each store, and exits 1 if
+any other rollout failed, or if a rollout or a span was lost or doubled.
 """
 
 import argparse
 import asyncio
 import contextlib
+import itertools
 import json
 import random
 import sys
@@ -19,6 +21,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import services
+from fault_agent import VICES
 
 import agl
 from agl.plugin import load_plugin, read_run
@@ -28,7 +31,9 @@ AGENT = f"{Path(__file__).with_name('fault_agent.py').resolve()}:solve"
 _LEDGER_BYTES = 3 * 19  # of one rollout, at the least
 
 
-def fault_run(url: str, database: Any, rollouts: int, kills: int, seed: int) -> dict[str, Any]:
+def fault_run(
+    url: str, database: Any, rollouts: int, kills: int, seed: int, bad: float = 0.0
+) -> dict[str, Any]:
     started, draw, killed = time.monotonic(), random.Random(seed), Counter[str]()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -64,9 +69,11 @@ def fault_run(url: str, database: Any, rollouts: int, kills: int, seed: int) -> 
                 kill(victim)
 
         tasks = [{"n": n, "ledger": str(ledger)} for n in range(rollouts)]
-        # An outage longer than the lease costs every rollout in hand one attempt.
+        for task, vice in zip(draw.sample(tasks, round(bad * rollouts)), itertools.cycle(VICES)):
+            task["vice"] = vice
+        limits: dict[str, Any] = {"attempts": 2, "timeout": 12} if bad else {"attempts": 20}
         trainer = agl.Trainer(
-            model="none", engine="scripted", server=server.url, run=folder / "run", attempts=20
+            model="none", engine="scripted", server=server.url, run=folder / "run", **limits
         )
         with ThreadPoolExecutor(1) as pool:
             wreaking = pool.submit(wreak)
@@ -87,12 +94,16 @@ async def _audit(url: str, folder: Path, expected: int) -> dict[str, Any]:
     store = load_plugin("store", url.partition(":")[0])(url)
     await store.open()
     once, lost, retries = set(), 0, Counter[str]()
+    culprits = Counter[str]()
     for trajectory in await read_run(folder / "run"):
         rollout, number = trajectory.rollout, trajectory.rollout.task["n"]
         *earlier, last = attempts = await store.attempts(rollout.id)
         stored = {span.id for attempt in attempts for span in await store.spans(attempt.id)}
         lost += len(acknowledged[number] - stored)
         retries.update(attempt.reason or attempt.status for attempt in earlier)
+        if vice := rollout.task.get("vice"):
+            culprits[f"{vice}: {rollout.reason}"] += 1
+            continue
         # Its success was acknowledged, and so were the spans that its runner shipped before it.
         received = [s.attributes["message"] for s in trajectory.spans if s.kind == "message"]
         lost += 2 - len(received)
@@ -103,9 +114,10 @@ async def _audit(url: str, folder: Path, expected: int) -> dict[str, Any]:
     await store.close()
     return {
         "rollouts": expected,
+        "bad_tasks": dict(culprits),
         "ended_once": len(once),
         "retries": dict(retries),
-        "spans_acknowledged": sum(map(len, acknowledged.values())) + 2 * expected,
+        "spans_acknowledged": sum(map(len, acknowledged.values())) + 2 * len(once),
         "spans_lost": lost,
     }
 
@@ -116,10 +128,12 @@ if __name__ == "__main__":
     parser.add_argument("--rollouts", type=int, default=5000)
     parser.add_argument("--kills", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bad", type=float, default=0.01, help="the share of tasks with a vice")
     args, sound = parser.parse_args(), True
     for kind in args.stores:
         with services.database(kind) as (url, process):
-            result = fault_run(url, process, args.rollouts, args.kills, args.seed)
+            result = fault_run(url, process, args.rollouts, args.kills, args.seed, args.bad)
         print(json.dumps({"store": kind} | result), flush=True)
-        sound &= result["ended_once"] == args.rollouts and not result["spans_lost"]
+        others = args.rollouts - round(args.bad * args.rollouts)
+        sound &= result["ended_once"] == others and not result["spans_lost"]
     sys.exit(not sound)

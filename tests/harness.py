@@ -1,6 +1,7 @@
 """What the tests share: a scripted model server, tiny models, and the command line."""
 
 import asyncio
+import inspect
 import json
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import urllib.error
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+import psutil
 
 import agl
 from agl._folder import RunFolder
@@ -134,6 +137,21 @@ def evaluate(agent, server, run, tasks=({},), **settings):
     stored = Stored(run / "run")
     stored.result = result
     return stored
+
+
+def agent_file(folder, source):
+    """Its `solve` may use `ask`, which costs a runner no further imports."""
+    head = "import json, os, time, urllib.error, urllib.request, agl\nfrom pathlib import Path\n"
+    helpers = "".join(map(inspect.getsource, (post, say, ask)))
+    (folder / "agent.py").write_text(f"{head}{helpers}{source}")
+    return f"{folder}/agent.py:solve"
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def run_agl(*args, cwd=None, env=None):

@@ -1,11 +1,17 @@
 """Datasets and configs, as people save them."""
 
+import dataclasses
 import datetime
+import math
 
+import numpy
+import pandas
 import pyarrow.parquet
 import pytest
+from harness import evaluate
 
-from agl import UsageError
+from agl import PromptTemplate, UsageError
+from agl._agent import load_function, prompts_of
 from agl._datasets import load_tasks
 from agl._options import read_config
 
@@ -16,7 +22,13 @@ SEMICOLONS = 'q;a\ncafé, or tea?;007\n"two\nlines";=1+1\n'
 FILES = {
     "plain.jsonl": JSONL,
     "plain.json": f"[{JSONL.replace(chr(10), ',', 1)}]",
+    "lines.json": JSONL,
+    "list.jsonl": f"[{JSONL.replace(chr(10), ',', 1)}]",
     "plain.CSV": CSV,
+    "title.csv": f"My tasks\n{CSV}",
+    "excel title.csv": f'"Tasks, new",\nExported today,\n,\n{CSV},\n',
+    "semicolon title.csv": f"My tasks\n\n{SEMICOLONS}",
+    "pandas.csv": pandas.DataFrame(TASKS).to_csv(),
     "semicolons.csv": SEMICOLONS,
     "hint.csv": f"sep=;\n{SEMICOLONS}",
     "padded.csv": 'q, a,\n"café, or tea?",007,\n,,\n"two\nlines",=1+1,\n',
@@ -48,13 +60,14 @@ def test_parquet_rows_become_json(tmp_path):
     [
         ("t.jsonl", b'{}\n\n{"a": 1,}\n', r"t.jsonl line 3: not valid JSON \(trailing comma\)"),
         ("t.jsonl", b"{}\n[1]\n", "line 2: a task must be a JSON object"),
-        ("t.jsonl", b'{"a": NaN}\n', "line 1: not representable"),
+        ("t.jsonl", b'{"a": Infinity}\n', "line 1: 'a' is not representable"),
+        pytest.param("t.jsonl", b'{"a":' * 5000, "line 1: nests more than", id="5000 deep"),
+        pytest.param("t.jsonl", b'{"a":' * 500 + b"1" + b"}" * 500, "nests more", id="500 deep"),
         ("t.jsonl", b"\n", "holds no tasks"),
         ("t.json", b"{}", "must hold a list"),
         ("t.csv", "q\ncafé\n".encode("cp1252"), "line 2: not UTF-8"),
-        ("t.csv", b"My tasks\nq,a\n1,2\n", "no title above it"),
-        ("t.csv", b"My tasks,\nq,a\n1,2\n", "no title above it"),
-        ("t.csv", b"My tasks\nq;a\n1;2\n", "no title above it"),
+        ("t.csv", b"q\nTea, or not?\nYes, or no?\n", "line 2: several fields under one column"),
+        ("t.csv", b"q\nx\na,b\n", "line 3: several fields under one column"),
         ("t.csv", b"q,a\n1\n", "line 2: 1 fields for 2 columns"),
         ("t.csv", b"q,q\n1,2\n", "two columns are named 'q'"),
         ("t.csv", b'q,a\n"open,2\n', "not valid CSV"),
@@ -86,3 +99,67 @@ def test_a_config_that_sets_a_key_twice_is_refused(tmp_path):
 def test_a_csv_with_a_space_after_each_comma_reads_as_the_clean_one(tmp_path):
     (tmp_path / "spaced.csv").write_text('q, a\nx, "y, z"\n')
     assert load_tasks(tmp_path / "spaced.csv") == [{"q": "x", "a": "y, z"}]
+
+
+@pytest.mark.parametrize("cells", [["a; b", "c", "d"], ["a|b", "c|d", "e|f"], ["c", "d", "a; b"]])
+def test_a_single_column_has_no_title(tmp_path, cells):
+    (tmp_path / "t.csv").write_text("\n".join(["q", *cells]))
+    assert load_tasks(tmp_path / "t.csv") == [{"q": cell} for cell in cells]
+
+
+def test_a_missing_number_is_null_wherever_the_rows_come_from(tmp_path):
+    rows = [{"q": "a", "n": 0.5}, {"q": "b", "n": math.nan}]
+    table, frame = pyarrow.Table.from_pylist(rows), pandas.DataFrame(rows)
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    (tmp_path / "t.jsonl").write_text('{"q": "a", "n": 0.5}\n{"q": "b", "n": NaN}')
+    row_type = dataclasses.make_dataclass("Row", ["q", "n"])
+    for source in (
+        *tmp_path.iterdir(),
+        table,
+        frame,
+        frame.convert_dtypes(),
+        frame.itertuples(index=False),
+        [row_type(row["q"], numpy.float32(row["n"])) for row in rows],
+    ):
+        assert load_tasks(source) == [{"q": "a", "n": 0.5}, {"q": "b", "n": None}]
+
+
+def test_a_mapping_of_splits_is_refused_with_its_keys():
+    with pytest.raises(UsageError, match=r"keys \['train', 'test'\].*one split"):
+        load_tasks({"train": TASKS, "test": TASKS})
+
+
+def test_a_missing_key_is_reported_with_those_that_the_task_has(server, tmp_path):
+    stored = evaluate(
+        lambda task: task["question"], server, tmp_path, [{"Question": "?"}], attempts=1
+    )
+    assert "KeyError: 'question' (the task's keys are 'Question')" in stored.rollouts[0].error
+
+
+@pytest.mark.parametrize(
+    ("template", "filled"),
+    [
+        ('As {"a": {"b": 1}}: {q}', 'As {"a": {"b": 1}}: {x}'),
+        ('As {"a": {q!r}}, {n:03d}', "As {\"a\": '{x}'}, 007"),
+        ("In \\boxed{}, or {city: 1} }: {q}", "In \\boxed{}, or {city: 1} }: {x}"),
+        ('As {{"a": 1}}: {q}', 'As {"a": 1}: {x}'),
+    ],
+)
+def test_a_prompt_keeps_the_braces_of_its_examples_and_a_tuner_gets_a_format_string(
+    template, filled
+):
+    prompt = PromptTemplate(template)
+    assert prompt.format(q="{x}", n=7) == filled
+    assert prompts_of(lambda task, p=prompt: 0)["p"].format(q="{x}", n=7) == filled
+    with pytest.raises(KeyError, match="q"):
+        prompt.format(n=7)
+
+
+@pytest.mark.parametrize("package", ["with_init", "without_init"])
+def test_an_agent_in_a_package_may_import_relatively(tmp_path, package):
+    (inner := tmp_path / package / "bots").mkdir(parents=True)
+    for folder in (inner, inner.parent) if package == "with_init" else ():
+        (folder / "__init__.py").touch()
+    (inner.parent / "prices.py").write_text("FULL = 3")
+    (inner / "bot.py").write_text("from ..prices import FULL\ndef solve(task): return FULL")
+    assert load_function(f"{inner}/bot.py:solve")({}) == 3

@@ -1,8 +1,13 @@
 """A conversation is stored once, and read back whole."""
 
 import json
+import weakref
 
 from harness import evaluate, post, say, vllm_reply
+
+from agl import _parts, _triplets
+from agl._gateway.recorder import Recorder
+from agl.plugin import Triplet
 
 
 def test_bytes_grow_with_the_turns_and_not_with_their_square(server, tmp_path):
@@ -29,3 +34,39 @@ def test_bytes_grow_with_the_turns_and_not_with_their_square(server, tmp_path):
     calls = [call.attributes for each in stored.trajectories for call in each.calls]
     assert [call["messages"] for call in calls] == [body["messages"] for body in server.bodies]
     assert all(call["prompt_ids"] == tokens(call["messages"]) for call in calls)
+
+
+def test_an_evaluation_holds_few_conversations_at_once(server, tmp_path, monkeypatch):
+    read, forget, alive, held, ledgers = _parts.read_trajectory, Recorder.forget, [], [], []
+
+    async def reading(*args):
+        held.append(sum(each() is not None for each in alive))
+        alive.append(weakref.ref(trajectory := await read(*args)))
+        return trajectory
+
+    def forgetting(self, ids):
+        ledgers.append(len(self._ledgers))
+        forget(self, ids)
+
+    monkeypatch.setattr(_parts, "read_trajectory", reading)
+    monkeypatch.setattr(Recorder, "forget", forgetting)
+    tasks = [{}] * 200
+    evaluate(
+        lambda task, llm: post(llm, {"messages": say("hi")})[0],
+        server,
+        tmp_path,
+        tasks,
+        concurrency=16,
+    )
+    assert (len(held), max(held)) == (200, 1)
+    assert max(ledgers) < 120
+
+
+def test_a_prompt_is_matched_with_all_earlier_calls_in_one_pass(monkeypatch):
+    compared, extends = [], _triplets._extends
+    monkeypatch.setattr(_triplets, "_extends", lambda *a: compared.append(1) or extends(*a))
+    calls = [Triplet([n] + [0] * n, [1]) for n in range(100)]
+    histories = _triplets._Histories(calls)
+    assert histories.lead_to([*calls[7].prompt_ids, 1, 5, 5])
+    assert not histories.lead_to([7] + [0] * 200)
+    assert len(compared) == 3

@@ -8,18 +8,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
-import psutil
 import pytest
-from harness import ModelServer, ask, evaluate, text_of, wait_until
+from harness import ModelServer, agent_file, ask, evaluate, has_ended, text_of, wait_until
 from opentelemetry import trace
 
 import agl
 from agl._sqlite.store import SQLiteStore
-
-
-def agent_file(folder, source):
-    (folder / "agent.py").write_text(f"import os, time, agl\nfrom pathlib import Path\n{source}")
-    return f"{folder}/agent.py:solve"
 
 
 def test_sync_and_async_agents_run_side_by_side(server, tmp_path):
@@ -80,7 +74,9 @@ def test_only_the_last_attempts_calls_and_rewards_count(server, tmp_path):
 )
 def test_an_agent_that_hangs_times_out_and_its_runner_is_replaced(server, tmp_path, hang):
     agent = agent_file(tmp_path, f"{hang}\n return 1")
-    stored = evaluate(agent, server, tmp_path, [{"hang": 1}] * 2, timeout=1.5, concurrency=1)
+    stored = evaluate(
+        agent, server, tmp_path, [{"hang": 1}] * 2, timeout=1.5, concurrency=1, adapters=[]
+    )
     assert [[a.reason for a in attempts] for attempts in stored.attempts] == [["timeout"] * 3] * 2
     assert len({attempt.runner for attempts in stored.attempts for attempt in attempts}) > 1
     assert stored.result.mean_reward is None
@@ -120,7 +116,7 @@ def solve(task):
     return 1
 """
     tasks = [{"mark": str(tmp_path / "mark")}]
-    stored = evaluate(agent_file(tmp_path, source), server, tmp_path, tasks, lease=2)
+    stored = evaluate(agent_file(tmp_path, source), server, tmp_path, tasks, lease=2, adapters=[])
     assert [attempt.status for attempt in stored.attempts[0]] == ["expired", "succeeded"]
 
 
@@ -271,9 +267,7 @@ def test_a_command_that_times_out_is_killed_with_its_children(server, tmp_path):
     )
     assert stored.result.failures == {"timeout": 1}
     child = int((tmp_path / "child").read_text())
-    wait_until(
-        lambda: not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie", 10
-    )
+    wait_until(lambda: has_ended(child), 10)
 
 
 async def test_the_trainer_works_inside_a_running_loop(server):

@@ -2,8 +2,10 @@
 
 import pytest
 
+from agl.plugin import Rollout, Span, Trajectory
 from agl_algorithm_apo._race import Candidate, race, ranked
 from agl_algorithm_apo._templates import filled_frame, rewritten, with_examples
+from agl_algorithm_apo._traces import transcript
 
 TEMPLATE = 'Reply as {{"a": 1}}.\nQ: {q!r} in {n:03d} words\nA:'
 
@@ -44,3 +46,10 @@ async def test_a_race_spends_little_on_poor_candidates():
 def test_a_prompt_cannot_win_by_breaking_the_agent_on_hard_tasks():
     first, fragile = Candidate({}, rewards=[-1, -5]), Candidate({}, rewards=[-1, None])
     assert ranked([fragile, first])[0] is first
+
+
+def test_a_text_part_with_no_text_reads_as_empty():
+    result = {"role": "tool", "content": [{"type": "text", "text": None}]}
+    said = {"messages": [result], "choices": [{"message": {"role": "assistant", "content": "ok"}}]}
+    call = Span("", "", "", "model", 0, 0, attributes=said)
+    assert transcript(Trajectory(Rollout("", "", {}), [], calls=[call])) == "tool: \nassistant: ok"

@@ -69,6 +69,22 @@ class Learning(Misled):
         with_rewards(run, lambda reward: -reward)
 
 
+class Returns(Misled):
+    seen = "went from 0.25 to 0."
+
+    def mislead(self, run):
+        collect = run.collect
+
+        def altered(each):
+            triplets = [dataclasses.replace(t, step_reward=-t.step_reward) for t in each.triplets]
+            return dataclasses.replace(each, triplets=triplets)
+
+        async def collect_altered(*args):
+            return [list(map(altered, group)) for group in await collect(*args)]
+
+        run.collect = collect_altered
+
+
 class Resuming(Misled):
     seen = "the weights differ"
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+from unittest import mock
 
 from agl import UsageError
 from agl._runner.inline import InlineExecutor
@@ -36,6 +37,26 @@ class Replacement(ProcessExecutor):
 
     async def watch(self):
         await asyncio.Event().wait()
+
+
+class Isolation(ProcessExecutor):
+    seen = "after 5 s"
+
+    async def watch(self):
+        await asyncio.Event().wait()
+
+
+class Children(InlineExecutor):
+    seen = "still running"
+
+    async def start(self):
+        self._patch = mock.patch("agl._runner.attempt.kill_trees")
+        self._patch.start()
+        await super().start()
+
+    async def stop(self):
+        await super().stop()
+        self._patch.stop()
 
 
 class Scaling(ProcessExecutor):

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import secrets
 
+from agl import AGLError
 from agl._sqlite.store import SQLiteStore
 from agl.plugin import StaleAttemptError
 
@@ -157,3 +158,10 @@ class Separation(SQLiteStore):
 
     async def metrics(self, run):
         return await super().metrics("all")
+
+
+class Size(SQLiteStore):
+    seen = "it raised AGLError"
+
+    async def add_spans(self, attempt_id, spans):
+        raise AGLError("the document is too large")

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from agl._agent import rollout
+from agl._base_urls import watch_clients as _watch_clients
 from agl._emit import agent, emit_exception, emit_message, emit_object, emit_reward, span
 from agl._errors import AGLError, UsageError
 from agl._types import LLM, PromptTemplate
@@ -24,6 +25,8 @@ __all__ = [
     "rollout",
     "span",
 ]
+
+_watch_clients()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Finds the user's functions, and fills their parameters."""
 
+import ast
 import importlib
 import importlib.util
 import inspect
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from agl._errors import UsageError, describe, suggest
+from agl._templates import as_format_string
 from agl._types import PromptTemplate
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,7 +55,11 @@ def arguments_for(function: Callable[..., Any], resources: Mapping[str, Any]) ->
 def prompts_of(function: Callable[..., Any]) -> dict[str, str]:
     """The templates that its parameters default to."""
     defaults = {each.name: each.default for each in _parameters_after_task(function)}
-    return {k: v.template for k, v in defaults.items() if isinstance(v, PromptTemplate)}
+    return {
+        k: as_format_string(v.template)
+        for k, v in defaults.items()
+        if isinstance(v, PromptTemplate)
+    }
 
 
 def load_function(target: str | Callable[..., Any]) -> Callable[..., Any]:
@@ -87,6 +93,18 @@ def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
     # As `python file.py` and `python -m` would see them: its own folder, then the current one.
     sys.path[:0] = [str(path.parent), os.getcwd()]
+    nodes = ast.walk(ast.parse(path.read_bytes(), path))
+    if depth := max((n.level for n in nodes if isinstance(n, ast.ImportFrom)), default=0):
+        # Relative imports need its package, which may be one with no __init__.py.
+        root = path.parents[depth]
+        while (root / "__init__.py").is_file():
+            root = root.parent
+        sys.path.insert(0, str(root))
+        parts = path.relative_to(root).with_suffix("").parts
+        module = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+        if module.__file__ != str(path):
+            raise ImportError(f"another package is named {parts[0]!r}: rename this one")
+        return module
     name = path.stem
     if name in sys.modules:
         if getattr(sys.modules[name], "__file__", None) == str(path):

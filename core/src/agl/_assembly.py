@@ -4,18 +4,19 @@ import asyncio
 import contextlib
 import logging
 import shutil
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from agl import _plugins
 from agl._blend.blending import Blend
-from agl._errors import UsageError
-from agl._folder import RunFolder, resolve_model, resolve_prompts
+from agl._errors import UsageError, describe
+from agl._folder import RunFolder
 from agl._gateway.recorder import Recorder
 from agl._gateway.server import Gateway
 from agl._interfaces import Algorithm, Engine, EngineSpec, Executor, RunnerSpec, Store
+from agl._lineage import follow_move, resolve_model
 from agl._meter import Meter
 from agl._models import Models
 from agl._options import CoreOptions, Options, RunnerOptions, options_of, parse, reject_unknown
@@ -23,8 +24,9 @@ from agl._parts import Parts
 from agl._progress import Progress
 from agl._remote.client import Address
 from agl._remote.tunnel import attached
+from agl._reports import check_store
 from agl._stores import is_server, open_store, patient, with_password, without_password
-from agl._types import Resource
+from agl._types import ATTEMPTS, Resource
 from agl._waiting import Waiter
 
 logger = logging.getLogger("agl")
@@ -52,6 +54,8 @@ class Plan:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
+        self.pinned: dict[str, str] = {}
+        """What a model's name stood for when the run began."""
         core = self.core = parse(CoreOptions, values)
         kinds: list[type[Options]] = [CoreOptions]
         if "algorithm" in values:
@@ -78,7 +82,11 @@ class Plan:
 
     def spec(self, model: str, endpoint: str | None, *, training: bool) -> EngineSpec:
         return EngineSpec(
-            resolve_model(model), endpoint, self.core.device, self.core.seed, training
+            self.pinned.get(model) or resolve_model(model),
+            endpoint,
+            self.core.device,
+            self.core.seed,
+            training,
         )
 
     def engine(self, model: str, *, training: bool) -> Engine:
@@ -121,12 +129,15 @@ class Machinery:
     recorder: Recorder
     progress: Progress
     executor: Executor | None
+    spare_attempts: int
+    """For a rollout whose runner another task brought down."""
 
     async def using(
         self,
         engine: Engine,
         model: str,
         work: Callable[[Parts], Coroutine[Any, Any, T]],
+        prompts: Mapping[str, str],
         *,
         first_version: int = 0,
     ) -> T:
@@ -134,8 +145,9 @@ class Machinery:
         options, folder, store, recorder = self.plan.core, self.folder, self.store, self.recorder
         waiter = Waiter(store, folder.id, lambda: recorder.failure, recorder.forget)
         models, blend = Models(self.plan.other_engine), Blend(options, store, folder.id)
+        tries = options.attempts + self.spare_attempts
         parts = Parts(
-            options, folder, store, engine, recorder, self.progress, waiter, models, blend
+            options, folder, store, engine, recorder, self.progress, waiter, models, blend, tries
         )
 
         async def load_and_work() -> T:
@@ -143,37 +155,64 @@ class Machinery:
             logger.info("Loading %s", model)
             await engine.start()
             recorder.engine = engine
-            folder.update(started=True, engine=options.engine_name)
+            await store.put_resource(
+                folder.id, Resource(ATTEMPTS, "setting", str(options.attempts), tries)
+            )
             await parts.publish(Resource("llm", "model", model, first_version))
-            for name, template in resolve_prompts(model).items():
+            folder.update(started=True, engine=options.engine_name)
+            for name, template in prompts.items():
                 await parts.publish(Resource(name, "prompt", template, first_version))
             return await work(parts)
 
-        watching = self.executor.watch() if self.executor else asyncio.Event().wait()
-        tasks: list[asyncio.Task[Any]] = [
-            asyncio.create_task(load_and_work()),
-            asyncio.create_task(watching),
-        ]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return await (tasks[0] if tasks[0] in done else tasks[1])
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        async def watch_folder() -> None:
+            while True:
+                await asyncio.sleep(1)
+                folder.check_whole()
+
+        async def cancel_the_rest() -> None:
             # Only tidying, which the next start does too: a store that is away must not hold us.
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.store.rewind(self.folder.id, None), 10)
+                await asyncio.wait_for(store.rewind(folder.id, None), 10)
+
+        async def save_spending() -> None:
             folder.update(spent={"cost": recorder.meter.cost, "tokens": recorder.meter.tokens})
-            await models.close()
-            await engine.close()
+
+        jobs: list[Coroutine[Any, Any, Any]] = [load_and_work(), watch_folder()]
+        jobs += [self.executor.watch()] if self.executor else []
+        tasks = [asyncio.create_task(job) for job in jobs]
+        async with contextlib.AsyncExitStack() as stack:
+            for step in (engine.close, models.close, save_spending, cancel_the_rest):
+                _on_exit(stack, step)
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                folder.check_whole()  # if not, that is the cause of whatever else went wrong
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+            result = next(task for task in tasks if task in done).result()
+        return result
+
+
+def _on_exit(stack: contextlib.AsyncExitStack, step: Callable[[], Awaitable[None]]) -> None:
+    """A failure in clean-up never hides the error that led to it."""
+
+    async def run(kind: object, earlier: BaseException | None, traceback: object) -> None:
+        try:
+            await step()
+        except Exception as error:
+            if earlier is None:
+                raise
+            logger.debug("Cleaning up failed too: %s", describe(error), exc_info=True)
+
+    stack.push_async_exit(run)
 
 
 @contextlib.asynccontextmanager
 async def assembled(
     plan: Plan, program: Program | None, path: Path, check: Callable[[RunFolder], None]
 ) -> AsyncIterator[Machinery]:
-    """With no program, runners come through a server. `check` may refuse the unchanged folder."""
+    """With no program, runners come through a server. `check` may refuse the folder."""
     options = plan.core
     is_object = program and (callable(program.agent) or callable(program.reward))
     executor_class = _plugins.load_plugin(
@@ -181,6 +220,9 @@ async def assembled(
     )
     async with contextlib.AsyncExitStack() as stack:
         folder = stack.enter_context(_held(path))
+        if folder.record.get("started"):
+            folder.check_whole()
+        follow_move(folder)
         check(folder)
         recorded = options.store and without_password(options.store)
         if not folder.record.get("started"):
@@ -191,9 +233,10 @@ async def assembled(
         if not is_server(url) and (options.queue or not program):
             raise UsageError("runners elsewhere need a server: start agl serve, and pass --server")
         store = patient(await open_store(url))
-        stack.push_async_callback(store.close)
+        _on_exit(stack, store.close)
+        await check_store(folder, store)
         await store.rewind(folder.id, None)
-        meter = Meter(options.budget, options.token_budget, **folder.record.get("spent", {}))
+        meter = Meter(options.budget, options.token_budget, **folder.spent, save=folder.note_spent)
         recorder = Recorder(store, options, meter)
         progress = Progress(lambda: recorder.tokens)
         stack.enter_context(progress.shown(path / "run.log"))
@@ -211,6 +254,6 @@ async def assembled(
             spec = runner_spec(options, program, folder.id, url, gateway)
             executor = executor_class(spec, options.bounds, path / "runner.log")
             assert executor
-            stack.push_async_callback(executor.stop)
+            _on_exit(stack, executor.stop)
             await executor.start()
-        yield Machinery(plan, folder, store, recorder, progress, executor)
+        yield Machinery(plan, folder, store, recorder, progress, executor, 0 if is_object else 10)

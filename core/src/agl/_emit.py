@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import os
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
+from agl._errors import UsageError
 from agl._rewards import as_number
 from agl._tracing import inside, start_span
 
@@ -59,8 +61,13 @@ def agent(name: str) -> _Scope:
 def emit_reward(
     value: float, name: str = "reward", agent: str | None = None, feedback: str | None = None
 ) -> None:
-    """Reward the latest model call, or with `agent` every call of that agent."""
+    """Reward the latest model call, or with `agent` that agent. It adds to the return once."""
     if opened := start_span(name, "reward"):
+        if opened._trace.pid != os.getpid():
+            raise UsageError(
+                "a reward that is emitted in another process would be lost: return it to the "
+                "agent's own, and emit it there"
+            )
         opened._trace.rewards.append((value, agent))
         opened.end({"value": as_number(value), "agent": agent, "feedback": feedback})
 

@@ -9,7 +9,7 @@ from agl import _leaks
 from agl._assembly import Plan, Program, assembled
 from agl._behaviour import Behaviour, behaviour, usage
 from agl._errors import UsageError
-from agl._folder import trained_on
+from agl._lineage import resolve_prompts, trained_on
 from agl._parts import Parts
 from agl._scores import Change, Score, change, gains, score, side_by_side
 from agl._types import Rollout, Task, Trajectory
@@ -70,7 +70,9 @@ async def evaluate(
         if leaked:
             logger.warning("%s", _leaks.warning(leaked, len(tasks)))
         for engine, model in zip(engines, models, strict=True):
-            await machinery.using(engine, model, work, first_version=len(runs))
+            await machinery.using(
+                engine, model, work, resolve_prompts(model), first_version=len(runs)
+            )
         failure = machinery.recorder.failure
     if isinstance(failure, UsageError):
         raise failure

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from agl import _plugins
 from agl._errors import UsageError
-from agl._folder import RunFolder, resolve_model, resolve_prompts
+from agl._folder import RunFolder
 from agl._interfaces import EngineSpec, TrainableEngine
+from agl._lineage import resolve_model, resolve_prompts
 from agl._options import options_of
 
 

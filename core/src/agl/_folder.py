@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import secrets
 import shutil
@@ -11,13 +12,16 @@ from typing import Any
 
 import filelock
 
-from agl._errors import UsageError, describe
+from agl._errors import AGLError, UsageError, describe
+
+logger = logging.getLogger("agl")
 
 FORMAT = 1
-_RECORD = "run.json"
-_STATE = "checkpoint.json"
+RECORD = "run.json"
+STATE = "checkpoint.json"
 _LOCK = "run.lock"
 _TASKS = "tasks.json"
+_SPENT = "spent.json"
 
 
 class RunFolder:
@@ -25,14 +29,14 @@ class RunFolder:
         self.path = path
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.record: dict[str, Any] = {}
-        if (path / _RECORD).is_file():
-            self.record = _read_versioned(path / _RECORD)
+        if (path / RECORD).is_file():
+            self.record = read_versioned(path / RECORD)
 
     @classmethod
     def existing(cls, path: Path) -> "RunFolder":
         folder = cls(path)
         if not folder.record:
-            problem = f"not a run folder (it has no {_RECORD})" if path.exists() else "no such run"
+            problem = f"not a run folder (it has no {RECORD})" if path.exists() else "no such run"
             raise UsageError(f"{path}: {problem}")
         return folder
 
@@ -42,9 +46,11 @@ class RunFolder:
         """Create the folder if need be, and hold it against any other run."""
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()) and not any((path / n).exists() for n in (_LOCK, _RECORD)):
+            if any(path.iterdir()) and not any((path / n).exists() for n in (_LOCK, RECORD)):
                 raise UsageError(f"{path} holds other files: give --run a new or empty folder")
-            lock = filelock.FileLock(path / _LOCK).acquire(timeout=0)
+            lock = filelock.FileLock(path / _LOCK).acquire(
+                timeout=0.2
+            )  # `agl status` may be looking
         except filelock.Timeout:
             raise UsageError(
                 f"another run is using {path}: wait, or choose another --run"
@@ -53,6 +59,10 @@ class RunFolder:
             raise UsageError(f"{path}: cannot be a run folder ({error.strerror})") from None
         with lock:
             folder = cls(path)
+            if not folder.record and (folder.checkpoints.steps() or (path / "store.db").exists()):
+                raise UsageError(
+                    f"{path}: its {RECORD} is missing; restore it, or start a new --run"
+                )
             if not folder.record:
                 folder.update(id=secrets.token_hex(8))
             yield folder
@@ -65,12 +75,45 @@ class RunFolder:
     def store_url(self) -> str:
         return self.record.get("store") or f"sqlite:///{self.path.resolve() / 'store.db'}"
 
+    @property
+    def is_in_use(self) -> bool:
+        try:
+            with filelock.FileLock(self.path / _LOCK, timeout=0):
+                return False
+        except OSError as error:  # on a read-only disk, no run can be using it
+            return isinstance(error, filelock.Timeout)
+
+    @property
+    def spent(self) -> dict[str, Any]:
+        path = self.path / _SPENT
+        saved = [self.record.get("spent", {}), *([read_versioned(path)] if path.is_file() else [])]
+        return {name: max(each.get(name, 0) for each in saved) for name in ("cost", "tokens")}
+
+    def note_spent(self, cost: float, tokens: int) -> None:
+        """After every call, so it is one small write in place, which outlasts the process."""
+        if not (path := self.path / _SPENT).exists():
+            return write_versioned(path, {"cost": cost, "tokens": tokens})
+        with _writing(path), path.open("r+", encoding="utf-8") as file:
+            file.write(json.dumps({"format": FORMAT, "cost": cost, "tokens": tokens}).ljust(128))
+
+    def check_whole(self) -> None:
+        for name in (RECORD, *(() if self.record.get("store") else ("store.db",))):
+            if not (self.path / name).is_file():
+                raise UsageError(
+                    f"{self.path}: its {name} is missing; restore it, or start a new --run"
+                )
+
     def update(self, **fields: Any) -> None:
         self.record |= fields
-        _write_versioned(self.path / _RECORD, self.record)
+        write_versioned(self.path / RECORD, self.record)
+
+    @property
+    def trained_on(self) -> set[str]:
+        path = self.path / _TASKS
+        return set(read_versioned(path)["fingerprints"]) if path.is_file() else set()
 
     def note_trained_on(self, fingerprints: set[str]) -> None:
-        _write_versioned(self.path / _TASKS, {"fingerprints": sorted(fingerprints)})
+        write_versioned(self.path / _TASKS, {"fingerprints": sorted(fingerprints)})
 
 
 class Checkpoints:
@@ -78,6 +121,8 @@ class Checkpoints:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.pinned: dict[str, str] = {}
+        """What a model's name stood for when the run began."""
 
     def folder(self, step: int) -> Path:
         return self._path / f"step-{step:06d}"
@@ -87,7 +132,10 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdigit())
 
     def state(self, step: int) -> dict[str, Any]:
-        return _read_versioned(self.folder(step) / _STATE)["state"]
+        return read_versioned(self.folder(step) / STATE)["state"]
+
+    def check(self, step: int) -> None:
+        check_files(self.folder(step), needs_all=True)
 
     @contextlib.contextmanager
     def writing(
@@ -103,16 +151,30 @@ class Checkpoints:
         One that holds no weights names its `model`. With `--model RUN`, the agent gets `prompts`.
         """
         partial = self._scratch()
-        partial.mkdir(parents=True)
-        yield partial
-        if model and Path(model).exists():
-            model = str(Path(model).resolve())
-        result = {"model": model, "prompts": dict(prompts or {})}
-        _write_versioned(partial / _STATE, {"step": step, "state": state, **result})
-        for path in partial.rglob("*"):
-            _sync(path)
-        partial.rename(self.folder(step))
-        _sync(self._path)
+        try:
+            self._path.mkdir(exist_ok=True)
+            partial.mkdir()
+            yield partial
+            model = model and self.pinned.get(model, model)
+            if model and Path(model).exists():
+                model = str(Path(model).resolve())
+            files = (path for path in partial.rglob("*") if path.is_file())
+            sizes = {path.relative_to(partial).as_posix(): path.stat().st_size for path in files}
+            result = {"model": model, "prompts": dict(prompts or {}), "sizes": sizes}
+            write_versioned(partial / STATE, {"step": step, "state": state, **result})
+            for path in partial.rglob("*"):
+                _sync(path)
+            partial.rename(self.folder(step))
+            _sync(self._path)
+        except Exception as error:  # each library has its own kind for a full disk
+            self._scratch()
+            logger.debug("The checkpoint failed", exc_info=True)
+            if isinstance(error, AGLError):
+                raise
+            raise AGLError(
+                f"{self.folder(step)} could not be saved ({describe(error)}). Earlier checkpoints "
+                "are whole: if the disk is full, make room and repeat the command"
+            ) from error
 
     def keep_only(self, steps: set[int]) -> None:
         for step in set(self.steps()) - steps:
@@ -123,43 +185,22 @@ class Checkpoints:
         return self._path / "partial"
 
 
-def _located(model: str) -> tuple[RunFolder, Path] | None:
-    """The run and the checkpoint that a model stands for, if it is either."""
-    path = Path(model)
-    if os.path.isfile(path / _STATE):
-        return RunFolder(path.resolve().parent.parent), path
-    if not os.path.isfile(path / _RECORD):
-        return None
-    folder = RunFolder(path)
-    if not (steps := folder.checkpoints.steps()):
-        raise UsageError(f"{model}: this run has saved no weights")
-    return folder, folder.checkpoints.folder(steps[-1])
+def check_files(checkpoint: Path, *, needs_all: bool) -> None:
+    """One that only serves as a model may have been rid of its optimizer."""
+    for name, size in read_versioned(checkpoint / STATE).get("sizes", {}).items():
+        if not (path := checkpoint / name).is_file():
+            problem = needs_all and "is missing"
+        else:  # a config may be edited
+            problem = (
+                path.suffix != ".json" and path.stat().st_size != size and f"is not {size} bytes"
+            )
+        if problem:
+            raise UsageError(
+                f"{checkpoint} is damaged: {name} {problem}; restore it, or remove the folder"
+            )
 
 
-def resolve_model(model: str) -> str:
-    """A run folder stands for its latest checkpoint, and that for its weights or its model."""
-    if not (located := _located(model)):
-        return model
-    named = _read_versioned(located[1] / _STATE)["model"]
-    return resolve_model(named) if named else str(located[1])
-
-
-def resolve_prompts(model: str) -> dict[str, str]:
-    """Those that a run tuned, or was trained with."""
-    if not (located := _located(model)):
-        return {}
-    folder, checkpoint = located
-    return folder.record.get("prompts", {}) | _read_versioned(checkpoint / _STATE)["prompts"]
-
-
-def trained_on(model: str) -> set[str]:
-    """The fingerprints of the tasks that a run, and those that it started from, trained on."""
-    located = _located(model)
-    path = located and located[0].path / _TASKS
-    return set(_read_versioned(path)["fingerprints"]) if path and path.is_file() else set()
-
-
-def _read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
         version = fields["format"]
@@ -170,11 +211,20 @@ def _read_versioned(path: Path) -> dict[str, Any]:
     return fields
 
 
-def _write_versioned(path: Path, fields: dict[str, Any]) -> None:
+def write_versioned(path: Path, fields: dict[str, Any]) -> None:
     partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps({"format": FORMAT, **fields}, indent=2), encoding="utf-8")
-    _sync(partial)
-    partial.replace(path)
+    with _writing(path):
+        partial.write_text(json.dumps({"format": FORMAT, **fields}, indent=2), encoding="utf-8")
+        _sync(partial)
+        partial.replace(path)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AGLError(f"{path} cannot be written ({error.strerror})") from None
 
 
 def _sync(path: Path) -> None:

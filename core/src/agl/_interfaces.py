@@ -66,7 +66,7 @@ class Store(Protocol):
         ...
 
     async def add_spans(self, attempt_id: str, spans: Sequence[Span]) -> None:
-        """Raises StaleAttemptError unless the attempt is live."""
+        """Raises StaleAttemptError unless the attempt is live. One too large is a RequestError."""
         ...
 
     async def finish(self, attempt_id: str, outcome: Outcome) -> str | None:
@@ -142,7 +142,11 @@ class EngineSpec:
 
 
 class Engine(Protocol):
-    """Answers model calls. Built as `Engine(spec, options)`, which checks but loads nothing."""
+    """Answers model calls. Built as `Engine(spec, options)`, which checks but loads nothing.
+
+    It may have `queued(conversation)`: the seconds that those calls have waited for their turn so
+    far. They do not count against the attempt's time-out.
+    """
 
     async def start(self) -> None: ...
 

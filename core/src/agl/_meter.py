@@ -1,5 +1,6 @@
 """Counts the tokens and the money that a run's models use, against its budgets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from agl._errors import AGLError, UsageError
@@ -17,6 +18,7 @@ class Meter:
     token_budget: int | None = None
     cost: float = 0.0
     tokens: int = 0
+    save: Callable[[float, int], None] = lambda cost, tokens: None
 
     async def complete(self, engine: Engine, request: ChatRequest) -> Completion:
         """Calls in flight are not stopped, so a run can end over its budget by that much."""
@@ -34,4 +36,5 @@ class Meter:
             raise UsageError("budget counts dollars, and the model has no price: use token_budget")
         self.cost += completion.cost or 0.0
         self.tokens += completion.prompt_tokens + completion.completion_tokens
+        self.save(self.cost, self.tokens)
         return completion

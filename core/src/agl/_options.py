@@ -207,7 +207,7 @@ def read_config(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         values = tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _UniqueKeyLoader)
-    except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{path}: not valid ({' '.join(str(error).split())})") from None
     if not isinstance(values, dict | None):
         raise UsageError(f"{path}: a config must map setting names to values")

@@ -35,6 +35,7 @@ class Parts:
     waiter: Waiter
     models: Models
     blend: Blend
+    max_attempts: int
     resources: dict[str, int] = field(default_factory=dict)
     """The version of each resource that new rollouts use."""
 
@@ -100,7 +101,7 @@ class Parts:
                 sampling=Sampling(temperature, _seed(f"{stream}/{group}/{repeat}")),
                 resources={**self.resources, **(resources or {})},
                 timeout=options.timeout,
-                max_attempts=options.attempts,
+                max_attempts=self.max_attempts,
             )
             for group, task in tasks.items()
             for repeat in range(repeats)

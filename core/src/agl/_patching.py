@@ -14,7 +14,7 @@ from agl._tracing import OpenSpan, Trace, current_span, inside, start_span
 
 
 @contextlib.contextmanager
-def patched(owner: type, method: str, around: Callable[..., Any]) -> Iterator[None]:
+def patched(owner: object, method: str, around: Callable[..., Any]) -> Iterator[None]:
     """For as long as this lasts, `owner.method(*args)` is `around(original, *args)`."""
     original, is_own = getattr(owner, method), method in vars(owner)
 

@@ -81,7 +81,8 @@ def registry() -> Registry:
     # One at a time, so that a broken plugin takes no other with it.
     for entry in entry_points(group="agl"):
         try:
-            manager.register(entry.load(), entry.name)
+            manager.register(plugin := entry.load(), entry.name)
+            _check_hooks(manager, plugin)
         except Exception as error:
             found.broken[entry.name] = describe(error)
     for kind, targets in found.targets.items():
@@ -93,6 +94,16 @@ def registry() -> Registry:
             except Exception as error:
                 found.broken[hook.plugin_name] = describe(error)
     return found
+
+
+def _check_hooks(manager: pluggy.PluginManager, plugin: object) -> None:
+    known = [name for name in vars(_Hooks) if name.startswith("agl_")]
+    hooks = manager.get_hookcallers(plugin) or []
+    for hook in hooks:
+        if not (hook.has_spec() or all(each.optionalhook for each in hook.get_hookimpls())):
+            raise ValueError(f"there is no hook {hook.name!r}: {suggest(hook.name, known)}")
+    if unmarked := set(known).intersection(dir(plugin)) - {hook.name for hook in hooks}:
+        raise ValueError(f"{min(unmarked)} lacks the decorator @agl.plugin.hookimpl")
 
 
 def plugin_names(kind: str) -> list[str]:

@@ -30,6 +30,15 @@ class _ConsoleHandler(logging.Handler):
         self._console.print(Text(record.getMessage(), style), soft_wrap=True)
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the write that matters."""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 class Progress:
     def __init__(self, tokens: Callable[[], int]) -> None:
         self._tokens = tokens
@@ -50,7 +59,7 @@ class Progress:
 
     @contextlib.contextmanager
     def shown(self, log_file: Path) -> Iterator[None]:
-        to_file = logging.FileHandler(log_file, encoding="utf-8", errors="backslashreplace")
+        to_file = _LogFile(log_file, encoding="utf-8", errors="backslashreplace")
         to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         with contextlib.ExitStack() as stack:
             stack.callback(to_file.close)

@@ -10,6 +10,7 @@ from typing import Any
 from agl import _plugins
 from agl._assembly import Plan, Program, assembled
 from agl._errors import AGLError
+from agl._lineage import resolve_prompts
 from agl._options import CoreOptions, parse
 from agl._parts import Parts
 from agl._returns import returns
@@ -72,4 +73,5 @@ class DryRun:
         with tempfile.TemporaryDirectory() as path:
             async with assembled(self._scripted, program, Path(path), lambda _: None) as machinery:
                 engine = self._scripted.engine("scripted", training=False)
-                return await machinery.using(engine, self._scripted.core.model, work)
+                model = self._scripted.core.model
+                return await machinery.using(engine, model, work, resolve_prompts(model))

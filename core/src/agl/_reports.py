@@ -29,13 +29,23 @@ async def validation(store: Store, run: str, step: int, tasks: int) -> list[Roll
     return [rollout async for rollout in _scan(store, run, "val", step)][-tasks:]
 
 
+async def check_store(folder: RunFolder, store: Store) -> None:
+    """An emptied or replaced store would give figures as if the run had done nothing."""
+    try:
+        if folder.record.get("started"):
+            await store.resource(folder.id, "llm", 0)
+    except KeyError:
+        fix = "restore it, or start a new --run"
+        raise UsageError(f"{folder.path}: its store holds nothing of this run; {fix}") from None
+
+
 @contextlib.asynccontextmanager
 async def opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
     folder = RunFolder.existing(path)
-    if not folder.record.get("store") and not (path / "store.db").exists():
-        raise UsageError(f"{path}: its store.db is missing")
+    folder.check_whole()
     store = await open_store(folder.store_url)
     try:
+        await check_store(folder, store)
         yield folder, store
     finally:
         await store.close()
@@ -53,11 +63,18 @@ async def status(path: Path) -> dict[str, Any]:
         step = max(metrics, default=0)
         turns = sum(values.get("later_turns", 0) for values in metrics.values())
         exact = sum(values.get("exact_turns", 0) for values in metrics.values())
-        statuses = dict.fromkeys(get_args(RolloutStatus), 0)
+        statuses = dict.fromkeys(get_args(RolloutStatus), 0) | await store.count(
+            folder.id, "status"
+        )
+        dropped = await store.count(folder.id, "dropped")
+        if (left := statuses["queued"] + statuses["running"]) and not folder.is_in_use:
+            # Its trainer was killed before it could cancel them.
+            statuses |= {"queued": 0, "running": 0, "cancelled": statuses["cancelled"] + left}
+            dropped["interrupted"] = dropped.get("interrupted", 0) + left
         return {
             "step": step,
-            "rollouts": statuses | await store.count(folder.id, "status"),
-            "dropped": await store.count(folder.id, "dropped"),
+            "rollouts": statuses,
+            "dropped": dropped,
             "failures": await store.count(folder.id, "reason"),
             "validation": [
                 {"step": number, "mean_reward": values["val_reward"]}

@@ -29,8 +29,12 @@ def identity(options: Sequence[Options], train: list[Task], val: list[Task]) -> 
 
 
 def check_same_run(folder: RunFolder, wanted: dict[str, Any], options: Sequence[Options]) -> None:
-    if not folder.checkpoints.steps():
+    if not (steps := folder.checkpoints.steps()):
         return
+    folder.checkpoints.check(steps[-1])
+    # The run that it started from may be gone.
+    if str(Path(wanted["settings"]["model"]).resolve()) == folder.record["settings"]["model"]:
+        wanted["settings"]["model"] = folder.record["settings"]["model"]
     fix = "Use the same, or start a new --run"
     fixed = {key for part in options for key, f in type(part).model_fields.items() if f.frozen}
     for key, (old, new) in changes(folder, wanted).items():

@@ -15,6 +15,8 @@ from agl._errors import describe
 from agl._types import LLM, Span
 
 if TYPE_CHECKING:
+    from subprocess import Popen
+
     from opentelemetry.sdk.trace import Span as SDKSpan
 
     from agl._interfaces import Adapter
@@ -25,6 +27,8 @@ _PROVIDER_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AGL_ENDPOINT_KEY", "AG
 
 _current: ContextVar["OpenSpan | None"] = ContextVar("agl_span", default=None)
 adapters: list["Adapter"] = []
+warnings: set[str] = set()
+"""For the run's own log. They travel as spans of the next attempt to end."""
 
 
 class Trace:
@@ -37,12 +41,18 @@ class Trace:
         """Each emitted (value, agent), unchecked."""
         self.open: dict[str, OpenSpan] = {}
         self.closed = False
+        self.pid = os.getpid()
+        """Of the runner. A process that the agent starts has only a copy of the trace."""
+        self.children: list[Popen[Any]] = []
+        self.wanted_alarm = False
         self._spans: list[Span] = []
         self._limit: float = _MAX_BUFFERED
         self._room = threading.Condition()
 
     def add(self, span: Span, *, wait: bool = True) -> None:
         """Waits while the store is behind."""
+        if self.pid != os.getpid():
+            return
         with self._room:
             if wait:
                 self._room.wait_for(lambda: self.closed or len(self._spans) < self._limit)

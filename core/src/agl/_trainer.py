@@ -6,7 +6,9 @@ import dataclasses
 import logging
 import os
 import secrets
+import signal
 import tempfile
+import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +22,9 @@ from agl._datasets import Dataset, load_tasks
 from agl._diagnosis import Watch
 from agl._errors import UsageError
 from agl._evaluation import EvalResult, evaluate
-from agl._folder import resolve_model, resolve_prompts, trained_on
+from agl._folder import RunFolder
 from agl._interfaces import Algorithm, Engine, TrainableEngine
+from agl._lineage import pin, resolve_model, resolve_prompts, trained_on
 from agl._options import Options, folded, read_config
 from agl._parts import Parts
 from agl._rehearsal import DryRun, Rehearsal
@@ -126,13 +129,25 @@ class Trainer:
                 f"{core.algorithm} cannot use human scores: leave that part of rewards out"
             )
         _loggers.check_installed(core.log_to)
-        engine, engine_options = _engine_for(algorithm, plan)
-        options = [core, algorithm_options, engine_options]
+        samples_itself = hasattr(algorithm, "engine")
+        if samples_itself and (core.engine or core.endpoint):
+            raise UsageError(f"{core.algorithm} samples by itself: leave out engine and --endpoint")
+        options = [core, algorithm_options, Options() if samples_itself else plan.engine_options()]
         path = Path(core.run or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
         if Path(core.model).resolve().is_relative_to(path.resolve()):
             raise UsageError("--model lies inside --run: to resume, name the model it started from")
         wanted = _resume.identity(options, train, val)
-        fingerprints = trained_on(core.model) | set(map(_leaks.fingerprint, train))
+        engine: Engine | None = None
+
+        def prepare(folder: RunFolder) -> None:
+            nonlocal engine
+            _resume.check_same_run(folder, wanted, options)
+            if not folder.checkpoints.steps():
+                folder.update(prompts=resolve_prompts(core.model))
+                inherited = trained_on(core.model)
+                folder.note_trained_on(inherited | set(map(_leaks.fingerprint, train)))
+            plan.pinned = folder.checkpoints.pinned = {core.model: pin(folder, core.model)}
+            engine = _engine_for(algorithm, plan)
 
         async def work(parts: Parts) -> TrainResult:
             folder, store, started = parts.folder, parts.store, time.monotonic()
@@ -142,11 +157,10 @@ class Trainer:
                 for key, (old, new) in _resume.changes(folder, wanted).items():
                     logger.info("The setting %s changes from %r to %r", key, old, new)
             folder.update(**wanted)
-            if saved < 0:
-                folder.update(prompts=resolve_prompts(core.model))
-                folder.note_trained_on(fingerprints)
-            if leaked := _leaks.leaked(val, fingerprints):
+            if leaked := _leaks.leaked(val, folder.trained_on):
                 logger.warning("%s", _leaks.warning(leaked, len(val)))
+            if saved > 0 and saved not in await store.metrics(folder.id):
+                logger.warning("The store is older than step %d, so its figures have gaps.", saved)
             await _resume.rewind(store, folder.id, saved)
             parts.recorder.needs_tokens = algorithm.needs != "text"
             parts.progress.begin(max(saved, 0), core.steps)
@@ -158,25 +172,23 @@ class Trainer:
                 await algorithm.train(Run(parts, train, val, listeners))
             return await _result(parts, len(val), time.monotonic() - started)
 
-        async with assembled(
-            plan, program, path, lambda folder: _resume.check_same_run(folder, wanted, options)
-        ) as machinery:
-            return await machinery.using(engine, core.model, work)
+        async with assembled(plan, program, path, prepare) as machinery:
+            assert engine
+            prompts = machinery.folder.record.get("prompts", {})
+            return await machinery.using(engine, core.model, work, prompts)
 
 
-def _engine_for(algorithm: Algorithm, plan: Plan) -> tuple[Engine, Options]:
+def _engine_for(algorithm: Algorithm, plan: Plan) -> Engine:
     core, training = plan.core, algorithm.needs == "gradients"
     if build := getattr(algorithm, "engine", None):
-        if core.engine or core.endpoint:
-            raise UsageError(f"{core.algorithm} samples by itself: leave out engine and --endpoint")
-        return build(plan.spec(core.model, None, training=training)), Options()
+        return build(plan.spec(core.model, None, training=training))
     engine = plan.engine(core.model, training=training)
     if training and not isinstance(engine, TrainableEngine):
         raise UsageError(
             f"{core.algorithm} changes weights, and the {core.engine_name} engine cannot: leave "
             "out --endpoint to train the model here, or tune its prompt with --algorithm apo"
         )
-    return engine, plan.engine_options()
+    return engine
 
 
 async def _result(parts: Parts, val_tasks: int, seconds: float) -> TrainResult:
@@ -185,7 +197,7 @@ async def _result(parts: Parts, val_tasks: int, seconds: float) -> TrainResult:
     result = TrainResult(folder.path, max(metrics, default=0), seconds, None, None, None)
     if folder.checkpoints.steps():
         model = resolve_model(path)
-        other = None if Path(model).is_relative_to(path) else model
+        other = None if Path(model).resolve().is_relative_to(folder.path.resolve()) else model
         result = dataclasses.replace(result, prompts=resolve_prompts(path), model=other)
     if validated := [step for step, values in metrics.items() if "val_reward" in values]:
         before = await validation(store, folder.id, validated[0], val_tasks)
@@ -205,7 +217,30 @@ def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
         pass
     else:
         return _run_beside_loop(work)
-    return asyncio.run(work)
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(
+        signal.SIGTERM
+    ):
+        return asyncio.run(work)  # the signal is not ours to handle
+    terminated = threading.Event()
+
+    async def until_terminated() -> T:
+        """SIGTERM would skip the clean-up, and leave a model server running."""
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+
+        def terminate(*_: Any) -> None:
+            terminated.set()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends it at once
+            loop.call_soon_threadsafe(task.cancel)
+
+        signal.signal(signal.SIGTERM, terminate)
+        return await task
+
+    try:
+        return asyncio.run(until_terminated())
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if terminated.is_set():
+            signal.raise_signal(signal.SIGTERM)
 
 
 def _run_beside_loop(work: Coroutine[Any, Any, T]) -> T:

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from agl._errors import UsageError
-from agl._folder import resolve_model
 from agl._interfaces import EngineSpec
+from agl._lineage import resolve_model
 from agl._options import options_of
 from agl._plugins import load_plugin
 from agl._reports import counted, opened

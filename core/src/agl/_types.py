@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from agl._templates import as_format_string
+
 Task = dict[str, Any]
 Message = dict[str, Any]
 Mode = Literal["train", "val", "eval"]
@@ -12,6 +14,10 @@ AttemptStatus = Literal["running", "succeeded", "failed", "expired", "cancelled"
 # The policy's own doing: a retry would only hide it.
 EXHAUSTED = ("context_length_exceeded", "call_limit_exceeded")
 CRASHED = ("agent_error", "timeout", "process_died")
+# Perhaps another task's doing. The next try runs in a process of its own.
+SUSPECTED = ("runner_lost", "runner_unfit")
+ATTEMPTS = "agl.attempts"
+"""A resource, by `max_attempts`: how many of them a rollout's own failures may use."""
 AWAITING_REVIEW = "awaiting_review"
 
 
@@ -26,12 +32,17 @@ class LLM:
 
 @dataclass(frozen=True)
 class PromptTemplate:
-    """A prompt with `str.format` placeholders."""
+    """A prompt with `str.format` placeholders. The braces of a JSON example stay as they are."""
 
     template: str
 
     def format(self, /, **values: Any) -> str:
-        return self.template.format(**values)
+        try:
+            return self.template.format(**values)
+        except (LookupError, ValueError):
+            if (escaped := as_format_string(self.template)) == self.template:
+                raise
+        return escaped.format(**values)
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,7 @@ class Resource:
     """One version of a thing that an algorithm improves."""
 
     name: str
-    kind: Literal["model", "prompt"]
+    kind: Literal["model", "prompt", "setting"]
     value: str
     version: int = 0
 

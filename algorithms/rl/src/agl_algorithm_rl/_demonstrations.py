@@ -2,44 +2,25 @@
 
 import json
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from agl import UsageError
 from agl.plugin import ChatRequest, RequestError, Run, TrainableEngine, Triplet, read_run, return_of
+from agl_algorithm_rl._chats import read_chat
 
 logger = logging.getLogger("agl")
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
-
-def check_chats(rows: Sequence[dict[str, Any]]) -> None:
-    for number, row in enumerate(rows, 1):
-        messages = row.get("messages")
-        roles = [m.get("role") if isinstance(m, dict) else None for m in messages or ()]
-        if not isinstance(messages, list) or any(role not in _ROLES for role in roles):
-            raise UsageError(
-                f"training row {number}: with chats=true, `messages` must be a list of messages in "
-                f"OpenAI's format, whose roles are among {', '.join(_ROLES)}"
-            )
-        if "assistant" not in roles[1:]:
-            raise UsageError(f"training row {number}: no assistant's reply follows a message")
-
-
-def from_chats(engine: TrainableEngine, rows: Sequence[dict[str, Any]]) -> list[list[Triplet]]:
+def from_chats(engine: TrainableEngine, run: Run) -> list[list[Triplet]]:
     examples = []
-    for number, row in enumerate(rows, 1):
-        messages, about = (
-            row["messages"],
-            {"tools": row.get("tools") or [], "agent": row.get("agent")},
-        )
+    for number, row in enumerate(run.train_tasks, 1):
+        chat = read_chat(row, number)
+        about = {"tools": chat.tools, "agent": row.get("agent"), "extra": run.request_defaults}
         try:
             calls = [
-                engine.encode(ChatRequest(messages[:index], **about), message)
-                for index, message in enumerate(messages)
-                if index and message["role"] == "assistant"
+                engine.encode(ChatRequest(chat.messages[:index], **about), chat.messages[index])
+                for index in chat.replies
             ]
         except (RequestError, LookupError, TypeError) as error:
             raise UsageError(f"training row {number} cannot be rendered: {error}") from None

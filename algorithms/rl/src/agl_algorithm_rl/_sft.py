@@ -9,6 +9,7 @@ import torch
 
 from agl_algorithm_rl import _demonstrations
 from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
+from agl_algorithm_rl._chats import read_chat
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import SFTOptions
 
@@ -19,12 +20,13 @@ class SFT(Loop[SFTOptions]):
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
         super().check(train_tasks, val_tasks)
         if self.options.chats:
-            _demonstrations.check_chats(train_tasks)
+            for number, row in enumerate(train_tasks, 1):
+                read_chat(row, number)
 
     async def prepare(self) -> None:
         options, self._examples = self.options, []
         if options.chats:
-            self._examples = _demonstrations.from_chats(self.engine, self.run.train_tasks)
+            self._examples = _demonstrations.from_chats(self.engine, self.run)
         elif options.teacher:
             self._examples = await _demonstrations.from_teacher(
                 self.engine, self.run, Path(options.teacher), options.min_reward

@@ -9,6 +9,8 @@ import time
 from agl import AGLError
 from agl.plugin import RunnerSpec, run_runner
 
+_LOG_BYTES = 16 * 2**20
+
 
 class Runner:
     """Runs on a thread of its own, so that the actor answers however busy the agent keeps it."""
@@ -16,8 +18,9 @@ class Runner:
     def __init__(self, spec: RunnerSpec, folder: str | None, log_file: str | None) -> None:
         if folder:
             os.chdir(folder)
-        if log_file:
-            sys.stdout = sys.stderr = open(log_file, "a", buffering=1)  # noqa: SIM115
+        self._log = open(log_file, "a", buffering=1) if log_file else None  # noqa: SIM115
+        if self._log:
+            sys.stdout = sys.stderr = self._log
         # A client built at import time refuses to exist without a key.
         os.environ["OPENAI_API_KEY"] = os.environ.get("OPENAI_API_KEY") or "set-by-agl"
         self._alive_at: float | None = None
@@ -37,6 +40,8 @@ class Runner:
     def _run(self, spec: RunnerSpec) -> None:
         def alive() -> None:
             self._alive_at = time.monotonic()
+            if self._log and os.fstat(self._log.fileno()).st_size > _LOG_BYTES:
+                self._log.truncate(0)
 
         try:
             asyncio.run(run_runner(spec, alive, lambda: self._draining))

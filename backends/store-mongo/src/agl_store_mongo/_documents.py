@@ -5,12 +5,13 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from agl.plugin import Attempt, Claim, Outcome, Rollout, Sampling
+from agl.plugin import Attempt, Claim, Outcome, RequestError, Rollout, Sampling, Span
 from agl_store_mongo._database import Document
 
 _FIELDS = ("run", "mode", "step", "group", "max_attempts")
 _BODY = ("task", "sampling", "resources", "timeout")
 _STATE = ("status", "attempt_id", "reward", "reason", "error", "trained", "dropped")
+_MOST_BYTES = 15 * 2**20
 _SEARCHED = 2**20  # characters of a task: its document must stay small
 
 
@@ -21,6 +22,13 @@ def pack(value: Any) -> bytes:
 
 def unpack(body: bytes) -> Any:
     return json.loads(zlib.decompress(body))
+
+
+def span_body(span: Span) -> bytes:
+    if len(body := pack(span)) > _MOST_BYTES:
+        size = f"{len(body) // 2**20} MB compressed, and MongoDB takes {_MOST_BYTES // 2**20}"
+        raise RequestError(f"a span of kind {span.kind!r} has {size}", "span_too_large", 413)
+    return body
 
 
 def queued(rollout: Rollout, position: int) -> Document:

@@ -111,7 +111,7 @@ class MongoStore:
                 [
                     UpdateOne(
                         {"attempt_id": attempt_id, "id": span.id},
-                        {"$setOnInsert": {"kind": span.kind, "body": documents.pack(span)}},
+                        {"$setOnInsert": {"kind": span.kind, "body": documents.span_body(span)}},
                         upsert=True,
                     )
                     for span in spans

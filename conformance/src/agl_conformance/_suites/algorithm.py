@@ -142,6 +142,20 @@ def learning(subject: Subject) -> None:
     expect(chance > 0.4, f"in five steps its probability went from 0.25 to {chance:.2f}")
 
 
+@suite.rule(fix="Learn from `Scored.total`, which agl.plugin.sift and agl.plugin.sides give.")
+def returns(subject: Subject) -> None:
+    """Step rewards add up, so of two ways to the same outcome it learns the one that costs less."""
+    _needs_gradients(subject)
+
+    def costly(task: dict[str, Any], llm: agl.LLM) -> float:
+        for _ in range(1 if _wants_b(task, llm) else 10):
+            agl.emit_reward(-0.1)
+        return 1.0
+
+    chance = math.exp(log_softmax(_fit(subject, costly, steps=3).journal.logits)[1])
+    expect(chance > 0.3, f"in three steps its probability went from 0.25 to {chance:.2f}")
+
+
 @suite.rule(fix="Save the engine and your own state in `run.checkpoints`, and start from the last.")
 def resuming(subject: Subject) -> None:
     """A run that is stopped and resumed ends as an unbroken one does."""

@@ -9,19 +9,24 @@ from typing import Any
 
 from agl import UsageError
 from agl.plugin import Executor, Resource, Rollout, RunnerSpec, Store, load_plugin
-from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
+from agl_conformance._rules import Broken, NotApplicable, Subject, Suite, expect, expect_equal
 
 suite = Suite()
 
 _RUN = "conformance"
 _AGENT = """
-import os, pathlib, time
+import os, pathlib, subprocess, sys, time
 
 def solve(task):
     mark = pathlib.Path(task["mark"])
     if task.get("dies") and not mark.exists() and os.getpid() != task["checker"]:
         mark.touch()
         os._exit(1)
+    if task.get("crashes") == task["n"] and os.getpid() != task["checker"]:
+        os._exit(3)
+    if task.get("hangs"):
+        beat = "for _ in range(50): open(sys.argv[1], 'a').write('.'); time.sleep(0.1)"
+        subprocess.run([sys.executable, "-c", "import sys, time" + os.linesep + beat, mark])
     while task.get("waits") and not mark.exists():
         time.sleep(0.05)
     time.sleep(task.get("seconds", 0))
@@ -39,10 +44,19 @@ class _Rig:
     def patience(self) -> float:
         return float(self.subject.settings.get("patience", 90))
 
-    async def enqueue(self, count: int, **task: Any) -> list[str]:
+    async def enqueue(
+        self, count: int, timeout: float = 600, tries: int = 3, **task: Any
+    ) -> list[str]:
         task |= {"mark": str(self.subject.folder / "mark"), "checker": os.getpid()}
         rollouts = [
-            Rollout(os.urandom(8).hex(), _RUN, task | {"n": n}, resources={"llm": 0})
+            Rollout(
+                os.urandom(8).hex(),
+                _RUN,
+                task | {"n": n},
+                resources={"llm": 0},
+                timeout=timeout,
+                max_attempts=tries,
+            )
             for n in range(count)
         ]
         await self.store.enqueue(rollouts)
@@ -122,6 +136,31 @@ async def replacement(subject: Subject) -> None:
         await rig.drain()
         statuses = [attempt.status for attempt in await rig.store.attempts(id)]
         expect_equal(statuses, ["expired", "succeeded"], "the attempts")
+
+
+@suite.rule(fix="Replace a runner that dies, and pass run_runner the agent's name.", optional=True)
+async def isolation(subject: Subject) -> None:
+    """A task that ends its process fails alone, and the error gives the exit code."""
+    if reason := getattr(subject.plugin, "unsupported", {}).get("replacement"):
+        raise NotApplicable(reason)
+    async with _running(subject, lease=2.0) as rig:
+        ids = await rig.enqueue(3, tries=2, crashes=1, seconds=0.3)
+        await rig.drain()
+        ended = await rig.store.rollouts(ids)
+        expect_equal([rollout.reward for rollout in ended], [0, None, 2], "the rewards")
+        expect("code 3" in (ended[1].error or ""), f"the error is {ended[1].error!r}")
+
+
+@suite.rule(fix="Let run_runner run the agent, and end each runner's children with it.")
+async def children(subject: Subject) -> None:
+    """A program that a timed-out agent started ends too."""
+    async with _running(subject) as rig:
+        await rig.enqueue(1, timeout=1, tries=1, hangs=True)
+        await rig.drain()
+    (mark := subject.folder / "mark").touch()
+    beats = mark.read_text()
+    await asyncio.sleep(0.5)
+    expect(mark.read_text() == beats, "the program is still running")
 
 
 @suite.rule(fix="Build on agl.plugin.Fleet, which follows the queue's length.", optional=True)

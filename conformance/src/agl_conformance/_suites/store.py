@@ -1,6 +1,7 @@
 """The rules for a store. Give it an address with `--set url=`. Each rule adds a run of its own."""
 
 import asyncio
+import base64
 import contextlib
 import dataclasses
 import json
@@ -12,10 +13,12 @@ from dataclasses import dataclass
 from subprocess import PIPE
 from typing import Any
 
+from agl import AGLError
 from agl.plugin import (
     Claim,
     Filter,
     Outcome,
+    RequestError,
     Resource,
     Rollout,
     Sampling,
@@ -379,3 +382,19 @@ async def separation(subject: Subject) -> None:
         expect_equal(await store.count(theirs.id, "status"), {"queued": 1}, "the other run")
         with contextlib.suppress(KeyError):
             raise Broken(f"it returned {await store.resource(run, 'llm', 0)}")
+
+
+@suite.rule(fix="Store it, or raise RequestError: any other error stops the whole run.")
+async def size(subject: Subject) -> None:
+    """A span of 24 MB is kept, or fails its own attempt alone."""
+    async with opened(subject) as run:
+        claim, noise = await run.begin(), base64.b64encode(secrets.token_bytes(18 * 10**6)).decode()
+        huge = dataclasses.replace(_span(claim), attributes={"noise": noise})
+        try:
+            await run.store.add_spans(claim.attempt.id, [huge])
+            expect(await run.store.spans(claim.attempt.id) == [huge], "the span was lost or cut")
+        except RequestError:
+            pass
+        except AGLError as error:
+            raise Broken(f"it raised {type(error).__name__}: {error}") from None
+        await run.store.finish(claim.attempt.id, Outcome(reason="span_too_large"))

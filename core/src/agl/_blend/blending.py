@@ -12,6 +12,7 @@ from typing import Any
 
 from agl import _plugins
 from agl._blend import scorers
+from agl._errors import UsageError
 from agl._interfaces import Store
 from agl._meter import Meter
 from agl._models import Metered, Models
@@ -40,6 +41,11 @@ class Blend:
                 scorer = scorers.agents_own
             elif part.use == "model":
                 engine_class = _plugins.load_plugin("engine", part.engine or "torch")
+                if not hasattr(engine_class, "reward_model"):
+                    raise UsageError(
+                        f"the reward {part.name!r}: the {part.engine} engine runs no reward model; "
+                        "leave `engine` out, or ask a chat model with `use: judge`"
+                    )
                 scorer = scorers.by_model(
                     engine_class.reward_model(part.model, self._options.device)
                 )

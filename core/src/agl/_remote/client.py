@@ -7,7 +7,14 @@ from urllib.parse import unquote, urlsplit
 
 import aiohttp
 
-from agl._errors import AGLError, StaleAttemptError, StoreUnavailableError, UsageError, describe
+from agl._errors import (
+    AGLError,
+    RequestError,
+    StaleAttemptError,
+    StoreUnavailableError,
+    UsageError,
+    describe,
+)
 from agl._remote import wire
 from agl._stores import TOKEN_VARIABLE, with_password, without_password
 from agl._types import Rollout, Span
@@ -42,6 +49,8 @@ class Address:
             return StoreUnavailableError(f"the server at {self.url} is not ready ({message})")
         if status == 401:
             return UsageError(f"the server at {self.url} wants its token: set {TOKEN_VARIABLE}")
+        if status == 413:
+            return RequestError(message, code or "body_too_large", status)
         if code is None:
             return UsageError(f"{self.url} is no AGL server ({message}): start one with agl serve")
         kind = {"stale_attempt": StaleAttemptError, "not_found": KeyError}.get(code, AGLError)

@@ -3,13 +3,18 @@
 import asyncio
 import contextlib
 import dataclasses
+import secrets
+import time
 
-from agl._errors import StaleAttemptError
+from agl import _tracing
+from agl._errors import RequestError, StaleAttemptError
 from agl._interfaces import Store
 from agl._rewards import judge
-from agl._runner.calling import Agent, AgentError
+from agl._runner.calling import ALARM_ADVICE, Agent
+from agl._runner.command import AgentError
+from agl._runner.guard import kill_trees
 from agl._tracing import Trace, redact
-from agl._types import EXHAUSTED, LLM, Claim, Outcome, PromptTemplate
+from agl._types import ATTEMPTS, EXHAUSTED, LLM, SUSPECTED, Claim, Outcome, PromptTemplate, Span
 
 _FLUSH_SECONDS = 0.5
 _MAX_ERROR = 100_000
@@ -29,31 +34,75 @@ async def run_attempt(
     running = asyncio.create_task(_outcome(store, agent, claim, trace, prompts))
     try:
         with contextlib.suppress(StaleAttemptError):  # another attempt has taken over
-            done = False
-            while not done:
-                done = bool((await asyncio.wait([running], timeout=_FLUSH_SECONDS))[0])
-                if spans := trace.take(close=done):
-                    await store.add_spans(attempt_id, spans)
-            outcome = await _gateway_verdict(store, attempt_id) or running.result()
-            error = outcome.error and redact(outcome.error, claim.key)[:_MAX_ERROR]
-            await store.finish(attempt_id, dataclasses.replace(outcome, error=error))
+            try:
+                done = False
+                while not done:
+                    done = bool((await asyncio.wait([running], timeout=_FLUSH_SECONDS))[0])
+                    spans = trace.take(close=done)
+                    if done and not running.result().retry:
+                        spans += _warnings(attempt_id)
+                    if spans:
+                        await store.add_spans(attempt_id, spans)
+                outcome = await _gateway_verdict(store, attempt_id) or running.result()
+            except RequestError as error:
+                outcome = Outcome(reason="span_too_large", error=f"{error}: emit less at once")
+            await finish(store, claim, outcome)
     finally:
         traces.pop(claim.key).take(close=True)
         running.cancel()
         await asyncio.wait([running])
 
 
+async def finish(store: Store, claim: Claim, outcome: Outcome) -> None:
+    """Tries that another task may have spoiled do not count against the setting `attempts`."""
+    rollout, retry = claim.rollout, outcome.retry
+    if retry and outcome.reason not in SUSPECTED:
+        with contextlib.suppress(KeyError):  # whoever enqueued it left no tries to spare
+            allowed = await store.resource(rollout.run, ATTEMPTS, rollout.max_attempts)
+            tries = await store.attempts(rollout.id)
+            retry = sum(each.reason not in SUSPECTED for each in tries) < int(allowed.value)
+    error = outcome.error and redact(outcome.error, claim.key)[:_MAX_ERROR]
+    await store.finish(claim.attempt.id, dataclasses.replace(outcome, error=error, retry=retry))
+
+
+def _warnings(attempt_id: str) -> list[Span]:
+    spans, now = [], time.time()
+    while _tracing.warnings:
+        message = _tracing.warnings.pop()
+        spans.append(Span(secrets.token_hex(8), attempt_id, message, "warning", now, now))
+    return spans
+
+
 async def _outcome(
     store: Store, agent: Agent, claim: Claim, trace: Trace, prompts: dict[str, PromptTemplate]
 ) -> Outcome:
+    blocked_before, limit = agent.blocked, claim.rollout.timeout
+    working = asyncio.create_task(agent.run(claim.rollout, trace, prompts))
     try:
-        async with asyncio.timeout(claim.rollout.timeout):
-            returned = await agent.run(claim.rollout, trace, prompts)
-    except TimeoutError:
-        error = f"no result within {claim.rollout.timeout:g} s; raise --timeout if it needs more"
+        in_time = await _ends_in_time(store, claim, working)
+    finally:
+        blocked = agent.blocked - blocked_before
+        if working.cancel():
+            kill_trees([child.pid for child in trace.children if child.returncode is None])
+            await asyncio.wait([working])
+    failure = working.exception() if in_time else None
+    unfit = None
+    if trace.wanted_alarm:
+        unfit = ALARM_ADVICE
+    elif failure and agent.has_run_dry:
+        unfit = "a runner ran out of memory, files or threads, and was replaced"
+    elif not in_time and blocked > limit / 10:
+        unfit = "an async agent blocked the event loop that its rollouts share"
+    if unfit and agent.shares_process:
+        return Outcome(reason="runner_unfit", error=unfit, retry=True)
+    if not in_time:
+        error = f"no result within {limit:g} s; raise --timeout if it needs more"
         return Outcome(reason="timeout", error=error, retry=True)
-    except AgentError as error:
-        return Outcome(reason="agent_error", error=str(error), retry=True)
+    if isinstance(failure, AgentError):
+        return Outcome(reason="agent_error", error=str(failure), retry=True)
+    if trace.wanted_alarm:
+        _tracing.warnings.add(f"The agent caught an error that may spoil its reward: {unfit}.")
+    returned = working.result()
     sent = await store.spans(claim.attempt.id, "reward") if agent.is_command else []
     # Those that came over OTLP, whose values are as they were sent.
     reported = [
@@ -62,6 +111,16 @@ async def _outcome(
         if "agl.reward" in span.attributes
     ]
     return judge(returned, [*reported, *trace.rewards])
+
+
+async def _ends_in_time(store: Store, claim: Claim, working: asyncio.Task[object]) -> bool:
+    """The time that its calls waited in the engine's queue does not count."""
+    allowed, left = 0.0, claim.rollout.timeout
+    while left > 0 and not (await asyncio.wait([working], timeout=left))[0]:
+        waits = await store.spans(claim.attempt.id, "queued")
+        queued = max((span.attributes["seconds"] for span in waits), default=0.0)
+        allowed, left = queued, queued - allowed
+    return working.done()
 
 
 async def _gateway_verdict(store: Store, attempt_id: str) -> Outcome | None:

@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
 import inspect
-import json
-import os
-import signal
 import threading
 import time
 import traceback
@@ -17,21 +15,28 @@ from agl import _tracing
 from agl._agent import arguments_for, load_function, name_of, prompts_of
 from agl._errors import UsageError, describe
 from agl._interfaces import RunnerSpec
-from agl._stores import SECRET_VARIABLES
-from agl._types import LLM, Rollout, Task
+from agl._runner.command import AgentError, run_command
+from agl._types import Rollout, Task
 
+Starter = Callable[[Callable[[], None]], None]
 SHARED_LOOP_THREAD = "agl-agents"
+ALARM_ADVICE = (
+    "SIGALRM needs the main thread, which an agent gets as 'file.py:function' with concurrency=1"
+)
 _GRACE_SECONDS = 2.0
-
-
-class AgentError(Exception):
-    """The user's code failed. The first line says how, and the rest where."""
+_TICK_SECONDS = 0.1
 
 
 class Agent:
     """A function, or a command and its reward function."""
 
-    def __init__(self, spec: RunnerSpec) -> None:
+    def __init__(self, spec: RunnerSpec, on_main_thread: Starter | None = None) -> None:
+        self.is_importable = not (callable(spec.agent) or callable(spec.reward))
+        self.shares_process = self.is_importable
+        """Whether a failure may be another task's doing, and a process of its own would tell."""
+        self.has_run_dry = False
+        """Of memory, files or threads."""
+        self._on_main_thread = on_main_thread
         self._command = spec.command
         target = spec.reward if spec.command else spec.agent
         assert target
@@ -45,16 +50,26 @@ class Agent:
                 raise UsageError(f"{name_of(target)} must take (task, output)") from None
         else:
             arguments_for(self._function, {"llm": None})
-        self._abandoned: dict[threading.Thread, float] = {}
+        self._abandoned: dict[threading.Event, float] = {}
         # One loop for every async rollout: a module-level async client binds to the first it meets.
         self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._run_loop, name=SHARED_LOOP_THREAD, daemon=True).start()
+        self._awaited: set[Future[Any]] = set()
+        self._ticked_at, self._blocked = time.monotonic(), 0.0
+        if not on_main_thread:
+            threading.Thread(target=self._run_loop, name=SHARED_LOOP_THREAD, daemon=True).start()
 
     @property
     def stuck(self) -> bool:
-        """Whether code that was given up on is still running. Only the process's end stops it."""
-        self._abandoned = {t: since for t, since in self._abandoned.items() if t.is_alive()}
-        return any(time.monotonic() - since > _GRACE_SECONDS for since in self._abandoned.values())
+        """Whether only the process's end will help: code that was given up on runs, or leaked."""
+        self._abandoned = {end: since for end, since in self._abandoned.items() if not end.is_set()}
+        latest = time.monotonic() - (0 if self._on_main_thread else _GRACE_SECONDS)
+        return self.has_run_dry or any(since <= latest for since in self._abandoned.values())
+
+    @property
+    def blocked(self) -> float:
+        """Seconds so far in which one async rollout has kept the shared loop from others."""
+        gap = time.monotonic() - self._ticked_at
+        return self._blocked + (gap if gap > 5 * _TICK_SECONDS and len(self._awaited) > 1 else 0)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -64,18 +79,19 @@ class Agent:
     ) -> Any:
         task = rollout.task
         if self._command:
-            output = await _run_command(self._command, task, trace.llm)
-            return await self._call(trace, lambda: self._function(task, output), {})
+            output = await run_command(self._command, task, trace.llm)
+            return await self._call(trace, task, lambda: self._function(task, output), {})
         arguments = arguments_for(self._function, {**resources, "llm": trace.llm})
         # The trainer never imports the agent, and learns of its prompts before the first step.
         prompts = {} if rollout.step else prompts_of(self._function)
         about = {"prompts": prompts} if prompts.keys() - resources.keys() else {}
-        return await self._call(trace, lambda: self._function(task, **arguments), about)
+        return await self._call(trace, task, lambda: self._function(task, **arguments), about)
 
     async def _call(
-        self, trace: _tracing.Trace, call: Callable[[], Any], about: dict[str, Any]
+        self, trace: _tracing.Trace, task: Task, call: Callable[[], Any], about: dict[str, Any]
     ) -> Any:
         result: Future[Any] = Future()
+        ended = threading.Event()
 
         def work() -> None:
             with contextlib.suppress(InvalidStateError):  # the runner stopped waiting
@@ -87,16 +103,20 @@ class Agent:
                             value = self._await(value, result)
                         root.end({**about, "returned_none": value is None})
                 except BaseException as error:
-                    result.set_exception(_agent_error(error))
+                    self.has_run_dry |= self.is_importable and _ran_dry(error)
+                    result.set_exception(_agent_error(error, task))
                 else:
                     result.set_result(value)
+            ended.set()
 
-        thread = threading.Thread(target=work, name="agl-rollout", daemon=True)
-        thread.start()
+        if self._on_main_thread:
+            self._on_main_thread(work)
+        else:
+            threading.Thread(target=work, name="agl-rollout", daemon=True).start()
         try:
             return await asyncio.wrap_future(result)
         except asyncio.CancelledError:
-            self._abandoned[thread] = time.monotonic()
+            self._abandoned[ended] = time.monotonic()
             raise
 
     def _await(self, awaitable: Awaitable[Any], result: Future[Any]) -> Any:
@@ -107,52 +127,43 @@ class Agent:
                 done.set_result(await awaitable)
             except BaseException as error:  # sys.exit() must not stop the shared loop
                 done.set_exception(error)
+            self._note_time()
+            self._awaited.discard(done)
 
+        if self._on_main_thread:
+            self._loop.run_until_complete(guarded())
+            return done.result()
+        self._awaited.add(done)
         running = asyncio.run_coroutine_threadsafe(guarded(), self._loop)
         result.add_done_callback(lambda _: result.cancelled() and running.cancel())
         return done.result()
 
+    def _note_time(self) -> None:
+        self._blocked, self._ticked_at = self.blocked, time.monotonic()
+
     def _run_loop(self) -> None:
+        def tick() -> None:
+            self._note_time()
+            self._loop.call_later(_TICK_SECONDS, tick)
+
+        tick()
         self._loop.run_forever()
         self._loop.close()
 
 
-def _agent_error(error: BaseException) -> AgentError:
-    return AgentError(f"{describe(error)}\n{''.join(traceback.format_exception(error))}")
+def _ran_dry(error: BaseException | None) -> bool:
+    for _ in range(10):  # a client wraps the cause in errors of its own
+        code = getattr(error, "errno", None)
+        if isinstance(error, MemoryError) or code in (errno.ENOMEM, errno.EMFILE):
+            return True
+        if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
+            return True
+        error = error and (error.__cause__ or error.__context__)
+    return False
 
 
-async def _run_command(command: str, task: Task, llm: LLM) -> str:
-    tracing = {
-        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{llm.base_url}/traces",
-        "OTEL_EXPORTER_OTLP_TRACES_HEADERS": f"authorization=Bearer%20{llm.api_key}",
-    }
-    inherited = {k: v for k, v in os.environ.items() if k not in SECRET_VARIABLES}
-    environment = (
-        tracing
-        | inherited
-        | {
-            "OPENAI_BASE_URL": llm.base_url,
-            "OPENAI_API_BASE": llm.base_url,
-            "OPENAI_API_KEY": llm.api_key,
-            "OPENAI_MODEL": llm.model,
-            "ANTHROPIC_BASE_URL": llm.base_url.removesuffix("/v1"),
-            "ANTHROPIC_API_KEY": llm.api_key,
-        }
-    )
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_shell(
-        command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
-    )
-    try:
-        output, errors = await process.communicate(json.dumps(task).encode() + b"\n")
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            if os.name == "posix":
-                os.killpg(process.pid, signal.SIGKILL)  # its children too
-            else:
-                process.kill()
-    if process.returncode:
-        tail = errors.decode(errors="replace").strip()[-4000:]
-        last_line = tail.rpartition("\n")[2]
-        raise AgentError(f"the command exited with {process.returncode}: {last_line}\n{tail}")
-    return output.decode(errors="replace")
+def _agent_error(error: BaseException, task: Task) -> AgentError:
+    summary = describe(error)
+    if isinstance(error, KeyError) and error.args and str(error.args[0]) not in task:
+        summary += f" (the task's keys are {str(list(task))[1:-1]:.300})"
+    return AgentError(f"{summary}\n{''.join(traceback.format_exception(error))}")

@@ -7,6 +7,7 @@ import secrets
 import ssl
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -14,8 +15,14 @@ from urllib.parse import quote
 import wrapt
 
 from agl import _tracing
+from agl._base_urls import origin_of
+from agl._errors import UsageError
 from agl._patching import patched
 from agl._runner.calling import SHARED_LOOP_THREAD
+
+worker: ContextVar[str | None] = ContextVar("agl_worker", default=None)
+"""In a thread or a process that a rollout started, and that may go on to serve others: "started",
+or "fed" once that process has read from a queue."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,7 @@ def _request(
     **kwargs: Any,
 ) -> Any:
     span = _tracing.current_span()
-    if span and options.url in sdk.routes and _is_ours(sdk, client, span._trace.llm.base_url):
+    if options.url in sdk.routes and _is_routed(sdk, client, span) and span:
         llm = span._trace.llm
         headers = {
             **(options.headers or {}),
@@ -91,9 +98,12 @@ def _request(
         is_async = isinstance(client, getattr(module, f"Async{sdk.client}"))
         if is_async:  # a pooled connection would outlive its loop, and break a later call
             headers["Connection"] = "close"
-        if is_async and threading.current_thread().name != SHARED_LOOP_THREAD:
-            # Each `asyncio.run` has its own loop, and a shared client's pool serves only one.
-            fresh = module.DefaultAsyncHttpxClient(verify=_tls(), trust_env=False)
+        # Each `asyncio.run` has its own loop, and a shared client's pool serves only one. After a
+        # fork, its connections are the parent's too.
+        on_own_loop = is_async and threading.current_thread().name != SHARED_LOOP_THREAD
+        if on_own_loop or span._trace.pid != os.getpid():
+            build = module.DefaultAsyncHttpxClient if is_async else module.DefaultHttpxClient
+            fresh = build(verify=_tls(), trust_env=False)
             client = client.with_options(http_client=fresh)
         url = llm.base_url + options.url.removeprefix("/v1")
         options = options.model_copy(update={"url": url, "headers": headers})
@@ -105,14 +115,43 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def _is_ours(sdk: _SDK, client: Any, gateway: str) -> bool:
-    """Whether the client points at the gateway, or has no base URL of its own."""
+def _is_routed(sdk: _SDK, client: Any, span: _tracing.OpenSpan | None) -> bool:
     base_url = str(client.base_url).rstrip("/")
-    if base_url in (gateway, gateway.removesuffix("/v1")):
-        return True
-    if base_url == os.environ.get(sdk.variable, "").rstrip("/"):
-        return True
-    if hasattr(client, "_unchosen_base_url"):
-        return client._unchosen_base_url == client.base_url
-    # Older clients do not record whether the provider's own address was asked for by name.
-    return getattr(client, "_base_url_was_default", base_url == sdk.home)
+    if span and span._trace.llm.base_url in (base_url, f"{base_url}/v1"):
+        # A worker that was handed `llm` knows best whose call it makes.
+        key = str(client.api_key)
+        return not (worker.get() and key.startswith("agl-") and key != span._trace.llm.api_key)
+    if not _has_no_url(sdk, client, base_url):
+        return False
+    if not span:
+        _tracing.warnings.add(
+            "A model call was made outside any rollout, and went to the client's own provider. "
+            "If a long-lived thread makes it for a rollout, hand that thread `llm`."
+        )
+    elif worker.get() == "fed":
+        raise UsageError(
+            "this process takes its work from a queue, so its model call may be any rollout's: "
+            "hand it `llm` with each job, or use a ProcessPoolExecutor"
+        )
+    return True
+
+
+def _has_no_url(sdk: _SDK, client: Any, base_url: str) -> bool:
+    if base_url != os.environ.get(sdk.variable, "").rstrip("/"):
+        if hasattr(client, "_unchosen_base_url"):
+            return client._unchosen_base_url == client.base_url
+        # Older clients do not record whether the provider's own address was asked for by name.
+        usual = origin_of(client.base_url) == "default" or base_url == sdk.home
+        return getattr(client, "_base_url_was_default", usual)
+    origin, same = origin_of(client.base_url), f"A client's base URL equals {sdk.variable}"
+    if origin == "chosen":
+        _tracing.warnings.add(
+            f"{same}, but was given by name, so its calls are left alone. If they are the "
+            "policy's, give it no base URL."
+        )
+    elif origin == "unknown":
+        _tracing.warnings.add(
+            f"{same}, so the run's model answers it. If it is a judge's, unset that variable "
+            "and give the URL to the judge alone."
+        )
+    return origin != "chosen"

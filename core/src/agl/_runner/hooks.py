@@ -1,20 +1,21 @@
-"""Process-wide hooks that let unchanged code find its attempt: threads, clients and adapters."""
+"""Process-wide hooks that let unchanged code find its attempt: workers, clients and adapters."""
 
 import contextlib
-import contextvars
 import functools
 import logging
+import signal
+import subprocess
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
 from agl import _otel, _plugins, _tracing
 from agl._errors import UsageError, describe
 from agl._patching import patched
-from agl._runner import clients
+from agl._runner import clients, workers
+from agl._runner.calling import ALARM_ADVICE
 
 logger = logging.getLogger("agl")
 
@@ -28,7 +29,7 @@ def installed(adapters: Sequence[str] | None) -> Iterator[None]:
     """Install these adapters. None means all that are there, and then a broken one is skipped."""
     _otel.capture_global_spans()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_shared("threads", _threads))
+        stack.enter_context(_shared("workers", workers.followed))
         stack.enter_context(_shared("clients", clients.routed))
         for name in _plugins.registry().targets["adapter"] if adapters is None else adapters:
             try:
@@ -73,24 +74,32 @@ def _adapter(name: str) -> Iterator[None]:
         adapter.uninstall()
 
 
+def observed() -> AbstractContextManager[None]:
+    """Notes the programs that each attempt starts, and whether it needs the main thread."""
+    return _shared("system", _system)
+
+
 @contextlib.contextmanager
-def _threads() -> Iterator[None]:
-    with (
-        patched(threading.Thread, "start", _start_in_context),
-        patched(ThreadPoolExecutor, "submit", _submit_in_context),
-    ):
+def _system() -> Iterator[None]:
+    with patched(subprocess.Popen, "__init__", _note_child), patched(signal, "signal", _note_alarm):
         yield
 
 
-def _start_in_context(start: Callable[..., None], thread: threading.Thread) -> None:
-    if _tracing.current_span():
-        thread.run = functools.partial(contextvars.copy_context().run, thread.run)
-    start(thread)
+def _note_child(start: Callable[..., None], child: Any, /, *args: Any, **kwargs: Any) -> None:
+    start(child, *args, **kwargs)
+    if span := _tracing.current_span():
+        children = span._trace.children
+        for ended in [each for each in children if each.returncode is not None]:
+            with contextlib.suppress(ValueError):  # another thread was quicker
+                children.remove(ended)
+        children.append(child)
 
 
-def _submit_in_context(
-    submit: Callable[..., Any], pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    # A pool's threads outlive the attempt that started them, so they start with an empty context.
-    context = contextvars.copy_context()
-    return contextvars.Context().run(submit, pool, context.run, work, *args, **kwargs)
+def _note_alarm(set_handler: Callable[..., Any], signalnum: int, handler: Any) -> Any:
+    try:
+        return set_handler(signalnum, handler)
+    except ValueError as error:
+        if signalnum != getattr(signal, "SIGALRM", None) or not (span := _tracing.current_span()):
+            raise
+        span._trace.wanted_alarm = True  # a checker may catch this, and score a silent 0
+        raise ValueError(f"{error}: {ALARM_ADVICE}") from None

@@ -6,16 +6,18 @@ import functools
 import os
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 from agl._interfaces import RunnerSpec, Store
 from agl._runner import hooks
+from agl._runner.apart import Triage
 from agl._runner.attempt import run_attempt
-from agl._runner.calling import Agent
+from agl._runner.calling import Agent, Starter
 from agl._stores import PATIENCE_SECONDS, is_server, open_store, patient
 from agl._types import Claim
 
+RunAttempt = Callable[[Claim], Coroutine[Any, Any, None]]
 _POLL_SECONDS = 0.05
 
 
@@ -27,41 +29,62 @@ async def run_runner(
     Returns, with no attempt in hand, once `draining` is true, or when timed-out code will not stop:
     replace the process then.
     """
+    with loaded(spec) as agent:
+        await serve(spec, agent, alive, draining)
+
+
+@contextlib.contextmanager
+def loaded(spec: RunnerSpec, on_main_thread: Starter | None = None) -> Iterator[Agent]:
+    with (
+        hooks.observed(),
+        contextlib.closing(Agent(spec, on_main_thread)) as agent,
+        contextlib.nullcontext() if spec.command else hooks.installed(spec.adapters),
+    ):
+        yield agent
+
+
+@contextlib.asynccontextmanager
+async def connected(
+    spec: RunnerSpec, agent: Agent, alive: Callable[[], None], every: float
+) -> AsyncIterator[tuple[Store, RunAttempt]]:
+    async def beat() -> None:
+        while not agent.has_run_dry:  # then it may be unable to drain, and silence ends it
+            alive()
+            await asyncio.sleep(every)
+
     async with contextlib.AsyncExitStack() as stack:
-        agent = Agent(spec)
-        stack.callback(agent.close)
-        if not spec.command:
-            stack.enter_context(hooks.installed(spec.adapters))
         store = patient(await open_store(spec.store, wait=PATIENCE_SECONDS))
         stack.push_async_callback(store.close)
         gateway, traces = spec.gateway, {}
-        if is_server(spec.store):
+        if is_server(spec.store) or spec.command:
             from agl._runner.relay import Relay  # a local runner starts faster without aiohttp
 
-            relay = Relay(gateway)
+            relay = Relay(gateway, has_provider=bool(spec.command))
             gateway, traces = await stack.enter_async_context(relay.serving()), relay.traces
-        attempt = functools.partial(run_attempt, store, agent, gateway, traces)
-        running: dict[str, asyncio.Task[None]] = {}
         # Apart, since a runner that waits for its store has not hung.
-        beating = asyncio.create_task(_beat(alive, spec.lease / 4))
+        stack.callback(asyncio.create_task(beat()).cancel)
+        yield store, functools.partial(run_attempt, store, agent, gateway, traces)
+
+
+async def serve(
+    spec: RunnerSpec, agent: Agent, alive: Callable[[], None], draining: Callable[[], bool]
+) -> None:
+    running: dict[str, asyncio.Task[None]] = {}
+    async with connected(spec, agent, alive, spec.lease / 4) as (store, attempt):
+        if agent.is_importable:
+            attempt = Triage(spec, store, attempt).run
         try:
-            await _serve(spec, store, attempt, running, lambda: agent.stuck or draining())
+            await _claim_and_renew(spec, store, attempt, running, lambda: agent.stuck or draining())
         finally:
-            for task in (beating, *running.values()):
+            for task in running.values():
                 task.cancel()
-            await asyncio.gather(beating, *running.values(), return_exceptions=True)
+            await asyncio.gather(*running.values(), return_exceptions=True)
 
 
-async def _beat(alive: Callable[[], None], seconds: float) -> None:
-    while True:
-        alive()
-        await asyncio.sleep(seconds)
-
-
-async def _serve(
+async def _claim_and_renew(
     spec: RunnerSpec,
     store: Store,
-    attempt: Callable[[Claim], Coroutine[Any, Any, None]],
+    attempt: RunAttempt,
     running: dict[str, asyncio.Task[None]],
     ending: Callable[[], bool],
 ) -> None:

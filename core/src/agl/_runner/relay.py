@@ -1,7 +1,11 @@
-"""A loopback stand-in for a server's gateway, so that agents never see the server restart."""
+"""A loopback stand-in for the gateway, so that agents never see a server restart.
+
+A `--command` program has one base URL for everything, so its other calls go on to its provider.
+"""
 
 import asyncio
 import contextlib
+import os
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -10,14 +14,18 @@ import aiohttp
 from aiohttp import web
 
 from agl._bodies import read_body
+from agl._errors import RequestError, describe
 from agl._gateway import http
 from agl._gateway.http import CALL_HEADER, RETRY_HEADER, passed_on
 from agl._tracing import Trace
 from agl._types import Span
 
+_PROVIDED = ("embeddings", "moderations", "rerank", "audio", "images", "files", "vector_stores")
+
 
 class Relay:
-    def __init__(self, gateway: str) -> None:
+    def __init__(self, gateway: str, *, has_provider: bool = False) -> None:
+        self._has_provider = has_provider
         self.traces: dict[str, Trace] = {}
         """Of the attempts in hand, by their keys."""
         self._server = gateway.removesuffix("/v1")
@@ -38,6 +46,10 @@ class Relay:
         trace = next(filter(None, map(self.traces.get, http.keys_of(request))), None)
         if trace is None:
             raise http.no_attempt()
+        if self._has_provider and request.match_info["rest"].partition("/")[0] in _PROVIDED:
+            if ".." in request.path:
+                raise RequestError(f"no {request.method} {request.path}", status=404)
+            return await _ask_provider(request)
         started, call = time.time(), None
         try:
             response = await self._until_answered(request, trace)
@@ -72,3 +84,35 @@ class Relay:
                         )
             await asyncio.sleep(0.25)
         raise http.no_attempt()
+
+
+async def _ask_provider(request: web.Request) -> web.Response:
+    base_url = os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE")
+    key = os.environ.get("OPENAI_API_KEY", "set-by-agl")
+    if not base_url and key == "set-by-agl":
+        fix = "set OPENAI_API_KEY or OPENAI_BASE_URL for it, or give that client its own base URL"
+        raise RequestError(f"{request.path} is for your provider: {fix}", status=404)
+    url = (base_url or "https://api.openai.com/v1").rstrip("/") + request.path_qs.removeprefix(
+        "/v1"
+    )
+    headers = {
+        k: v for k, v in request.headers.items() if k.lower().startswith(("openai-", "content-t"))
+    }
+    headers["Authorization"] = f"Bearer {key}"
+    try:
+        async with (
+            aiohttp.ClientSession(trust_env=True) as session,
+            session.request(
+                request.method, url, data=await read_body(request), headers=headers
+            ) as got,
+        ):
+            kept = {
+                k: v
+                for k, v in got.headers.items()
+                if k.lower().startswith(("retry-", "content-t"))
+            }
+            return web.Response(body=await got.read(), status=got.status, headers=kept)
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise RequestError(
+            f"your provider does not answer ({describe(error)})", status=502
+        ) from None

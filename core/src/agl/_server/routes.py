@@ -21,7 +21,7 @@ from agl._server.access import guarded
 from agl._server.metrics import Metrics
 from agl._server.outbox import Outbox
 from agl._server.switchboard import Switchboard
-from agl._types import Rollout
+from agl._types import CRASHED, Rollout
 
 logger = logging.getLogger("agl")
 
@@ -87,7 +87,9 @@ class Routes:
             if method == "expire":
                 await self._ended(result, used_up=True)
             elif method == "finish" and result:
-                await self._ended([result], used_up=arguments["outcome"].retry)
+                outcome = arguments["outcome"]
+                used_up = outcome.retry or outcome.reason in (*CRASHED, "engine_error")
+                await self._ended([result], used_up=used_up)
             return result
 
         # A write and its alert go through even if the caller dies.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import queue
 import sqlite3
 import threading
@@ -25,13 +26,20 @@ class _Job(NamedTuple):
 class Database:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
-        self._db.row_factory = sqlite3.Row
-        self._db.execute("PRAGMA synchronous = FULL")
-        self._reader = sqlite3.connect(
-            path, timeout=60, isolation_level=None, check_same_thread=False
+        self.read_only = path.exists() and not all(
+            os.access(p, os.W_OK) for p in (path, path.parent)
         )
-        self._reader.row_factory = sqlite3.Row
+        uri = path.resolve().as_uri()
+        if self.read_only:  # it cannot make the files of WAL mode, but must read any that are there
+            uri += "?mode=ro" if Path(f"{path}-wal").exists() else "?immutable=1"
+        self._db, self._reader = (
+            sqlite3.connect(
+                uri, timeout=60, isolation_level=None, check_same_thread=False, uri=True
+            )
+            for _ in range(2)
+        )
+        self._db.row_factory = self._reader.row_factory = sqlite3.Row
+        self._db.execute("PRAGMA synchronous = FULL")
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="agl-sqlite", daemon=True)

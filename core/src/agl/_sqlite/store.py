@@ -36,8 +36,10 @@ class SQLiteStore:
         except (OSError, sqlite3.Error) as error:
             raise UsageError(f"{self._path}: cannot be opened as a store ({error})") from None
         try:
-            await self._db.write(lambda db: ensure_schema(db, str(self._path)))
-            await self._db.rows("PRAGMA journal_mode = WAL")
+            prepare = self._db.read if self._db.read_only else self._db.write
+            await prepare(lambda db: ensure_schema(db, str(self._path)))
+            if not self._db.read_only:
+                await self._db.rows("PRAGMA journal_mode = WAL")
         except AGLError as error:
             await self._db.close()
             raise UsageError(str(error)) from None

@@ -1,0 +1,95 @@
+"""Reads chats in OpenAI's fine-tuning format, whether JSON or Arrow has held them.
+
+Arrow pads each object with the keys of all the others, as nulls. To avoid that, people store
+`tools` or `messages` as JSON text.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from agl import UsageError
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+    replies: list[int]
+    """The indices of the messages to imitate."""
+
+
+def read_chat(row: dict[str, Any], number: int) -> Chat:
+    try:
+        return _read(row)
+    except ValueError as error:
+        raise UsageError(f"training row {number}: {error}") from None
+
+
+def _read(row: dict[str, Any]) -> Chat:
+    messages, tools = _objects(row, "messages"), _unpadded(_objects(row, "tools"))
+    if not messages or any(message.get("role") not in _ROLES for message in messages):
+        raise ValueError(
+            "with chats=true, `messages` must be a list of messages in OpenAI's format, whose "
+            f"roles are among {', '.join(_ROLES)}"
+        )
+    if row.get("functions") or any(message.get("function_call") for message in messages):
+        raise ValueError("write `functions` and `function_call` as `tools` and `tool_calls`")
+    if any(message.get("weight") not in (None, 0, 1) for message in messages):
+        raise ValueError("a message's `weight` is 0 or 1")
+    replies = [
+        index
+        for index, message in enumerate(messages)
+        if index and message["role"] == "assistant" and message.get("weight") != 0
+    ]
+    if not replies:
+        raise ValueError("no assistant's reply follows a message, or each has `weight` 0")
+    try:
+        return Chat([_message(message, tools) for message in messages], tools, replies)
+    except (LookupError, TypeError, AttributeError):
+        raise ValueError("its `tools` or `tool_calls` are not in OpenAI's format") from None
+
+
+def _objects(row: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    def decoded(value: Any) -> Any:
+        try:
+            return json.loads(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError(f"`{key}` holds text that is not JSON") from None
+
+    found = decoded(row.get(key) or []) or []
+    if isinstance(found, list) and all(isinstance(each, dict) for each in map(decoded, found)):
+        return list(map(decoded, found))
+    raise ValueError(f"`{key}` must be a list of objects")
+
+
+def _message(message: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
+    clean: dict[str, Any] = {"role": message["role"], "content": None} | _unpadded(message)
+    clean.pop("weight", None)
+    schemas = {f["name"]: f.get("parameters", {}) for f in (t.get("function", t) for t in tools)}
+    for call, given in zip(
+        clean.get("tool_calls", ()), message.get("tool_calls") or (), strict=True
+    ):
+        if isinstance(arguments := given["function"].get("arguments"), dict):
+            # A null that the tool requires was meant.
+            required = schemas.get(call["function"]["name"], {}).get("required", ())
+            kept = {k: v for k, v in arguments.items() if v is not None or k in required}
+            call["function"]["arguments"] = {k: _unpadded(v) for k, v in kept.items()}
+    return clean
+
+
+def _unpadded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_unpadded, value))
+    if not isinstance(value, dict):
+        return value
+    nullable = "default" in value and '"null"' in json.dumps(
+        [value.get("type"), value.get("anyOf")]
+    )
+    return {
+        key: _unpadded(each)
+        for key, each in value.items()
+        if each is not None or (key == "default" and nullable)
+    }

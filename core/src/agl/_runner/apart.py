@@ -1,0 +1,115 @@
+"""Finds the task that brought a runner down, by giving each suspect a process to itself.
+
+The runner that claimed the suspect keeps its lease, and so lives to say how that process ended.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Awaitable, Callable
+
+from agl._errors import AGLError, StaleAttemptError
+from agl._interfaces import RunnerSpec, Store
+from agl._runner.attempt import finish
+from agl._runner.child import RunnerProcess
+from agl._types import SUSPECTED, Attempt, Claim, Outcome
+
+FLAG = "--apart"
+BEAT_SECONDS = 0.5
+_MOST_PROCESSES = 8
+_SILENCE_SECONDS = 3.0
+
+
+class Triage:
+    def __init__(
+        self, spec: RunnerSpec, store: Store, run_here: Callable[[Claim], Awaitable[None]]
+    ) -> None:
+        self._spec = dataclasses.replace(spec, concurrency=1, python=None)
+        self._store = store
+        self._run_here = run_here
+        self._room = asyncio.Semaphore(_MOST_PROCESSES)
+        self._starting = asyncio.Lock()
+        self._idle: list[RunnerProcess] = []
+        self._suspects: set[asyncio.Task[None]] = set()
+        """Those not yet known to be the cause."""
+        self._apart = 0
+        # A function that hangs again would cost another runner.
+        self._reasons = (
+            SUSPECTED if spec.command or spec.concurrency == 1 else (*SUSPECTED, "timeout")
+        )
+
+    async def run(self, claim: Claim) -> None:
+        task, earlier = asyncio.current_task(), []
+        assert task
+        try:
+            if claim.attempt.number > 1:
+                self._suspects.add(task)
+                earlier = (await self._store.attempts(claim.rollout.id))[:-1]
+            if not earlier or earlier[-1].reason not in SUSPECTED:
+                self._suspects.discard(task)
+            if cause := next((each for each in earlier if each.reason in self._reasons), None):
+                return await self._run_apart(claim, cause, fresh=len(earlier) > 1)
+        finally:
+            self._suspects.discard(task)
+        # A new task could end this process too, and the suspects' with it.
+        deadline = time.monotonic() + 2 * self._spec.lease
+        while self._suspects and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        await self._run_here(claim)
+
+    async def _run_apart(self, claim: Claim, loss: Attempt, *, fresh: bool) -> None:
+        """A process that has served others before cannot convict: they may have left it unfit."""
+        self._apart += 1
+        try:
+            async with self._room:
+                process, is_new = await self._process(fresh)
+                outcome = await self._watch(process, claim, loss)
+            if outcome and not is_new:
+                outcome = dataclasses.replace(outcome, reason="runner_lost")
+        except AGLError as error:
+            outcome = Outcome(reason="runner_lost", error=str(error), retry=True)
+        finally:
+            self._apart -= 1
+            while self._idle and not self._apart:
+                await self._idle.pop().stop()
+        if outcome:
+            with contextlib.suppress(StaleAttemptError):  # it had reported already
+                await finish(self._store, claim, outcome)
+
+    async def _process(self, fresh: bool) -> tuple[RunnerProcess, bool]:
+        if fresh or not self._idle:
+            async with self._starting:  # one at a time, since another may come free meanwhile
+                if fresh or not self._idle:
+                    process = RunnerProcess(self._spec, None, FLAG)
+                    try:
+                        await process.start()
+                    except BaseException:
+                        await process.stop()
+                        raise
+                    return process, True
+        return self._idle.pop(), False
+
+    async def _watch(self, process: RunnerProcess, claim: Claim, loss: Attempt) -> Outcome | None:
+        """None if the process reported the outcome itself."""
+        limit, task = claim.rollout.timeout, f"the task {json.dumps(claim.rollout.task):.200}"
+        deadline = time.monotonic() + limit
+        process.send({"key": claim.key, "cause": loss.error})
+        try:
+            while report := await process.receive(
+                max(deadline - time.monotonic(), _SILENCE_SECONDS)
+            ):
+                if report["error"]:
+                    raise AGLError(report["error"])
+                if "fit" in report:
+                    self._idle += [process] * report["fit"]
+                    return None
+            error = f"the process of {task} {await process.ending()}"
+            return Outcome(reason="process_died", error=error, retry=True)
+        except TimeoutError:
+            error = f"{task} froze its process, and gave no result within {limit:g} s"
+            return Outcome(reason="timeout", error=error, retry=True)
+        finally:
+            if process not in self._idle:
+                await process.stop()
