@@ -58,8 +58,12 @@ def test_any_other_plugin_conforms(kind, name, database, tmp_path):
     lacking = {rule["rule"] for rule in kit["rules"] if rule["status"] != "passed"}
     training = {"logprobs", "update", "versions", "reference", "checkpoints", "export"}
     training |= {"encoding", "states"}
-    allowed = {"scripted": training, "endpoint": training, "inline": {"replacement", "scaling"}}
-    weights = {"agent-match", "learning", "resuming"}
+    allowed = {
+        "scripted": training,
+        "endpoint": training,
+        "inline": {"replacement", "isolation", "scaling"},
+    }
+    weights = {"agent-match", "learning", "returns", "resuming"}
     allowed |= {"litellm": training | {"tokens"}, "apo": weights, "gepa": weights}
     allowed |= {"select": weights | {"steps"}}
     assert lacking == allowed.get(name, set())

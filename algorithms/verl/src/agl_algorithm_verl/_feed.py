@@ -11,7 +11,7 @@ from typing import Any
 
 import transfer_queue
 
-from agl import AGLError
+from agl import AGLError, UsageError
 from agl.plugin import Resource, Run
 from agl_algorithm_verl import _checkpoints, _gap, _queue
 from agl_algorithm_verl._engine import VerlEngine
@@ -30,8 +30,6 @@ _NAMES |= {"actor/kl_loss": "kl", "critic/vf_loss": "value_loss"}
 class _Queued:
     step: int
     verdicts: dict[str, str | None]
-    comparable: bool
-    """Whether the trainer should score its calls as the sampler did."""
 
 
 class Feed:
@@ -105,11 +103,17 @@ class Feed:
         by_token = algorithm.adv_estimator == "gae"
         rows, verdicts = arrange(group, run.selects, options, by_token=by_token)
         calls = [call for each in group for call in each.triplets if run.selects(call)]
+        if any(call.schema is not None for call in calls):
+            raise UsageError(
+                "verl cannot train on a reply that was held to a JSON schema or a forced tool "
+                "call, since it scores the reply without that constraint: use --algorithm grpo "
+                "(with --set engine=vllm for speed), or leave that agent out with --agent-match"
+            )
         self._note_progress(verdicts)
         if "equal_rewards" in verdicts.values() and not algorithm.filter_groups.enable:
             rows = [[filler()]]
         if rows:
-            self._queued[uid] = _Queued(step, verdicts, all(c.schema is None for c in calls))
+            self._queued[uid] = _Queued(step, verdicts)
         else:
             await run.account(step, verdicts)
         await _queue.put("train", uid, step, rows)
@@ -133,7 +137,7 @@ class Feed:
         # After a resume, verl may choose rows that an earlier process queued.
         groups = [self._queued.pop(uid) for uid in chosen.uids if uid in self._queued]
         await self._run.account(chosen.step, {k: v for g in groups for k, v in g.verdicts.items()})
-        if self._mode == "sync" and all(group.comparable for group in groups):
+        if self._mode == "sync":
             self._checked.add(chosen.step)
         sampler = self._config.trainer.v1.sampler
         if sampler.max_off_policy_strategy == "drop" and sampler.max_off_policy_threshold:
