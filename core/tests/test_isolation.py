@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 import signal
 import subprocess
 import time
@@ -181,3 +182,14 @@ def solve(task, output):
     assert logs.reward < 200
     assert "printed over 32 MB" in answers.error
     assert 0 < sum(path.stat().st_size for path in tmp_path.glob("run/runner.log*")) < 20 * 2**20
+
+
+def test_an_agent_in_the_trainers_process_can_terminate_a_worker_that_it_forked(server, tmp_path):
+    def solve(task):
+        (worker := multiprocessing.get_context("fork").Process(target=time.sleep, args=[9])).start()
+        time.sleep(0.5)
+        worker.terminate()
+        worker.join()
+        return worker.exitcode
+
+    assert evaluate(solve, server, tmp_path).result.mean_reward == -signal.SIGTERM

@@ -1,23 +1,19 @@
 """`agl.Trainer`: training and evaluation from Python. The command line calls it too."""
 
-import asyncio
 import contextlib
 import dataclasses
 import logging
 import os
 import secrets
-import signal
 import tempfile
-import threading
 import time
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from agl import _leaks, _loggers, _resume
 from agl._assembly import Function, Plan, Program, assembled
+from agl._blocking import run_to_end
 from agl._datasets import Dataset, load_tasks
 from agl._diagnosis import Watch
 from agl._errors import UsageError
@@ -35,7 +31,6 @@ from agl._stores import is_server
 from agl._types import Task
 
 logger = logging.getLogger("agl")
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -94,9 +89,9 @@ class Trainer:
         val = [] if val_dataset is None else load_tasks(val_dataset, "the validation data")
         if isinstance(self._chosen, DryRun):
             assert program
-            rehearsal = _run_to_end(self._chosen.rehearse(program, train, val))
+            rehearsal = run_to_end(self._chosen.rehearse(program, train, val))
             return TrainResult(self._run, 0, 0.0, None, None, None, rehearsal)
-        return _run_to_end(self._fit(program, train, val))
+        return run_to_end(self._fit(program, train, val))
 
     def evaluate(
         self, agent: Function | None, dataset: Dataset, *, baseline: str | None = None
@@ -106,7 +101,7 @@ class Trainer:
         tasks = load_tasks(dataset)
         with contextlib.ExitStack() as stack:
             path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
-            return _run_to_end(evaluate(self._plan, program, tasks, Path(path), baseline))
+            return run_to_end(evaluate(self._plan, program, tasks, Path(path), baseline))
 
     def _program(self, agent: Function | None) -> Program | None:
         """None if every runner comes through a server."""
@@ -208,47 +203,3 @@ async def _result(parts: Parts, val_tasks: int, seconds: float) -> TrainResult:
             result, before=score(before, old), after=score(after, new), change=change(old, new)
         )
     return result
-
-
-def _run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        return _run_beside_loop(work)
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(
-        signal.SIGTERM
-    ):
-        return asyncio.run(work)  # the signal is not ours to handle
-    terminated = threading.Event()
-
-    async def until_terminated() -> T:
-        """SIGTERM would skip the clean-up, and leave a model server running."""
-        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
-
-        def terminate(*_: Any) -> None:
-            terminated.set()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends it at once
-            loop.call_soon_threadsafe(task.cancel)
-
-        signal.signal(signal.SIGTERM, terminate)
-        return await task
-
-    try:
-        return asyncio.run(until_terminated())
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if terminated.is_set():
-            signal.raise_signal(signal.SIGTERM)
-
-
-def _run_beside_loop(work: Coroutine[Any, Any, T]) -> T:
-    """A notebook's thread has a running loop already."""
-    loop = asyncio.new_event_loop()
-    task = loop.create_task(work)
-    with contextlib.closing(loop), ThreadPoolExecutor(1) as pool:
-        try:
-            return pool.submit(loop.run_until_complete, task).result()
-        finally:
-            loop.call_soon_threadsafe(task.cancel)  # an interrupt stops the run too
