@@ -1,7 +1,6 @@
 """A decoding step against its limit: the larger of reading the weights and the multiplies."""
 
 import argparse
-import asyncio
 import time
 from statistics import median
 from typing import Any
@@ -32,13 +31,16 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
     config = transformers.AutoConfig.from_pretrained(model)
     weights = config.num_hidden_layers * sum(a * b for a, b in model_speed.linear_shapes(config))
     weights += config.vocab_size * config.hidden_size
-    read = read_seconds(weights, args)
-    rate = model_speed.multiply_rate(args.device, args.dtype, min(2048, 4 * config.hidden_size))
-    steps = {}
-    async with model_speed.started(model, args.device, args.dtype) as engine:
+    steps, reads, rates = {}, [], []
+    async with model_speed.started(model, args) as engine:
         for rows in args.rows:
-            seeds = range(rows * args.rounds, (rows + 1) * args.rounds)
-            steps[rows] = median([await step_seconds(engine, rows, seed, args) for seed in seeds])
+            times = []
+            for seed in range(rows * args.rounds, (rows + 1) * args.rounds):
+                times.append(await step_seconds(engine, rows, seed, args))
+                reads.append(read_seconds(weights, args))
+                rates.append(model_speed.multiply_rate(args, config))
+            steps[rows] = median(times)
+    read, rate = median(reads), median(rates)
     multiplies = {rows: 2 * weights * rows / rate for rows in steps}
     return {
         "share_of_limit": {n: round(max(read, multiplies[n]) / steps[n], 3) for n in steps},
@@ -53,11 +55,9 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--rows", type=int, nargs="+", default=[8, 48])
     parser.add_argument("--prompt", type=int, default=400, help="its tokens")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     return parser
 
 
 if __name__ == "__main__":
-    args = parser().parse_args()
-    with model_speed.random_model(args.shape) as model:
-        model_speed.show(asyncio.run(measure(model, args)), args.json)
+    model_speed.main(parser(), measure)

@@ -8,9 +8,10 @@ import runpy
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,16 @@ def watched(command: Sequence[Any], **env: Any) -> Watched:
     if process.returncode:
         raise Failed("".join(line for _, line in lines[-25:]))
     return Watched(lines, time.monotonic() - started, round(peak / 1e9, 2))
+
+
+@contextlib.contextmanager
+def checked_out(commit: str) -> Iterator[tuple[Path, dict[str, str]]]:
+    """A commit's tree, and the environment in which its packages come before the installed ones."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        sources = (*Path(folder).glob("*/src"), *Path(folder).glob("*/*/src"))
+        yield Path(folder), {"PYTHONPATH": os.pathsep.join(map(str, sources))}
 
 
 def train(

@@ -1,13 +1,15 @@
 """What the benchmarks on a model's speed share: models, an engine, and the machine's limits."""
 
 import argparse
+import asyncio
 import contextlib
+import importlib.util
 import json
 import random
 import sqlite3  # noqa: F401  # conda's cannot load after pip's torch
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,9 @@ import transformers
 
 from agl.plugin import ChatRequest, EngineSpec, find_device, load_plugin
 from agl_engine_torch._conformance import model as save_random
+
+FIRST_RELEASE = "ff15507"
+HAS_PEFT = importlib.util.find_spec("peft") is not None
 
 _SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 _SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
@@ -40,8 +45,15 @@ def parser_for(description: str | None, shape: str) -> argparse.ArgumentParser:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--shape", default=shape, choices=SHAPES, help="of the random model")
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="the fallback")
     parser.add_argument("--json", action="store_true")
     return parser
+
+
+def main(parser: argparse.ArgumentParser, measure: Callable[..., Any]) -> None:
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        show(asyncio.run(measure(save_model(args.shape, Path(folder)), args)), args.json)
 
 
 def show(figures: dict[str, Any], as_json: bool) -> None:
@@ -60,18 +72,13 @@ def save_model(shape: str, folder: Path) -> str:
     return str(folder)
 
 
-@contextlib.contextmanager
-def random_model(shape: str) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield save_model(shape, Path(folder))
-
-
 @contextlib.asynccontextmanager
-async def started(model: str, device: str, dtype: str, **settings: Any) -> AsyncIterator[Any]:
+async def started(model: str, args: argparse.Namespace) -> AsyncIterator[Any]:
     """As in training, with a LoRA adapter of rank 16."""
     kind = load_plugin("engine", "torch")
-    options = kind.Options(precision=dtype, **settings)
-    engine = kind(EngineSpec(model, device=device, training=True), options)
+    settings = {"precision": args.dtype, "lora": HAS_PEFT}
+    options = kind.Options(**settings if args.compile else settings | {"compile": False})
+    engine = kind(EngineSpec(model, device=args.device, training=True), options)
     await engine.start()
     try:
         yield engine
@@ -94,10 +101,10 @@ def fastest(work: Callable[[], torch.Tensor], repeats: int) -> float:
     return min(times)
 
 
-def multiply_rate(device: str, dtype: str, size: int = 2048) -> float:
+def multiply_rate(args: argparse.Namespace, config: Any) -> float:
     """Operations a second on large matrices, by the fastest kernel that torch has."""
-    place = find_device(device).setup()
-    size *= 1 if place == "cpu" else 4
+    place, dtype = find_device(args.device).setup(), args.dtype
+    size = min(2048, 4 * config.hidden_size) * (1 if place == "cpu" else 4)
     a, b = torch.randn(2, size, size, device=place, dtype=getattr(torch, dtype))
     kernels: list[Any] = [lambda: a @ b]
     if place == "cpu" and dtype == "float32" and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
@@ -107,7 +114,7 @@ def multiply_rate(device: str, dtype: str, size: int = 2048) -> float:
 
 
 def linear_shapes(config: Any) -> list[tuple[int, int]]:
-    """Those of one layer."""
+    """Those of one layer, in order."""
     width, inner = config.hidden_size, config.intermediate_size
     keys = width * config.num_key_value_heads // config.num_attention_heads
-    return 2 * [(width, width), (width, keys)] + 3 * [(width, inner)]
+    return [(width, width), *2 * [(width, keys)], (width, width)] + 3 * [(width, inner)]

@@ -1,6 +1,8 @@
 """Helpers for tests that drive the torch engine directly."""
 
 import contextlib
+import shutil
+import sys
 
 import transformers
 from harness import save_tiny_model
@@ -8,6 +10,7 @@ from harness import save_tiny_model
 from agl.plugin import EngineSpec, Triplet
 from agl_engine_torch._engine import TorchEngine
 from agl_engine_torch._options import TorchOptions
+from agl_engine_torch._products import CAN_PACK
 
 LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
 LINEAR_ATTENTION |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
@@ -17,6 +20,9 @@ EXPERTS = {
     "mixtral": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8},
 }
+CAN_COMPILE = CAN_PACK and sys.platform == "linux" and bool(shutil.which("c++"))
+# Sizes that the compiled CPU kernels take.
+WIDE = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.1, "dtype": "bfloat16"}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "image_size": 28, "patch_size": 14}
 VISION |= {"num_hidden_layers": 1, "num_attention_heads": 2}
 MULTIMODAL = {

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from harness import SMOL, save_tiny_model, say
-from torch_harness import EXPERTS, LINEAR_ATTENTION, started, to_triplets
+from torch_harness import CAN_COMPILE, EXPERTS, LINEAR_ATTENTION, WIDE, started, to_triplets
 
 from agl.plugin import ChatRequest
 from agl_engine_torch._packing import pack
@@ -37,6 +37,7 @@ ARCHITECTURES = {
     "bloom": (False, {}),
     "lfm2": (False, {"layer_types": ["conv", "full_attention"]}),
 }
+FUSED = {"llama", "qwen2", "qwen3", "mistral", "granitemoehybrid"}
 
 
 async def conversations(engine, temperature=0.7):
@@ -102,7 +103,31 @@ async def test_logprobs_loss_and_gradients_equal_plain_rows(architecture, tmp_pa
     model = save_tiny_model(tmp_path / "model", architecture, **config)
     async with started(model) as engine:
         await check_against_rows(engine, model, tmp_path / "saved")
+        assert bool(engine._network.fused) == (architecture in FUSED)
     assert ("cannot take a tree mask" in caplog.text) != takes_trees
+    assert "does not work here" not in caplog.text
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "mistral", "gemma3_text"])
+async def test_compiled_kernels_and_their_fallback_equal_plain_rows(
+    architecture, compiled, tmp_path
+):
+    model = save_tiny_model(
+        tmp_path / "model", architecture, **ARCHITECTURES[architecture][1] | WIDE
+    )
+    async with started(model, compile=compiled) as engine:
+        assert engine._network.native == (compiled and CAN_COMPILE)
+        await check_against_rows(engine, model, tmp_path / "saved")
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3"])
+async def test_sinks_and_norms_train_with_all_other_weights(architecture, tmp_path):
+    model = save_tiny_model(
+        tmp_path / "model", architecture, **ARCHITECTURES[architecture][1] | WIDE
+    )
+    async with started(model, lora=False, learning_rate=1e-3) as engine:
+        await check_against_rows(engine, model, tmp_path / "saved", lora=False)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 from agl_engine_torch._kernels import Rectangle, Style, kernel_for
 from agl_engine_torch._layout import Layout, Part
+from agl_engine_torch._native import kernels
 
 NAME = "agl_tree"
 
@@ -22,12 +23,19 @@ class UnsupportedError(Exception):
     """The architecture needs something that a faster path cannot give."""
 
 
-def over_tree(layout: Layout, remember: Remember | None = None) -> Attend:
+def over_tree(layout: Layout, remember: Remember | None = None, *, native: bool = False) -> Attend:
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Any:
         if remember:
             key, value = remember(layer, key, value)
-        with torch.autocast(query.device.type, enabled=False):
-            return _TreeAttention.apply(query, key, value, style.sinks, layout, style)
+        dtype = query.dtype
+        if query.is_cpu:  # whose backward kernel is several times slower in bfloat16
+            query, key, value = query.float(), key.float(), value.float()
+        if native and kernels.takes_attention(query, value, style):
+            output: Any = kernels.TreeAttention.apply(query, key, value, layout, style)
+        else:
+            with torch.autocast(query.device.type, enabled=False):
+                output = _TreeAttention.apply(query, key, value, style.sinks, layout, style)
+        return output.to(dtype)
 
     return attend
 

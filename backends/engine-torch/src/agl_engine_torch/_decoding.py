@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from agl_engine_torch._blocks import SEATS, Blocks
+from agl_engine_torch._blocks import Blocks
 from agl_engine_torch._cursor import Cursor
 from agl_engine_torch._kernels import HIDDEN, Style
+from agl_engine_torch._native import kernels
 from agl_engine_torch._network import Network
 from agl_engine_torch._prefixes import Prefixes
 
@@ -33,7 +34,7 @@ def plan(
     grid: list[list[tuple[int, int]]] = [[] for _ in range(len(blocks.positions))]
     for cursor in cursors:
         slot, seat = prefixes.claim(cursor), blocks.seats[cursor]
-        block = seat // SEATS
+        block = seat // blocks.block_rows
         if slot not in row_of_slot:
             row_of_slot[slot] = len(queries)
             position = len(cursor.slots) - 1
@@ -61,6 +62,13 @@ def run(
     cell_queries, cell_seats = cells.view(shape.blocks, -1, 2).unbind(-1)
     blocks.positions[write_blocks, columns] = positions[sources]
     blocks.visible[seats, columns] = blocks.visible.new_ones(())
+    step = (
+        numbers.data_ptr(),
+        *shape,
+        blocks.visible.data_ptr(),
+        blocks.positions.data_ptr(),
+        blocks.width,
+    )
     prepared: dict[tuple[int, int, int | None], tuple[Tensor, Tensor, Tensor]] = {}
 
     def prepare(heads: int, key_heads: int, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,6 +85,9 @@ def run(
         return bias.repeat_interleave(group, 1)[:, None], into.flatten(), back.flatten()
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+        if network.native and kernels.takes_attention(query, value, style):
+            stores = prefixes.layers[layer], blocks.layers[layer]
+            return kernels.decode(step, query, key, value, style, *stores)
         (count, heads, depth), key_heads = query.shape, key.shape[1]
         if (kind := (heads, key_heads, style.window)) not in prepared:
             prepared[kind] = prepare(*kind)

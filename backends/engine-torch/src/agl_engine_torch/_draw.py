@@ -19,7 +19,10 @@ class Draw(NamedTuple):
 
 
 def draw(logits: Tensor, draws: Sequence[Draw]) -> list[tuple[int, float]]:
-    """Each token, and its log-probability. A greedy choice reports the model's own."""
+    """Each token, and its log-probability, which for a greedy choice is the model's own.
+
+    It overwrites the logits.
+    """
     device = logits.device
     wide = torch.float64 if device.type in ("cpu", "cuda") else torch.float32
     # Replies that have gone the same way so far share their distribution.
@@ -51,12 +54,12 @@ def _distributions(logits: Tensor, kinds: list[Draw]) -> Tensor:
     if (rows := [each.row for each in kinds]) != list(range(len(logits))):
         logits = logits[rows]
     if set(temperatures := [each.temperature or 1 for each in kinds]) != {1}:
-        logits = logits / logits.new_tensor(temperatures)[:, None]
+        logits /= logits.new_tensor(temperatures)[:, None]
     if masks := {n: each.forbidden for n, each in enumerate(kinds) if each.forbidden is not None}:
         forbidden = torch.zeros_like(logits, dtype=torch.bool)
         forbidden[list(masks)] = torch.stack(list(masks.values())).to(logits.device)
-        logits = logits.masked_fill(forbidden, -torch.inf)
-    return logits.softmax(-1)
+        logits.masked_fill_(forbidden, -torch.inf)
+    return torch.softmax(logits, -1, out=logits)
 
 
 def _nucleus(probabilities: Tensor, top_ps: list[float]) -> Tensor:

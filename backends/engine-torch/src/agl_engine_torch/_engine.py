@@ -164,18 +164,15 @@ class TorchEngine:
             torch.default_generator.manual_seed(self._spec.seed)
             model = self._source.load(dtype, device, training=training)
         adapters = self._source.policies.adapters or {"": "default"}
-        compiled = device.type == "cuda" if options.compile is None else options.compile
         network = Network(model, device, dtype, adapters)
-        if compiled and network.fused:
-            network.fused.elementwise.compile(device, dtype)
-        network.pack_weights(self._device.memory() // 4)
+        network.speed_up(self._device.memory() // 4, compiled=options.compile)
         budgets = Budgets(
             options, network.config, dtype, self._device.memory, on_cpu=device.type == "cpu"
         )
         self._network, self._worker.budgets = network, budgets
         # Each policy gives the same tokens other keys and values, and so has its own cache.
         for policy in ("",) if "" in adapters else (*adapters, None):
-            graphs = Graphs(network, wanted=compiled and device.type == "cuda")
+            graphs = Graphs(network, wanted=device.type == "cuda" and options.compile is not False)
             self._worker.decoders[policy] = (
                 TreeDecoder(network, policy, budgets, graphs)
                 if network.takes_trees

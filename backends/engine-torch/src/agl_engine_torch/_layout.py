@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 # A call's own cost, in pairs of a query and a key. Rectangles merge if that wastes fewer.
-_PAIRS_PER_CALL = {"cpu": 2**11}
-_PAIRS_PER_CALL_ELSEWHERE = 2**16
+_PAIRS_PER_CPU_CALL = 2**11
+_PAIRS_PER_CALL = 2**16
 _MOST_MASKED_PAIRS = 2**18
 _WINDOW_QUERIES = 512
 # The CPU's kernel skips nothing within 512 keys, so it gets shorter stretches.
-_CPU_STRETCH = 64
+_CPU_STRETCH = 128
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class Layout:
     def __init__(
         self, runs: Sequence[tuple[Sequence[int], int]], earlier: int, device: torch.device
     ) -> None:
-        self._earlier, self._device = earlier, device
+        self.earlier, self._device = earlier, device
+        self._on_cpu = device.type == "cpu"
         size = earlier + sum(count for _, count in runs)
         self._first = np.concatenate([np.full(earlier, size), np.arange(size - earlier)])
         self._end, self._positions = np.zeros((2, size), np.int64)
@@ -47,8 +48,9 @@ class Layout:
                 self._first[path] = np.minimum(self._first[path], np.maximum(path - earlier, done))
                 self._end[path] = done = done + count
                 self._positions[path] = np.arange(len(path))
-        self._table = torch.from_numpy(np.stack([self._first, self._end, self._positions]))
-        self._table = self._table.to(device)
+        self.table = torch.from_numpy(np.stack([self._first, self._end, self._positions]))
+        self.table = self.table.to(device)
+        """For each key: the first query that sees it, the one after the last, and its position."""
         self._parts: dict[int | None, list[Part]] = {}
 
     def parts(self, window: int | None) -> list[Part]:
@@ -59,27 +61,27 @@ class Layout:
 
     def hidden(self, part: Part, window: int | None) -> torch.Tensor:
         """[query, key]"""
-        first, end, positions = self._table[:, part.keys]
+        first, end, positions = self.table[:, part.keys]
         queries = torch.arange(part.queries.start, part.queries.stop, device=self._device)[:, None]
         hidden = (queries < first) | (queries >= end)
         if window:
-            hidden |= self._table[2, queries + self._earlier] - positions >= window
+            hidden |= self.table[2, queries + self.earlier] - positions >= window
         return hidden
 
     def _stretches(self) -> Iterator[tuple[int, int]]:
         """Ranges of keys with no branch among them."""
-        earlier = self._earlier
+        earlier = self.earlier
         breaks = np.diff(self._end) != 0
         breaks[:earlier] |= np.diff(self._first)[:earlier] != 0
         bounds = sorted({0, earlier, len(self._end), *(np.flatnonzero(breaks) + 1).tolist()})
         return zip(bounds, bounds[1:], strict=False)  # noqa: RUF007
 
     def _merged(self) -> Iterator[Part]:
-        spare = _PAIRS_PER_CALL.get(self._device.type, _PAIRS_PER_CALL_ELSEWHERE)
+        spare = _PAIRS_PER_CPU_CALL if self._on_cpu else _PAIRS_PER_CALL
         parts: list[Part] = []
         for start, stop in self._stretches():
             queries = slice(int(self._first[start]), int(self._end[start]))
-            part = Part(queries, slice(start, stop), "full" if start < self._earlier else "causal")
+            part = Part(queries, slice(start, stop), "full" if start < self.earlier else "causal")
             if parts:
                 last = parts[-1].queries
                 span = slice(min(last.start, queries.start), max(last.stop, queries.stop))
@@ -96,7 +98,7 @@ class Layout:
     def _squared(self, part: Part) -> Iterator[Part]:
         """Kernels disagree on where the diagonal of an oblong lies."""
         queries, keys, length = part.queries, part.keys, part.keys.stop - part.keys.start
-        if self._device.type == "cpu":  # its diagonal starts at the top left, as ours does
+        if self._on_cpu:  # its diagonal starts at the top left, as ours does
             step = _CPU_STRETCH if length <= 1024 else length
             for at in range(0, length, step):
                 some = slice(keys.start + at, min(keys.start + at + step, keys.stop))
@@ -107,7 +109,7 @@ class Layout:
             yield Part(slice(queries.start + length, queries.stop), keys, "full")
 
     def _within(self, part: Part, window: int | None) -> Iterator[Part]:
-        at, keys = self._positions[self._earlier :], self._positions[part.keys]
+        at, keys = self._positions[self.earlier :], self._positions[part.keys]
         if not window or at[part.queries].max() - keys.min() < window:
             yield part
             return

@@ -10,6 +10,7 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
+from agl_engine_torch._native.kernels import Weight
 from agl_engine_torch._products import FEW_ROWS, packed, product
 
 
@@ -19,8 +20,8 @@ class Switch:
     """The LoRA adapter in use. None leaves the base model alone."""
     layers: list[Any] = field(default_factory=list)
     """Those that PEFT still runs, such as a mixture's experts."""
-    joined: dict[tuple["Projection", str], tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """The sampler's copies of adapters. They hold until the weights change."""
+    joined: dict[tuple["Projection", str], Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """The sampler's products, on copies of the adapters. They hold until the weights change."""
 
     def use(self, adapter: str | None) -> None:
         if adapter == self.adapter:
@@ -48,14 +49,19 @@ class Projection:
             for base, own in zip(bases, columns, strict=True):
                 base.weight.data = self.weight[own]  # so that there is still one copy
         self._packed: Callable[[Tensor], Tensor] | None = None
+        self._native: Weight | None = None
         self._adapters: dict[str | None, list[tuple[slice, Tensor, Tensor, float]]] = {}
         for layer, own in zip(layers, columns, strict=True):
             for name, down in getattr(layer, "lora_A", {}).items():
                 part = (own, down.weight, layer.lora_B[name].weight, layer.scaling[name])
                 self._adapters.setdefault(name, []).append(part)
 
-    def pack(self) -> None:
-        self._packed = packed(self.weight)
+    def pack(self, memory: Tensor | None) -> None:
+        """Given `memory` for it, the copy is made for the compiled kernel if that can take it."""
+        if memory is not None and Weight.takes(self.weight):
+            self._native = Weight(self.weight, memory)
+        else:
+            self._packed = packed(self.weight)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
@@ -71,27 +77,34 @@ class Projection:
         if not torch.is_inference_mode_enabled():
             factors = [each for _, down, up, _ in parts for each in (down, up)]
             return _Adapted.apply(x, self, parts, *factors)
-        output = self.frozen(x)
-        if name and parts:
-            down, up = self._switch.joined.get((self, name)) or self._join(name)
-            output.addmm_(torch.mm(x, down), up)
-        return output
+        if not (name and parts):
+            return self.frozen(x)
+        if (self, name) not in self._switch.joined:
+            self._switch.joined[self, name] = self._join(name)
+        return self._switch.joined[self, name](x)
 
     def frozen(self, x: Tensor) -> Tensor:
-        if self._packed and 0 < x.shape[0] <= FEW_ROWS:
+        if self._native:
+            output = self._native(x)
+        elif self._packed and 0 < x.shape[0] <= FEW_ROWS:
             output = self._packed(x)
         else:
             output = product(x, self.weight)
+        return self._biased(output)
+
+    def _biased(self, output: Tensor) -> Tensor:
         return output if self._bias is None else output.add_(self._bias)
 
-    def _join(self, name: str) -> tuple[Tensor, Tensor]:
+    def _join(self, name: str) -> Callable[[Tensor], Tensor]:
         parts = self._adapters[name]
         downs = torch.cat([down for _, down, _, _ in parts]).T.contiguous().to(self.weight.dtype)
+        native, scaled = self._native, [up * scaling for _, _, up, scaling in parts]
+        if native and (adapter := native.adapter(downs, scaled)):
+            return lambda x: self._biased(native(x, adapter))
         ups, row = downs.new_zeros(downs.shape[1], len(self.weight)), 0
-        for columns, _, up, scaling in parts:
-            ups[row : (row := row + up.shape[1]), columns] = up.T * scaling
-        self._switch.joined[self, name] = downs, ups
-        return downs, ups
+        for (columns, *_), up in zip(parts, scaled, strict=True):
+            ups[row : (row := row + up.shape[1]), columns] = up.T
+        return lambda x: self.frozen(x).addmm_(torch.mm(x, downs), ups)
 
 
 class _Adapted(torch.autograd.Function):

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from agl.plugin import EngineError
 from agl_engine_torch import _attention
 from agl_engine_torch._attention import Attend, Remember, UnsupportedError, over_tree
 from agl_engine_torch._fused import Fused
@@ -21,6 +22,8 @@ from agl_engine_torch._head import Head
 from agl_engine_torch._kernels import Style
 from agl_engine_torch._layout import Layout
 from agl_engine_torch._linear import Projection, Switch, streamline
+from agl_engine_torch._native import kernels
+from agl_engine_torch._native.build import BuildError, library
 from agl_engine_torch._packing import Pack, pack
 from agl_engine_torch._products import CAN_PACK
 
@@ -46,6 +49,8 @@ class Network:
         self.config = self.plain.config.get_text_config()
         self.adapters, self.device, self.dtype = adapters, device, dtype
         self.fused: Fused | None = None
+        self.native = False
+        """Whether the compiled CPU kernels are in use."""
         self.passes = 0
         """Forward, so far."""
         self._again = 0
@@ -63,6 +68,7 @@ class Network:
             self.takes_trees = bool(styles)
             if styles:
                 self._fuse(styles, expected)
+        self._expected = expected
 
     def __call__(self, rows: Sequence[Sequence[int]], **inputs: Any) -> Any:
         self.passes += 1
@@ -79,16 +85,42 @@ class Network:
     def forget_weights(self) -> None:
         self._switch.joined.clear()
 
-    def pack_weights(self, room: int) -> None:
+    def speed_up(self, room: int, *, compiled: bool | None) -> None:
+        """With `compiled` left open, a missing compiler is no cause for a warning."""
+        if self.device.type != "cpu":
+            if self.fused and (self.device.type == "cuda" if compiled is None else compiled):
+                self.fused.elementwise.compile(self.device, self.dtype)
+            return
+        try:
+            self.native = compiled is not False and bool(library())
+        except BuildError as reason:
+            level = logging.WARNING if compiled else logging.INFO
+            logger.log(level, "Going on without the compiled CPU kernels: %s.", reason)
+        if self.native and self.fused and self.dtype == torch.float32:
+            do = self.fused.elementwise
+            do.norm, do.rotate, do.gate = kernels.norm, kernels.rotate, kernels.gate
+        self._pack_weights(room)
+        if self.native and self.takes_trees:
+            try:
+                with torch.no_grad():
+                    self._probe(self._expected)
+            except UnsupportedError:
+                message = "the compiled kernels change the model's output: set compile=false"
+                raise EngineError(message) from None
+
+    def _pack_weights(self, room: int) -> None:
         """Speeds up the few rows of a decoding step on a CPU, if a second copy fits in `room`."""
         projections = self._projections
         if self.fused:
             head = self.plain.get_output_embeddings().forward
             projections = self.fused.projections + [head] * isinstance(head, Projection)
-        size = sum(each.weight.nbytes for each in projections)
-        if self.device.type == "cpu" and CAN_PACK and size <= room:
-            for each in projections:
-                each.pack()
+        if CAN_PACK and sum(each.weight.nbytes for each in projections) <= room:
+            sizes = [each.weight.numel() for each in projections]
+            places = (
+                kernels.huge_pages(sizes, torch.bfloat16) if self.native else [None] * len(sizes)
+            )
+            for each, memory in zip(projections, places, strict=True):
+                each.pack(memory)
 
     def tensor(self, numbers: Any) -> Tensor:
         return torch.from_numpy(np.array(numbers, np.int64)).to(self.device)
@@ -129,7 +161,7 @@ class Network:
             return seen[0][self.tensor(wanted)]
         stem = np.arange(offset)
         runs = [(np.append(stem, np.add(path, offset)), new) for path, new in packed.runs if new]
-        attend = over_tree(Layout(runs, offset, self.device), remember)
+        attend = over_tree(Layout(runs, offset, self.device), remember, native=self.native)
         tokens, positions = self.tensor([packed.tokens, packed.positions])
         return self.states(tokens, positions + offset, attend, self.tensor(wanted))
 
@@ -180,7 +212,7 @@ class Network:
         packed, styles = Pack(), {}
         packed.add(1, [*_PROBE[:2], 10, 11], [])
         packed.add(0, _PROBE, packed.paths[1][:2])
-        tree = over_tree(Layout(packed.runs, 0, self.device))
+        tree = over_tree(Layout(packed.runs, 0, self.device), native=self.native)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
             if layer in styles:

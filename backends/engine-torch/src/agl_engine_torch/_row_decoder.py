@@ -73,7 +73,7 @@ class RowDecoder:
             alike = [cursor for cursor in waiting if cursor.tokens == waiting[0].tokens]
             if joining := alike[: max(fitting, int(not seated))]:
                 self._join(joining, cache)
-                return Step(logits, dict.fromkeys(joining, 0), joining)
+                return Step(logits.clone(), dict.fromkeys(joining, 0), joining)
         logits = torch.cat([self._decode(batch) for batch in self._batches])
         order = [cursor for batch in self._batches for cursor in batch.cursors]
         return Step(logits, {cursor: row for row, cursor in enumerate(order)}, order)
@@ -129,12 +129,12 @@ class RowDecoder:
         if batch.cache is None:
             return self._run([batch.cursors[0].tokens], None)[1]
         inputs, longest = {}, max(batch.lengths)
-        if min(batch.lengths) < longest and any(_attention_layers(batch.cache)):
-            lengths = self._network.tensor(batch.lengths)[:, None]
+        lengths = self._network.tensor(batch.lengths)[:, None]
+        if "position_ids" in self._parameters:
+            inputs["position_ids"] = lengths
+        if min(batch.lengths) < longest and _attention_layers(batch.cache):
             columns = torch.arange(longest + 1, device=lengths.device)
             inputs["attention_mask"] = (columns >= longest - lengths).long()
-            if "position_ids" in self._parameters:
-                inputs["position_ids"] = lengths
         rows = [cursor.tokens[-1:] for cursor in batch.cursors]
         batch.cache, logits = self._run(rows, batch.cache, **inputs)
         batch.lengths = [length + 1 for length in batch.lengths]
@@ -156,9 +156,11 @@ class RowDecoder:
     def _probe_batches(self) -> Iterator[tuple[list[int], Tensor]]:
         cursors = [Cursor([5, 6, 7, 8, 9, 10, 11, 12]), Cursor([13, 14])]
         batch = _merged(*(self._repeated([c], self._run([c.tokens], None)[0]) for c in cursors))
-        for cursor in cursors:
-            cursor.tokens.append(15)
-        return zip([cursor.tokens for cursor in cursors], self._decode(batch), strict=True)
+        for staying in (cursors, cursors[1:]):
+            self._keep(batch, set(staying))
+            for cursor in staying:
+                cursor.tokens.append(15)
+            yield from zip([cursor.tokens for cursor in staying], self._decode(batch), strict=True)
 
     def _probe_continuing(self) -> Iterator[tuple[list[int], Tensor]]:
         cache, _ = self._run([[5, 6, 7, 8, 9]], None)
@@ -180,8 +182,9 @@ def _resize(cache: Any, length: int) -> None:
         if padding:
             layer.keys = torch.nn.functional.pad(layer.keys, (0, 0, padding, 0))
             layer.values = torch.nn.functional.pad(layer.values, (0, 0, padding, 0))
-        if window:
-            layer.cumulative_length = length
+    for counts in map(vars, cache.layers):
+        for name in [name for name in counts if name.startswith("cumulative_length")]:
+            counts[name] = counts[name] * 0 + length  # a number or a tensor
 
 
 def _states(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:

@@ -33,7 +33,7 @@ class TreeDecoder:
     def clear(self) -> None:
         self._capacity = 0
         self._prefixes = Prefixes()
-        self._blocks = Blocks(self._prefixes, 0, self._network.device)
+        self._blocks = Blocks(self._prefixes, 0, self._network)
         self.graphs.forget()
         self._known: set[Cursor] = set()
         self._crowd: set[Cursor] = set()
@@ -51,7 +51,7 @@ class TreeDecoder:
         self._network.use(self._policy)
         if not self._capacity:
             self._capacity, working = self._budgets.cache_tokens()
-            self._blocks = Blocks(self._prefixes, working, self._network.device)
+            self._blocks = Blocks(self._prefixes, working, self._network)
         cursors = cursors[: self._budgets.rows]
         self._most_cursors = max(self._most_cursors, len(cursors))
         known, self._known = self._known, set(cursors)
@@ -112,7 +112,10 @@ class TreeDecoder:
 
         ready = {cursor: query_of[cursor.slots[-1]] for cursor in cursors if not cursor.unread}
         rows = {query: row for row, query in enumerate(dict.fromkeys(ready.values()))}
-        attend, wanted = over_tree(layout, remember), network.tensor(list(rows))
+        attend, wanted = (
+            over_tree(layout, remember, native=network.native),
+            network.tensor(list(rows)),
+        )
         states = network.states(*network.tensor([tokens, positions]), attend, wanted)
         self.tokens_computed += len(tokens)
         return Step(network.logits(states), {c: rows[query] for c, query in ready.items()}, served)
