@@ -20,7 +20,7 @@ import services
 A_STEP = 100
 METRICS = ["reward", "entropy", "step_kl", "grad_norm", "loss", *(f"other_{n}" for n in range(15))]
 METRICS += [f"reward_p{n}" for n in (10, 25, 50, 75, 90)]
-VIEWS = ["overview", "rollouts", "rollouts?text=absent", "rollouts?status=failed&mode=val"]
+VIEWS = ["overview", "rollouts", "rollouts?text=absent", "rollouts?order=highest&mode=val"]
 VIEWS += [
     "rollout?id=r-7-3",
     "group?mode=train&step=7&group=1",
@@ -110,6 +110,6 @@ if __name__ == "__main__":
                     page.wait_for_selector("main .card")
                     seconds[view].append(time.monotonic() - started)
                     if view == "overview":
-                        page.wait_for_selector("main[data-shown] .js-plotly-plot")
+                        page.wait_for_selector("main[data-shown] .chart .curve")
                         seconds.setdefault("its curves", []).append(time.monotonic() - started)
     print(json.dumps({view: round(median(times), 2) for view, times in seconds.items()}))

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import re
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import services
-from harness import AGL, ask, fit_bandit, post, run_agl, say, wants_b
+from harness import AGL, BANDIT, ask, fit_bandit, post, run_agl, say, vllm_reply, wants_b
 from playwright.sync_api import expect
 
 import agl
@@ -44,8 +45,8 @@ def trained(tiny, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def dashboard(folder):
-    command = [*AGL, "ui", folder / "run", "--port", port := services.free_port()]
+def dashboard(folder, *others):
+    command = [*AGL, "ui", folder / "run", *others, "--port", port := services.free_port()]
     with services.Process(command, folder / "ui.log", port) as process:
         yield process.url
 
@@ -87,16 +88,27 @@ def test_every_view_of_a_training_run(trained, page):
     page.goto(trained.url)
     main = shown(page, "overview")
     expect(main.locator(".finding").first).to_contain_text("cut off at their token limit")
-    curves = page.evaluate("[...document.querySelectorAll('.chart')].map(c => c.data[0].y)")
-    names = ("reward", "reward_p10", "entropy", "step_kl", "grad_norm", "loss")
-    assert curves == [[trained.metrics[step][name] for step in (1, 2, 3, 4)] for name in names]
+    expect(main.locator(".chart")).to_have_count(6)
+    for chart, name in (
+        (0, "reward"),
+        (2, "entropy"),
+        (3, "step_kl"),
+        (4, "grad_norm"),
+        (5, "loss"),
+    ):
+        plot = main.locator(".chart").nth(chart)
+        plot.hover(position={"x": plot.bounding_box()["width"] - 5, "y": 20})
+        value, step = re.match(
+            r".*?: (\S+) at step (\d)", plot.get_attribute("data-reading")
+        ).groups()
+        assert (float(value), step) == (pytest.approx(trained.metrics[4][name], rel=1e-3), "4")
     page.get_by_role("button", name="Dark").click()
     expect(page.locator("body")).to_have_css("background-color", "rgb(16, 18, 24)")
     page.get_by_label("Metric").select_option(f"reward/{ATTACK}")
     shown(page, "overview-dark")
 
     expect(click(page, "Rollouts", "rollouts").locator("tbody tr")).to_have_count(50)
-    expect(click(page, "Older", "older").locator("tbody tr")).to_have_count(50)
+    expect(click(page, "Next", "older").locator("tbody tr")).to_have_count(50)
     chosen = next(
         t
         for t in trained.trajectories
@@ -104,7 +116,6 @@ def test_every_view_of_a_training_run(trained, page):
     )
     page.get_by_role("searchbox").fill(chosen.rollout.task["q"][:12].upper())
     page.get_by_label("Step").fill(str(chosen.rollout.step))
-    page.get_by_role("button", name="Search").click()
     expect(main.locator("tbody tr")).to_have_count(4)
 
     click(page, chosen.rollout.id[:8], "rollout")
@@ -125,19 +136,19 @@ def test_every_view_of_a_training_run(trained, page):
         "5 fish"
     )
     expect(click(page, "Prompts", "no-prompts")).to_contain_text("tunes no prompt")
-    expect(click(page, "Dropped", "dropped")).to_contain_text("raised an error")
+    training = [each for each in trained.rollouts if each.mode == "train"]
+    dropped = sum(bool(each.dropped) for each in training)
+    assert len(training) < len(trained.rollouts)
+    expect(click(page, "Dropped", "dropped")).to_contain_text(f"{dropped} of {len(training)} ")
+    expect(main).to_contain_text("raised an error")
     click(page, "agent error", "errors").locator("tbody a").first.click()
     expect(main.locator("pre.bad")).to_contain_text(ATTACK)
     shown(page, "failed")
 
-    waiting = sum(r.dropped == "awaiting_review" for r in trained.rollouts)
-    expect(click(page, "Review", "review")).to_contain_text(f"{waiting} waiting")
-    page.get_by_label("Score").first.fill("0.5")
-    page.get_by_role("button", name="Score").first.click()
-    expect(main).to_contain_text(f"{waiting - 1} waiting")
-
     page.set_viewport_size({"width": 390, "height": 800})
     click(page, "Overview", "phone")
+    click(page, "Rollouts", "phone-table")
+    assert page.evaluate("(t => t.scrollWidth <= t.clientWidth)(document.querySelector('.table'))")
     page.goto(f"{trained.url}/ui/#rollout?id=none")
     expect(main).to_contain_text("not found")
 
@@ -150,7 +161,11 @@ def test_on_a_server_it_asks_for_the_token_shows_prompt_diffs_and_follows_a_run(
     store = {"store": f"sqlite:///{tmp_path}/server.db"}
     with services.agl_server(tmp_path, token="s3cret") as server, ThreadPoolExecutor(1) as pool:
         page.goto(server.url)
-        shown(page, "sign-in").get_by_label("Token").fill("s3cret")
+        shown(page, "sign-in").get_by_label("Token").fill("wrong")
+        expect(page.locator("main")).not_to_contain_text("token is wrong")
+        page.get_by_role("button", name="Open").click()
+        expect(page.locator("main")).to_contain_text("That token is wrong")
+        page.get_by_label("Token").fill("s3cret")
         page.get_by_role("button", name="Open").click()
         expect(page.locator("main")).to_contain_text("No rollouts yet")
 
@@ -161,12 +176,150 @@ def test_on_a_server_it_asks_for_the_token_shows_prompt_diffs_and_follows_a_run(
         expect(main.locator("pre").last).to_have_text(PROMPT.template)
 
 
+def refreshed(page):
+    """Waits until the page has drawn itself again from a newer answer."""
+    for _ in range(2):
+        page.wait_for_event("response", lambda response: "/api/" in response.url)
+
+
+def test_a_score_is_shown_can_be_corrected_and_is_never_lost_unseen(trained, page):
+    page.goto(f"{trained.url}/ui/#reviews")
+    held = [each for each in trained.rollouts if each.dropped == "awaiting_review"]
+    card = shown(page, "review").locator(".members > .card").first
+    expect(card).to_contain_text(held[0].task["q"])
+
+    def give(score):
+        card.get_by_label("Score").fill(score)
+        card.get_by_role("button").click()
+
+    give("0.5")
+    expect(card).to_contain_text("scored 0.5")
+    expect(page.locator("main")).to_contain_text(f"{len(held) - 1} waiting")
+    page.route("**/api/reviews*", lambda route: route.abort())  # so that it misses the next score
+    api = types.SimpleNamespace(base_url=trained.url, api_key="")
+    assert post(api, {"rollout": held[0].id, "score": 0.9}, path="/reviews")[1]["replaces"] == 0.5
+    with page.expect_response("**/reviews") as answer:
+        give("0.1")
+    assert answer.value.status == 409
+    page.unroute("**/api/reviews*")
+    expect(card).to_contain_text("someone else has just scored it 0.9")
+    expect(card.get_by_label("Score")).to_have_value("0.1")
+    card.get_by_role("button", name="Correct").click()
+    expect(card).to_contain_text("scored 0.1earlier: 0.5, 0.9")
+
+
+def test_the_reader_keeps_their_place_while_two_runs_go_on(page, tmp_path):
+    tasks = [{"question": f"{place} {n}"} for n in range(4) for place in ("École", "Lycée")]
+    gates = {"a": threading.Semaphore(200), "b": threading.Semaphore(0)}
+
+    def train(name):
+        def agent(task, llm):
+            gates[name].acquire()
+            return wants_b(task, llm)
+
+        settings = {"engine": BANDIT, "model": f"bandit {name} in {tmp_path}", "adapters": []}
+        settings |= {"store": f"sqlite:///{tmp_path}/server.db", "steps": 5}
+        agl.Trainer(run=tmp_path / f"run-{name}", **settings).fit(agent, tasks)
+
+    with services.agl_server(tmp_path) as server, ThreadPoolExecutor(2) as pool:
+        try:
+            first = pool.submit(train, "a")
+            page.goto(server.url)
+            main, picker = page.locator("main"), page.get_by_label("Run")
+            expect(main.locator(".tiles b").first).to_have_text("3")
+            box = main.locator(".chart").first.bounding_box()
+            page.mouse.move(box["x"] + box["width"] * 0.6, box["y"] + 30)
+            page.mouse.down()
+            page.mouse.move(box["x"] + box["width"] * 0.9, box["y"] + 30)
+            page.mouse.up()
+            expect(main).to_contain_text("Steps 2 to 3")
+
+            click(page, "Rollouts", "live")
+            search = page.get_by_role("searchbox")
+            search.fill("question")  # a key, and no value
+            expect(main).to_contain_text("No rollout fits")
+            search.fill("école")
+            expect(main).to_contain_text("128 found")
+            page.mouse.wheel(0, 300)
+            page.wait_for_function("() => scrollY == 300")
+
+            second = pool.submit(train, "b")
+            expect(picker.locator("option")).to_have_text(["run-a", "run-b"])
+            gates["a"].release(10**4)
+            expect(main).to_contain_text("160 found")
+            expect(search).to_be_focused()
+            assert page.evaluate("scrollY") == 300
+            expect(picker.locator("option:checked")).to_have_text("run-a")
+            links = page.evaluate("[...document.links].map((link) => link.hash)")
+            assert all(f"run={picker.input_value()}" in link for link in links)
+
+            main.locator("tbody a").nth(20).click()
+            expect(main).to_contain_text("Conversation")
+            page.go_back()
+            expect(search).to_be_focused()
+            assert (search.input_value(), page.evaluate("scrollY")) == ("école", 300)
+            search.blur()
+            refreshed(page)
+            expect(search).to_have_value("école")
+            page.go_back()
+            expect(main).to_contain_text("Steps 2 to 3")
+        finally:
+            for gate in gates.values():
+                gate.release(10**4)
+        first.result(), second.result()
+
+
+def test_its_figures_are_the_terminals_and_runs_overlay(page, tmp_path):
+    def flaky(task, llm):
+        reward = wants_b(task, llm)
+        if reward and task.get("id") == "v0":
+            raise RuntimeError("only once it has learnt")
+        return reward
+
+    val = [{"id": f"v{n}", "wanted": "bbbbac"[n]} for n in range(6)]
+    stored = fit_bandit(flaky, tmp_path, val=val, steps=4, attempts=1, val_temperature=1)
+    fit_bandit(wants_b, tmp_path / "other", group_size=4)
+    change = stored.result.change
+    assert change.pairs == 5
+    with dashboard(tmp_path, tmp_path / "other/run") as url:
+        page.goto(url)
+        figures = [f"{value:+.3f}" for value in (change.difference, change.low, change.high)]
+        told = "{} (95% interval {} to {}, over 5 tasks)".format(*figures).replace(
+            "+0.000", "0.000"
+        )
+        expect(shown(page, "change").locator(".tiles")).to_contain_text(told)
+
+        main = click(page, "Runs", "runs")
+        expect(main.locator(".chart").first.locator(".curve")).to_have_count(2)
+        expect(main.locator("tr", has_text="group_size")).to_have_text("group_size84")
+        expect(main.locator("tr", has_text="learning_rate")).to_have_count(0)
+
+        click(page, "Rollouts", "sorting")
+        page.get_by_label("Order").select_option("lowest")
+        expect(main.locator("tbody tr td:nth-child(5)").first).to_have_text("0.000")
+        page.get_by_label("Reward from").fill("0.5")
+        expect(main).to_contain_text(f"{sum(each.reward == 1 for each in stored.rollouts)} found")
+
+
+def test_an_evaluation_shows_its_scores_and_the_tasks_that_moved(page, server, tmp_path):
+    server.script = lambda body: vllm_reply(body, body["model"])
+    tasks = [{"wanted": wanted} for wanted in ("new", "new", "old", "neither")]
+    trainer = agl.Trainer(model="new", endpoint=server.url, run=tmp_path / "run", adapters=[])
+    trainer.evaluate(wants_b, tasks, baseline="old")
+    with dashboard(tmp_path) as url:
+        page.goto(url)
+        expect(shown(page, "eval").locator(".tiles b")).to_have_text(["0.500", "0.250", "8"])
+        main = click(page, "Fixed and broken", "eval-compare")
+        expect(main).to_contain_text("2 were fixed and 1 were broken")
+        expect(main.locator("tbody tr").nth(2)).to_have_text("wanted: old1.0000.000-1.000")
+
+
 def test_another_site_cannot_read_it_and_bad_queries_are_refused(trained):
     api = types.SimpleNamespace(base_url=f"{trained.url}/ui/", api_key="")
     assert post(api, None, path="api/dropped")[0] == 200
     for headers in ({"Origin": "https://example.com"}, {"Host": "example.com"}):
         assert post(api, None, headers, path="api/dropped")[0] == 401
-    for query in ("step=-1", f"step={10**30}", "mode=all", "text=%00"):
+    for query in ("step=-1", f"step={10**30}", "mode=all", "least=nan", "order=best", "text=%00"):
         assert post(api, None, path=f"api/rollouts?{query}")[0] == 400
     assert post(api, None, path="..%2Froutes.py")[0] == 404
 

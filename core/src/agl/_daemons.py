@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 from agl import _plugins
 from agl._assembly import Program, runner_spec
 from agl._dashboard.routes import Dashboard
+from agl._dashboard.runs import Runs, ShownRun
 from agl._errors import UsageError
 from agl._gateway.http import errors, serving
 from agl._options import RunnerOptions
@@ -86,13 +87,19 @@ async def serve(service: Service) -> None:
             await asyncio.Event().wait()
 
 
-async def ui(path: Path, host: str, port: int | None, token: str | None) -> None:
+async def ui(paths: list[Path], host: str, port: int | None, token: str | None) -> None:
     _check_listening(host, (port,), token)
-    async with opened(path) as (folder, store), contextlib.AsyncExitStack() as stack:
+    async with contextlib.AsyncExitStack() as stack:
+        runs: dict[str, ShownRun] = {}
+        for path in paths:
+            folder, store = await stack.enter_async_context(opened(path))
+            key = f"{folder.id}-{len(runs)}" if folder.id in runs else folder.id  # a copy
+            name = str(path) if paths[1:] else path.resolve().name
+            runs[key] = ShownRun(store, folder.id, name, folder.record.get("settings", {}))
 
         async def listen(port: int) -> str:
             app = web.Application(middlewares=[errors])
-            app.add_routes(Dashboard(store, token, {folder.id: path.resolve().name}).routes())
+            app.add_routes(Dashboard(Runs(given=runs), token).routes())
             return await stack.enter_async_context(serving(app, host, port))
 
         try:
@@ -101,7 +108,7 @@ async def ui(path: Path, host: str, port: int | None, token: str | None) -> None
             if port is not None:
                 raise
             url = await listen(0)
-        print(f"{url}/ui/", flush=True)
+        print(f"{url}/ui/{'#runs' if paths[1:] else ''}", flush=True)
         await asyncio.Event().wait()
 
 

@@ -19,6 +19,8 @@ SUSPECTED = ("runner_lost", "runner_unfit")
 ATTEMPTS = "agl.attempts"
 """A resource, by `max_attempts`: how many of them a rollout's own failures may use."""
 AWAITING_REVIEW = "awaiting_review"
+ABOUT = "agl.about"
+"""The resource that holds a run's name and settings, as JSON, for readers without its folder."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The dashboard's files and data, and the routes by which people score rollouts."""
 
+import asyncio
+import contextlib
 import functools
-import importlib.util
 import json
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -12,10 +14,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from agl._bodies import read_json
 from agl._dashboard import views
+from agl._dashboard.listing import Order, Search
+from agl._dashboard.runs import Runs
 from agl._errors import RequestError
 from agl._interfaces import Store
 from agl._server.access import guarded
-from agl._types import AWAITING_REVIEW, Filter, Mode, RolloutStatus
+from agl._types import AWAITING_REVIEW, Filter, Mode, Rollout, RolloutStatus
 
 REVIEWS = "/reviews"
 _STATIC = Path(__file__).with_name("static")
@@ -32,17 +36,16 @@ _POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; frame-ancestors
 class Review(BaseModel):
     rollout: str = Field(pattern=r"^[\w-]{1,100}$")
     score: float = Field(ge=0, le=1, strict=True)
+    replaces: float | None = None
+    """The score that the reviewer saw, or null for none. If given, any other is not overwritten."""
 
 
 class Dashboard:
-    def __init__(self, store: Store, token: str | None, runs: Mapping[str, str] = {}) -> None:
-        """`runs` gives the name of each run id to show. With none, all are shown."""
-        self._store = store
-        self._token = token
+    def __init__(self, runs: Runs, token: str | None) -> None:
         self._runs = runs
+        self._token = token
         self._files = {path.name: path for path in _STATIC.iterdir()}
-        if (plotly := importlib.util.find_spec("plotly")) and plotly.origin:
-            self._files["plotly.js"] = Path(plotly.origin).parent / "package_data/plotly.min.js"
+        self._scoring = asyncio.Lock()
 
     def routes(self) -> list[web.RouteDef]:
         guard = functools.partial(guarded, self._token)
@@ -66,36 +69,55 @@ class Dashboard:
         query = {key: value for key, value in request.query.items() if value}
         if any("\0" in value for value in query.values()):
             raise RequestError("a query cannot hold a NUL")
-        runs = self._runs or {id: id for id in await self._store.runs(100)}
-        store, run = self._store, query.get("run") or next(iter(runs), "")
+        listed, view = await self._runs.listed(), request.match_info.get("view", "reviews")
+        key = query.get("run") or next(iter(listed), "")
         pages: dict[str, Callable[[], Awaitable[Any]]] = {
-            "overview": lambda: views.overview(store, run),
-            "rollouts": lambda: views.rollouts(store, run, _filter(query), query.get("after")),
-            "rollout": lambda: views.rollout(store, run, query.get("id", "")),
-            "group": lambda: views.group(store, run, _filter(query)),
-            "compare": lambda: views.comparison(store, run, _number(query, "group")),
-            "prompts": lambda: views.prompts(store, run),
-            "dropped": lambda: views.dropped(store, run),
-            "reviews": lambda: views.reviews(store, run),
+            "overview": lambda: views.overview(run),
+            "runs": lambda: views.overlay(listed, query.get("with", "").split()),
+            "rollouts": lambda: views.rollouts(run, _search(query), _number(query, "page") or 0),
+            "rollout": lambda: views.rollout(run, query.get("id", "")),
+            "group": lambda: views.group(run, _group(query)),
+            "compare": lambda: views.comparison(run, _number(query, "group")),
+            "prompts": lambda: views.prompts(run),
+            "dropped": lambda: views.dropped(run),
+            "reviews": lambda: views.reviews(run),
         }
         try:
-            page = await pages[request.match_info.get("view", "reviews")]()
+            run = await self._runs.open(key)
+            page = await pages[view]()
         except KeyError as error:
             raise RequestError(f"not found: {error.args[0]}", "not_found", 404) from None
-        return web.json_response(page | {"run": run, "runs": runs}, dumps=_strict_json)
+        names = {each: shown.name or each for each, shown in listed.items()}
+        return web.json_response(page | {"run": key, "runs": names}, dumps=_strict_json)
 
     async def _score(self, request: web.Request) -> web.Response:
         try:
             review = Review.model_validate_json(await read_json(request))
-            (rollout,) = await self._store.rollouts([review.rollout])
         except ValidationError:
             raise RequestError('send {"rollout": its id, "score": a number from 0 to 1}') from None
-        except KeyError:
-            raise RequestError("there is no such rollout", "not_found", 404) from None
-        if rollout.dropped != AWAITING_REVIEW:
-            raise RequestError("this rollout does not wait for a score", "not_waiting", 409)
-        await self._store.annotate({rollout.id: {"human_score": review.score}})
-        return web.json_response(review.model_dump())
+        async with self._scoring:
+            store, rollout = await self._find(review.rollout)
+            if rollout.dropped != AWAITING_REVIEW:
+                raise RequestError("this rollout does not wait for a score", "not_waiting", 409)
+            given = rollout.notes.get("human_score")
+            if "replaces" in review.model_fields_set and given not in (
+                review.replaces,
+                review.score,
+            ):
+                message = f"someone else has just scored it {given}: score it again to replace that"
+                raise RequestError(message, "already_scored", 409)
+            earlier = rollout.notes.get("earlier_scores", [])
+            earlier = earlier if given in (None, review.score) else [*earlier, given]
+            await store.annotate(
+                {rollout.id: {"human_score": review.score, "earlier_scores": earlier}}
+            )
+        return web.json_response(review.model_dump() | {"replaces": given})
+
+    async def _find(self, rollout_id: str) -> tuple[Store, Rollout]:
+        for store in self._runs.stores():
+            with contextlib.suppress(KeyError):
+                return store, (await store.rollouts([rollout_id]))[0]
+        raise RequestError("there is no such rollout", "not_found", 404)
 
 
 async def _to_dashboard(request: web.Request) -> web.Response:
@@ -116,9 +138,31 @@ def _number(query: Mapping[str, str], name: str) -> int | None:
     return int(query[name]) if name in query else None
 
 
-def _filter(query: Mapping[str, Any]) -> Filter:
-    for name, kind in (("mode", Mode), ("status", RolloutStatus)):
-        if query.get(name) not in (None, *get_args(kind)):
-            raise RequestError(f"{name} is one of {', '.join(get_args(kind))}")
-    words = {name: query.get(name) for name in ("mode", "status", "dropped", "text")}
-    return Filter(step=_number(query, "step"), group=_number(query, "group"), **words)
+def _reward(query: Mapping[str, str], name: str) -> float | None:
+    with contextlib.suppress(ValueError):
+        if name not in query or math.isfinite(float(query[name])):
+            return float(query[name]) if name in query else None
+    raise RequestError(f"{name} must be a number")
+
+
+def _choice(query: Mapping[str, Any], name: str, kind: Any) -> Any:
+    if query.get(name) not in (None, *get_args(kind)):
+        raise RequestError(f"{name} is one of {', '.join(get_args(kind))}")
+    return query.get(name)
+
+
+def _group(query: Mapping[str, str]) -> Filter:
+    return Filter(_choice(query, "mode", Mode), _number(query, "step"), _number(query, "group"))
+
+
+def _search(query: Mapping[str, str]) -> Search:
+    return Search(
+        mode=_choice(query, "mode", Mode),
+        step=_number(query, "step"),
+        status=_choice(query, "status", RolloutStatus),
+        dropped=query.get("dropped"),
+        text=query.get("text", ""),
+        least=_reward(query, "least"),
+        most=_reward(query, "most"),
+        order=_choice(query, "order", Order) or "newest",
+    )

@@ -1,78 +1,102 @@
-"""What each page of the dashboard shows, as JSON. None reads more than a page of rollouts."""
+"""What each page of the dashboard shows, as JSON."""
 
 import contextlib
 import difflib
 import math
 import re
+from collections import Counter
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
+from agl._comparison import Comparison, compare
+from agl._dashboard.listing import Search
+from agl._dashboard.runs import ShownRun
 from agl._diagnosis import diagnose
-from agl._interfaces import Store
+from agl._returns import return_of
 from agl._triplets import blended, read_trajectory
 from agl._types import AWAITING_REVIEW, Filter, Message, Rollout, Span, Trajectory
 
 Json = dict[str, Any]
 PAGE = 50
 _MOST_TASKS = 2000
+_MOST_OVERLAID = 6
 _SPAN_FIELDS = ("id", "name", "kind", "start", "end", "parent_id", "agent", "error")
 
 
-async def overview(store: Store, run: str) -> Json:
-    history, series = await store.metrics(run), {}
-    for step, values in history.items():
-        for name, value in values.items():
-            if math.isfinite(value):
-                line = series.setdefault(name, {"x": [], "y": []})
-                line["x"].append(step)
-                line["y"].append(value)
-    findings = [vars(each) for each in diagnose(history)]
-    counts = await store.count(run, "status")
-    step = max(history, default=0)
-    return {"step": step, "series": series, "diagnosis": findings, "rollouts": counts}
+async def overview(run: ShownRun) -> Json:
+    history = await run.store.metrics(run.id)
+    return {
+        "step": max(history, default=0),
+        "series": _series(history),
+        "diagnosis": [vars(each) for each in diagnose(history)],
+        "rollouts": await run.store.count(run.id, "status"),
+        "scores": _scores(await compare(run.store, run.id, run.settings)),
+    }
 
 
-async def rollouts(store: Store, run: str, where: Filter, after: str | None) -> Json:
-    found = await store.scan(run, where, after=after, limit=PAGE + 1, backwards=True)
-    return {"rows": [_row(blended(each)) for each in found[:PAGE]], "more": len(found) > PAGE}
+async def overlay(listed: Mapping[str, ShownRun], chosen: list[str]) -> Json:
+    """Several runs' curves, and the settings in which they differ."""
+    runs = {key: listed[key] for key in (chosen or list(listed))[:_MOST_OVERLAID]}
+    names = dict.fromkeys(name for run in runs.values() for name in run.settings)
+    settings = {name: [run.settings.get(name) for run in runs.values()] for name in names}
+    return {
+        "series": {key: _series(await run.store.metrics(run.id)) for key, run in runs.items()},
+        "settings": {k: row for k, row in settings.items() if row.count(row[0]) < len(row)},
+    }
 
 
-async def rollout(store: Store, run: str, id: str) -> Json:
-    (found,) = await store.rollouts([id])
-    trajectory = await read_trajectory(store, found)
+async def rollouts(run: ShownRun, search: Search, page: int) -> Json:
+    if search == Search() and not page:  # the first sight needs no listing
+        found = await run.store.scan(run.id, limit=PAGE, backwards=True)
+        total = sum((await run.store.count(run.id, "status")).values())
+    else:
+        rows = await run.listing.find(search)
+        ids = [row.id for row in rows[page * PAGE :][:PAGE]]
+        found, total = await run.store.rollouts(ids) if ids else [], len(rows)
+    return {"rows": [_row(blended(each)) for each in found], "total": total, "size": PAGE}
+
+
+async def rollout(run: ShownRun, id: str) -> Json:
+    (found,) = await run.store.rollouts([id])
+    trajectory = await read_trajectory(run.store, found)
     spans = [_span(span) for span in sorted(trajectory.spans, key=lambda span: span.start)]
-    attempts = [{"status": a.status, "error": a.error} for a in await store.attempts(id)]
+    attempts = [{"status": a.status, "error": a.error} for a in await run.store.attempts(id)]
     return _told(trajectory) | {"spans": spans, "attempts": attempts}
 
 
-async def group(store: Store, run: str, where: Filter) -> Json:
-    members = await store.scan(run, where, limit=64)
-    return {"members": [_told(await read_trajectory(store, each)) for each in members]}
+async def group(run: ShownRun, where: Filter) -> Json:
+    members = await run.store.scan(run.id, where, limit=64)
+    return {"members": [_told(await read_trajectory(run.store, each)) for each in members]}
 
 
-async def comparison(store: Store, run: str, chosen: int | None) -> Json:
-    """The first validation and the last, task by task."""
-    steps = [step for step, values in (await store.metrics(run)).items() if "val_reward" in values]
-    if len(steps) < 2:
+async def comparison(run: ShownRun, chosen: int | None) -> Json:
+    found = await compare(run.store, run.id, run.settings)
+    if not (found and found.before and found.before.step != found.after.step):
         return {"tasks": []}
-    ends = []
-    for step in (steps[0], steps[-1]):
-        page = await store.scan(run, Filter("val", step), limit=_MOST_TASKS)
-        ends.append({r.group: blended(r) for r in page if r.dropped != "interrupted"})
-    before, after = ends
+    before, after = found.before, found.after
     tasks = [
-        {"group": n, "task": r.task, "before": before[n].reward, "after": r.reward}
-        for n, r in after.items()
-        if n in before
+        {"group": n, "task": each.task, "before": old, "after": new}
+        for n, (each, old, new) in enumerate(
+            zip(after.rollouts, before.returns, after.returns, strict=False)
+        )
     ]
-    tasks.sort(key=lambda task: (task["before"] or 0) - (task["after"] or 0))
-    if not any(task["group"] == chosen for task in tasks):
-        chosen = tasks[0]["group"] if tasks else None
-    pair = [_told(await read_trajectory(store, e[chosen])) for e in ends if chosen in e]  # type: ignore[index]
-    return {"steps": [steps[0], steps[-1]], "tasks": tasks, "chosen": chosen, "pair": pair}
+    for task in tasks:
+        known = task["before"] is not None and task["after"] is not None
+        task["change"] = task["after"] - task["before"] if known else None
+    if chosen is None or chosen >= len(tasks):
+        chosen = max(range(len(tasks)), key=lambda n: tasks[n]["change"] or 0)
+    tasks.sort(key=lambda task: (not task["change"], -(task["change"] or 0)))
+    pair = [
+        _told(await read_trajectory(run.store, each.rollouts[chosen])) for each in (before, after)
+    ]
+    signs = Counter(math.copysign(1, task["change"]) for task in tasks if task["change"])
+    shown = {"tasks": tasks[:_MOST_TASKS], "chosen": chosen, "pair": pair}
+    return shown | {"scores": _scores(found), "fixed": signs[1], "broken": signs[-1]}
 
 
-async def prompts(store: Store, run: str) -> Json:
+async def prompts(shown: ShownRun) -> Json:
+    store, run = shown.store, shown.id
     history, found = await store.metrics(run), []
     latest = await store.scan(run, limit=1, backwards=True)
     for name in sorted({name for each in latest for name in each.resources} - {"llm"}):
@@ -89,23 +113,67 @@ async def prompts(store: Store, run: str) -> Json:
     return {"prompts": found}
 
 
-async def dropped(store: Store, run: str) -> Json:
-    total = sum((await store.count(run, "status")).values())
-    return {"reasons": await store.count(run, "dropped"), "total": total}
+async def dropped(run: ShownRun) -> Json:
+    """Of the training rollouts: held-out ones are never meant to be trained on."""
+    store, reasons = run.store, Counter(await run.store.count(run.id, "dropped"))
+    total = sum((await store.count(run.id, "status")).values())
+    for mode in ("val", "eval"):
+        after = None
+        while page := await store.scan(run.id, Filter(mode), after=after, limit=2000):
+            reasons -= Counter(each.dropped for each in page if each.dropped)
+            total, after = total - len(page), page[-1].id
+    return {"reasons": dict(reasons.most_common()), "total": total}
 
 
-async def reviews(store: Store, run: str) -> Json:
-    held = await store.scan(run, Filter(dropped=AWAITING_REVIEW), limit=1000)
+async def reviews(run: ShownRun) -> Json:
+    held = await run.store.scan(run.id, Filter(dropped=AWAITING_REVIEW), limit=1000)
     waiting = [each for each in held if "human_score" not in each.notes]
-    shown = [_told(await read_trajectory(store, each)) for each in waiting[:16]]
-    return {"waiting": len(waiting), "rollouts": shown}
+    scored = [each for each in held if "human_score" in each.notes]
+    order = {each.id: place for place, each in enumerate(held)}
+
+    async def told(rollouts: list[Rollout]) -> list[Json]:
+        read = [_told(await read_trajectory(run.store, each)) for each in rollouts]
+        return [each | {"place": order[each["id"]]} for each in read]
+
+    return {
+        "waiting": len(waiting),
+        "rollouts": await told(waiting[:16]),
+        "scored": await told(scored[-32:]),
+    }
+
+
+def _series(history: Mapping[int, Mapping[str, float]]) -> Json:
+    series: Json = {}
+    for step, values in history.items():
+        for name, value in values.items():
+            if math.isfinite(value):
+                line = series.setdefault(name, {"x": [], "y": []})
+                line["x"].append(step)
+                line["y"].append(value)
+    return series
+
+
+def _scores(found: Comparison | None) -> Json | None:
+    if not found:
+        return None
+    before, after = found.before, found.after
+    compared = before and before.step != after.step
+    return {
+        "is_evaluation": after.rollouts[0].mode == "eval",
+        "before": vars(before.score) | {"step": before.step} if before and compared else None,
+        "after": vars(after.score) | {"step": after.step},
+        "change": vars(found.change) if found.change and compared else None,
+    }
 
 
 def _row(rollout: Rollout) -> Json:
-    names = ("id", "mode", "step", "group", "task", "status", "reward", "trained", "dropped")
+    names = ("id", "mode", "step", "group", "task", "status", "trained", "dropped")
     advantages = rollout.notes.get("advantages") if rollout.trained else None
     advantage = fmean(advantages.values()) if advantages else None
-    return {name: getattr(rollout, name) for name in names} | {"advantage": advantage}
+    return {name: getattr(rollout, name) for name in names} | {
+        "reward": return_of(rollout),
+        "advantage": advantage,
+    }
 
 
 def _told(trajectory: Trajectory) -> Json:
@@ -127,7 +195,8 @@ def _told(trajectory: Trajectory) -> Json:
             }
         messages.append(shown)
     parts = rollout.notes.get("rewards", {})
-    return _row(rollout) | {"messages": messages, "error": rollout.error, "parts": parts}
+    scores = {name: rollout.notes.get(name) for name in ("human_score", "earlier_scores")}
+    return _row(rollout) | scores | {"messages": messages, "error": rollout.error, "parts": parts}
 
 
 def _message(message: Message) -> Json:
@@ -135,7 +204,12 @@ def _message(message: Message) -> Json:
     if isinstance(content, list):
         content = "".join(part.get("text", f"[{part.get('type')}]") for part in content)
     calls = [call.get("function", {}) for call in message.get("tool_calls") or ()]
-    return {"role": message.get("role"), "content": content, "tool_calls": calls}
+    return {
+        "role": message.get("role"),
+        "content": content,
+        "thought": message.get("reasoning_content"),
+        "tool_calls": calls,
+    }
 
 
 def _span(span: Span) -> Json:

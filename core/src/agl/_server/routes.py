@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 
 from agl._bodies import MAX_STORE_BYTES, read_json
 from agl._dashboard.routes import Dashboard
+from agl._dashboard.runs import Runs
 from agl._deltas import expanded
 from agl._errors import RequestError, StaleAttemptError
 from agl._gateway import http
@@ -54,7 +55,7 @@ class Routes:
                     for path in (*http.DIALECTS, *http.COUNTING_ROUTES)
                 ),
                 web.get("/v1/models", self._model_call),
-                *Dashboard(self._store, self._token).routes(),
+                *Dashboard(Runs(self._store), self._token).routes(),
                 web.post(receiving.ROUTE, functools.partial(receiving.over_http, self._store)),
             ]
         )

@@ -3,8 +3,14 @@
 export async function api(path, body) {
   const token = sessionStorage.getItem("agl-token");
   const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
-  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body) });
-  const text = await response.text();
-  if (!response.ok) throw Object.assign(new Error(JSON.parse(text).error.message), { status: response.status });
-  return text;
+  let response, reply;
+  try {
+    response = await fetch(path, { method: body ? "POST" : "GET", headers, body: body && JSON.stringify(body) });
+    reply = await response.json();
+  } catch (error) {
+    throw Object.assign(new Error(error.message), { name: "NoAnswer" });
+  }
+  if (response.ok) return reply;
+  const { status } = response;
+  throw Object.assign(new Error(reply.error.message), { status, name: status < 500 ? "Refused" : "NoAnswer" });
 }

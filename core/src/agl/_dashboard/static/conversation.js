@@ -1,8 +1,9 @@
 // One rollout: what was said, and when each thing happened.
 
-import { badge, fate, h, link, number, signed } from "./elements.js";
+import { h } from "./dom.js";
+import { badge, fate, link, number, signed } from "./elements.js";
 
-function message({ role, content, tool_calls: tools, call }) {
+function message({ role, content, thought, tool_calls: tools, call }) {
   const text = [content, ...tools.map((tool) => `${tool.name}(${tool.arguments})`)].filter(Boolean).join("\n");
   const token = (logprob) =>
     h("i", { title: `probability ${Math.exp(logprob).toFixed(3)}`, style: { opacity: 1 - 0.8 * Math.exp(logprob) } });
@@ -11,6 +12,7 @@ function message({ role, content, tool_calls: tools, call }) {
     h(".line", h("b", call?.agent ?? role), call && `${call.tokens} tokens`,
       call?.trained && [badge("trained", "accent"), h("span", "advantage ", signed(call.advantage))],
       call?.cut_off && badge("cut off", "warm")),
+    thought && h("details", h("summary.dim", "thinking"), h("pre.dim", thought)),
     h("pre", call?.trained ? h("mark", text) : text),
     call && h(".tokens", call.logprobs.map(token)),
   );

@@ -1,24 +1,7 @@
-// Builds elements. A string child becomes a text node, so no trace is ever parsed as HTML.
+// The small pieces that every view is made of.
 
-export function h(selector, ...children) {
-  const [tag, ...classes] = selector.split(".");
-  const element = document.createElement(tag || "div");
-  element.classList.add(...classes.filter(Boolean));
-  if (children[0]?.constructor === Object) {
-    const { style, label, ...properties } = children.shift();
-    Object.assign(element, properties);
-    Object.assign(element.style, style);
-    if (label) element.setAttribute("aria-label", label);
-  }
-  element.append(...children.flat(Infinity).filter((child) => child || child === 0));
-  return element;
-}
-
-export function address(view, query = {}) {
-  const run = new URLSearchParams(location.hash.split("?")[1]).get("run");
-  const given = Object.entries({ run, ...query }).filter(([, value]) => value || value === 0);
-  return `#${view}${given.length ? "?" : ""}${new URLSearchParams(given)}`;
-}
+import { h } from "./dom.js";
+import { address } from "./place.js";
 
 export const link = (view, query, ...children) => h("a", { href: address(view, query) }, children);
 export const number = (value) => value == null ? "–" : value.toFixed(3);
@@ -41,9 +24,20 @@ export function taskText(task) {
   return fields.map(([key, value]) => `${key}: ${shown(value)}`).join("  ·  ").slice(0, 400) || "{}";
 }
 
+// On a phone a row becomes a card, and each cell shows its heading.
 export function table(headings, rows) {
+  for (const row of rows) headings.forEach((text, column) => row.cells[column].dataset.label = text);
   const head = h("thead", h("tr", headings.map((text) => h("th", text))));
   return h(".card.table", h("table", head, h("tbody", rows)));
+}
+
+export function select(label, chosen, options, onchoose) {
+  const option = ([value, text]) => h("option", { key: value, value, selected: value === chosen }, text);
+  return h("select", { label, onchange: (event) => onchoose(event.target.value) }, options.map(option));
+}
+
+export function changeText({ difference, low, high, pairs }) {
+  return [signed(difference), " (95% interval ", signed(low), " to ", signed(high), `, over ${count(pairs)} tasks)`];
 }
 
 export function fate(rollout) {

@@ -1,32 +1,41 @@
-// The views of rollouts, prompts and reviews.
+// The views of rollouts and prompts.
 
-import { api } from "./api.js";
 import { conversation, summary, waterfall } from "./conversation.js";
-import { address, badge, count, empty, fate, h, link, number, signed, table, taskText, title, words } from "./elements.js";
+import { h } from "./dom.js";
+import { badge, changeText, count, empty, fate, link, number, select, signed, table, taskText, title, words } from "./elements.js";
+import { amend } from "./place.js";
 
 const groupOf = ({ mode, step, group }) => ({ mode, step, group });
 
-export function rollouts({ rows, more }, query) {
-  const choice = (name, values) => h("select", { name, label: name, onchange: (event) => event.target.form.requestSubmit() },
-    h("option", { value: "" }, `any ${name}`), values.map((value) => h("option", { selected: query[name] === value }, value)));
-  const onsubmit = (event) => {
-    event.preventDefault();
-    location.hash = address("rollouts", Object.fromEntries(new FormData(event.target)));
-  };
-  const row = (each) => h("tr",
-    h("td", link("rollout", { id: each.id }, h("code", { style: { whiteSpace: "nowrap" } }, each.id.slice(0, 8)))),
+function filters(query) {
+  const set = (name) => (value) => amend({ [name]: value, page: "" });
+  const field = (name, label, more) => h("input", {
+    id: name, label, placeholder: label, value: query[name] ?? "", ...more,
+    oninput: ({ target }) => target.validity.valid && set(name)(target.value),
+  });
+  const anyOf = (name, values) => select(name, query[name], [["", `any ${name}`], ...values.map((each) => [each, each])], set(name));
+  const narrow = { type: "number", style: { width: "130px" } };
+  return h(".line", { key: "filters" },
+    field("text", "Search the tasks", { type: "search", class: "wide" }),
+    field("step", "Step", { ...narrow, min: 0, max: 999999999 }),
+    field("least", "Reward from", { ...narrow, step: "any" }), field("most", "Reward to", { ...narrow, step: "any" }),
+    field("dropped", "Reason dropped", { style: narrow.style }),
+    anyOf("mode", ["train", "val", "eval"]), anyOf("status", ["queued", "running", "succeeded", "failed", "cancelled"]),
+    select("Order", query.order, [["", "newest first"], ["highest", "highest reward"], ["lowest", "lowest reward"]], set("order")));
+}
+
+export function rollouts({ rows, total, size }, query) {
+  const page = Number(query.page ?? 0);
+  const row = (each) => h("tr", { key: each.id },
+    h("td", link("rollout", { id: each.id }, h("code", each.id.slice(0, 8)))),
     h("td", each.step), h("td", link("group", groupOf(each), `${each.mode} ${each.group}`)), h("td.task", taskText(each.task)),
     h("td", number(each.reward)), h("td", signed(each.advantage)), h("td", fate(each)));
   return [
-    title("Rollouts", "Newest first."),
-    h("form.line", { onsubmit },
-      h("input.wide", { name: "text", type: "search", label: "Search", placeholder: "Search the tasks", value: query.text ?? "" }),
-      h("input", { name: "step", type: "number", min: 0, label: "Step", placeholder: "step", value: query.step ?? "", style: { width: "90px" } }),
-      choice("mode", ["train", "val", "eval"]), choice("status", ["queued", "running", "succeeded", "failed", "cancelled"]),
-      h("input", { name: "dropped", label: "Dropped", placeholder: "reason dropped", value: query.dropped ?? "" }),
-      h("button.primary", "Search")),
+    title("Rollouts", `${count(total)} found.`),
+    filters(query),
     rows.length ? table(["Rollout", "Step", "Group", "Task", "Reward", "Advantage", "Outcome"], rows.map(row)) : empty("No rollout fits."),
-    h(".line", query.after && link("rollouts", { ...query, after: "" }, "← Newest"), more && link("rollouts", { ...query, after: rows.at(-1).id }, "Older →")),
+    h(".line", page > 0 && link("rollouts", { ...query, page: page - 1 || "" }, "← Previous"),
+      (page + 1) * size < total && link("rollouts", { ...query, page: page + 1 }, "Next →")),
   ];
 }
 
@@ -36,6 +45,7 @@ export function rollout(it) {
     title(`Rollout ${it.id.slice(0, 8)}`, taskText(it.task)),
     h(".line", fate(it), h("span", "reward ", h("b", number(it.reward))),
       Object.entries(it.parts).map(([name, value]) => badge(`${name} ${number(value)}`, "dim")),
+      it.human_score != null && badge(`human score ${it.human_score}`, "good"),
       link("group", groupOf(it), `step ${it.step}, ${it.mode} group ${it.group}`)),
     h(".columns.halves",
       h(".card.stack", h(".line", h("h2", "Conversation"), h("span.dim", "Marked text is in the loss. A strong square is an unlikely token.")), conversation(it)),
@@ -52,16 +62,18 @@ export function group({ members }) {
   ];
 }
 
-export function compare({ steps, tasks, chosen, pair }) {
-  if (!tasks.length) return empty("This view needs two validations: train with --val.");
-  const change = (task) => task.before == null || task.after == null ? null : task.after - task.before;
-  const [better, worse] = [1, -1].map((sign) => tasks.filter((task) => sign * change(task) > 0).length);
-  const row = (task) => h(task.group === chosen ? "tr.chosen" : "tr",
+export function compare({ scores, tasks, chosen, pair, fixed, broken }) {
+  if (!tasks.length) return empty("This view needs two validations, or an evaluation with --baseline.");
+  const { is_evaluation, before, after, change } = scores;
+  const [first, last] = is_evaluation ? ["Baseline", "Model"] : [`Before, at step ${before.step}`, `After, at step ${after.step}`];
+  const row = (task) => h(task.group === chosen ? "tr.chosen" : "tr", { key: task.group },
     h("td.task", link("compare", { group: task.group }, taskText(task.task))),
-    h("td", number(task.before)), h("td", number(task.after)), h("td", signed(change(task))));
+    h("td", number(task.before)), h("td", number(task.after)), h("td", signed(task.change)));
   return [
-    title("Before and after", `Of ${tasks.length} held-out tasks, ${better} got better and ${worse} got worse.`),
-    h(".columns.halves", summary(pair[0], `Before, at step ${steps[0]}`), summary(pair[1], `After, at step ${steps[1]}`)),
+    title("Before and after", [
+      `From ${number(before.mean_reward)} to ${number(after.mean_reward)}`, change && [": ", changeText(change)],
+      `. Of ${count(after.tasks)} held-out tasks, ${count(fixed)} were fixed and ${count(broken)} were broken.`]),
+    h(".columns.halves", summary(pair[0], first), summary(pair[1], last)),
     table(["Task", "Before", "After", "Change"], tasks.map(row)),
   ];
 }
@@ -96,28 +108,8 @@ export function dropped({ reasons, total }) {
   const entries = Object.entries(reasons), sum = entries.reduce((sum, [, n]) => sum + n, 0);
   if (!sum) return empty("No rollout was dropped.");
   const row = ([reason, n]) => h("tr",
-    h("td", link("rollouts", { dropped: reason }, words(reason))), h("td", count(n)),
-    h("td", { style: { width: "30%" } }, h("span.track.accent", h("i", { style: { width: `${(100 * n) / sum}%` } }))),
+    h("td", link("rollouts", { dropped: reason, mode: "train" }, words(reason))), h("td", count(n)),
+    h("td.share", h("span.track.accent", h("i", { style: { width: `${(100 * n) / sum}%` } }))),
     h("td.prose.dim", REASONS[reason] ?? "Open one to read its error."));
-  return [title("Dropped rollouts", `${count(sum)} of ${count(total)} were not trained on.`), table(["Reason", "Rollouts", "Share", "Meaning"], entries.map(row))];
-}
-
-export function reviews({ waiting, rollouts: queue }) {
-  if (!waiting) return empty("No rollout waits for a score. A reward part with `use: human` asks for them.");
-  function card(each) {
-    const said = h("span", { role: "status" });
-    async function onsubmit(event) {
-      event.preventDefault();
-      try {
-        await api("../reviews", { rollout: each.id, score: event.target.score.valueAsNumber });
-        dispatchEvent(new Event("changed"));
-      } catch (error) {
-        said.replaceChildren(h("span.bad", error.message));
-      }
-    }
-    const score = { name: "score", type: "number", min: 0, max: 1, step: "any", required: true, label: "Score", placeholder: "0 to 1", id: `score-${each.id}` };
-    return h(".card.stack", h("h2", `Step ${each.step}, group ${each.group}`), conversation(each, true),
-      h("form.line", { onsubmit }, h("input.wide", score), h("button.primary", "Score"), said));
-  }
-  return [title("Review", `${count(waiting)} waiting. A group trains once all its rollouts have a score.`), h(".columns.members", queue.map(card))];
+  return [title("Dropped rollouts", `${count(sum)} of ${count(total)} training rollouts were not trained on.`), table(["Reason", "Rollouts", "Share", "Meaning"], entries.map(row))];
 }
