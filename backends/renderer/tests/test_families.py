@@ -181,6 +181,22 @@ def test_a_thought_holds_no_call_and_no_stop_string(name):
     assert (cut.message["content"], cut.finish_reason) == ("", "length")
 
 
+@each_family
+def test_what_is_streamed_is_never_taken_back(name):
+    _, renderer = family(name)
+    request = ChatRequest(say("Rain?"), TOOLS, stop=["STOP"])
+    words = "Será <b>1</b> STAR {}"
+    replies = [assistant(name, words=f"{words} STOP x"), assistant(name, ARGUMENTS, words=words)]
+    for reply in replies:
+        prompt, (_, ids) = renderer.render(request), renderer.encode(request, reply)
+        ids, follower = ids[: renderer.length_until_stop(prompt, ids)], renderer.follower(prompt)
+        thought, streamed = map("".join, zip(*map(follower.add, ids[:-1]), strict=True))
+        whole = renderer.parse(prompt, ids, []).message
+        assert thought == whole.get("reasoning_content", "")
+        assert (whole["content"] or "").startswith(streamed)
+        assert "tool_calls" in reply or streamed == words
+
+
 def drawn(name, request, seed):
     """A reply of random tokens under the request's constraint. It leans towards ending."""
     tokenizer, renderer = family(name)

@@ -280,3 +280,13 @@ class Completion:
     """In dollars."""
     ignored: list[str] = field(default_factory=list)
     """The request's `extra` fields that had no effect. The run warns of each once."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a reply has gained while it is written. Its whole thought comes before its words."""
+
+    choice: int
+    thought: str
+    words: str
+    prompt_tokens: int

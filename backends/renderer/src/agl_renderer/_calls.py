@@ -28,6 +28,11 @@ class Call:
 
 
 class CallSyntax(Protocol):
+    @property
+    def mark(self) -> str:
+        """What begins a call. Empty if nothing does."""
+        ...
+
     def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
         """The words and the calls. Raises ValueError if any call is malformed."""
         ...

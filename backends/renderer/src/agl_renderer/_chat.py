@@ -1,10 +1,12 @@
 """All that an engine does around its sampler: read the model's files, render, and parse."""
 
+import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from agl.plugin import ChatRequest, Completion, EngineError, RequestError, Triplet
+from agl.plugin import ChatRequest, Completion, Delta, EngineError, RequestError, Triplet
 from agl_renderer._files import ModelFiles
 from agl_renderer._renderer import Prompt, Renderer
 
@@ -65,6 +67,25 @@ class Chat(ModelFiles):
             prompt.schema,
             ignored=self.renderer.ignored(prompt),
         )
+
+    def watcher(
+        self, prompt: Prompt, index: int, on_delta: Callable[[Delta], None] | None
+    ) -> Callable[[list[int]], bool]:
+        """A sampler calls it after each token, from any thread, to ask if the reply has ended."""
+        if not on_delta:
+            return functools.partial(self.renderer.stopped, prompt)
+        loop, follower = asyncio.get_running_loop(), self.renderer.follower(prompt)
+
+        def follow(token: int) -> None:
+            if any(gained := follower.add(token)):
+                on_delta(Delta(index, *gained, len(prompt.ids)))
+
+        def watch(ids: list[int]) -> bool:
+            if not (stopped := self.renderer.stopped(prompt, ids)):
+                loop.call_soon_threadsafe(follow, ids[-1])
+            return stopped
+
+        return watch
 
     def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
         prompt_ids, response_ids = self.renderer.encode(request, reply)

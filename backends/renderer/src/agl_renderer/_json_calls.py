@@ -31,6 +31,10 @@ class JsonCalls:
         key = next((key for key, item in value.items() if item == call.arguments), None)
         return cls(written[:start].lstrip(), written[end:], key) if key else None
 
+    @property
+    def mark(self) -> str:
+        return re.split(r"(?<=[>\]])|\s", self.opener)[0]
+
     def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
         if not self.opener:
             return self._read_bare(text, tools)

@@ -14,6 +14,7 @@ from agl_renderer._json_calls import JsonCalls
 from agl_renderer._messages import Message, normalise
 from agl_renderer._replies import Reply, read_reply
 from agl_renderer._schemas import LARK, forces_call, reply_schema
+from agl_renderer._streaming import Follower
 from agl_renderer._template import Template
 from agl_renderer._thinking import State
 from agl_renderer._turns import Turn, Turns, history_keys
@@ -83,6 +84,10 @@ class Renderer:
         if not any(stop in tail for stop in stops):
             return False
         return not prompt.may_think or self._has_stop(prompt, ids)
+
+    def follower(self, prompt: Prompt) -> Follower:
+        about = (prompt.request, prompt.thought, self._template, self._tokenizer, self._special)
+        return Follower(*about, has_grammar=prompt.schema is not None)
 
     def length_until_stop(self, prompt: Prompt, ids: list[int]) -> int:
         """A server may run on past a stop string, and the agent never sees those tokens."""

@@ -45,5 +45,5 @@ class Thinking:
         if self.format.answer:
             return text
         opener, closer = re.escape(self.opener.strip()), re.escape(self.closer)
-        marks = rf"\s*(?:{opener}\s*(?:{closer})?|{closer})\s*"
-        return re.sub(rf"\A{marks}|{marks}\Z", "", text)
+        marks = rf"(?:{opener}\s*(?:{closer})?|{closer})\s*"
+        return re.sub(rf"\A\s*{marks}|{marks}\Z", "", text)

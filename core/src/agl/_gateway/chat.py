@@ -1,9 +1,7 @@
 """OpenAI's chat completions API."""
 
-import json
 import time
-from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -157,29 +155,6 @@ def _choice(index: int, choice: Choice) -> Json:
         "finish_reason": choice.finish_reason,
         "logprobs": None if entries is None else {"content": entries, "refusal": None},
     }
-
-
-def events(asked: Asked, whole: Json) -> Iterator[str]:
-    head = {key: whole[key] for key in ("id", "created", "model")}
-
-    def event(choices: list[Json], **more: Any) -> str:
-        chunk = {**head, "object": "chat.completion.chunk", "choices": choices, **more}
-        return f"data: {json.dumps(chunk)}\n\n"
-
-    for choice in whole["choices"]:
-        message = dict(choice["message"])
-        calls = message.pop("tool_calls", None) or []
-        going_on = {"index": choice["index"], "finish_reason": None}
-        yield event([going_on | {"delta": {"role": message.pop("role", "assistant")}}])
-        yield event([going_on | {"delta": message, "logprobs": choice["logprobs"]}])
-        for index, call in enumerate(calls):
-            yield event([going_on | {"delta": {"tool_calls": [{**call, "index": index}]}}])
-        yield event(
-            [{"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}]
-        )
-    if asked.fields["stream_options"]["include_usage"]:
-        yield event([], usage=whole["usage"])
-    yield "data: [DONE]\n\n"
 
 
 def error(refusal: RequestError) -> Json:

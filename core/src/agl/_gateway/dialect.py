@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -34,10 +34,6 @@ class Dialect(Protocol):
     async def parse(self, raw: bytes, recall: Recall) -> Asked: ...
 
     def reply(self, asked: Asked, completion: Completion, call_id: str) -> Json: ...
-
-    def events(self, asked: Asked, whole: Json) -> Iterator[str]:
-        """A finished reply as server-sent events."""
-        ...
 
     def error(self, refusal: RequestError) -> Json: ...
 
@@ -115,7 +111,3 @@ def add_thought(message: Json, thought: str) -> None:
     if thought:
         earlier = message.get("reasoning_content")
         message["reasoning_content"] = f"{earlier}\n{thought}" if earlier else thought
-
-
-def named_event(kind: str, **fields: Any) -> str:
-    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"

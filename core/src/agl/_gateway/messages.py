@@ -14,7 +14,6 @@ from agl._gateway.dialect import (
     Recall,
     add_thought,
     function_tool,
-    named_event,
     present,
     refuse,
     simplest,
@@ -185,6 +184,10 @@ def _tool_choice(choice: _ToolChoice | None) -> str | Json:
     return "auto" if not choice else "required" if choice.type == "any" else choice.type
 
 
+def shows_thinking(asked: Asked) -> bool:
+    return (asked.fields.get("thinking") or {}).get("type", "disabled") != "disabled"
+
+
 def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
     (choice,) = completion.choices
     text = choice.message.get("content")
@@ -195,7 +198,7 @@ def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
     # Agents index the first block without a check, so there is one, and a thought only if asked.
     content = content or [{"type": "text", "text": ""}]
     thought = choice.message.get("reasoning_content")
-    if thought and (asked.fields.get("thinking") or {}).get("type", "disabled") != "disabled":
+    if thought and shows_thinking(asked):
         content.insert(0, {"type": "thinking", "thinking": thought, "signature": call_id})
     return {
         "id": f"msg_{call_id}",
@@ -226,33 +229,6 @@ def _block(call: Json) -> Json:
     if isinstance(arguments, dict):
         return {"type": "tool_use", "id": call["id"], "name": function["name"], "input": arguments}
     return {"type": "text", "text": f"{function['name']}({function['arguments']})"}
-
-
-def events(asked: Asked, whole: Json) -> Iterator[str]:
-    usage = whole["usage"]
-    begun = whole | {
-        "content": [],
-        "stop_reason": None,
-        "stop_sequence": None,
-        "usage": usage | {"output_tokens": 0},
-    }
-    yield named_event("message_start", message=begun)
-    for index, block in enumerate(whole["content"]):
-        if block["type"] == "text":
-            empty, deltas = {"text": ""}, [{"type": "text_delta", "text": block["text"]}]
-        elif block["type"] == "thinking":
-            empty = {"thinking": "", "signature": ""}
-            deltas = [{"type": f"{key}_delta", key: block[key]} for key in empty]
-        else:
-            written = json.dumps(block["input"])
-            empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": written}]
-        yield named_event("content_block_start", index=index, content_block=block | empty)
-        for delta in deltas:
-            yield named_event("content_block_delta", index=index, delta=delta)
-        yield named_event("content_block_stop", index=index)
-    ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
-    yield named_event("message_delta", delta=ending, usage=usage)
-    yield named_event("message_stop")
 
 
 def error(refusal: RequestError) -> Json:

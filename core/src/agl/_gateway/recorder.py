@@ -17,6 +17,7 @@ from agl._deltas import RecentCalls
 from agl._errors import AGLError, EngineError, RequestError, StaleAttemptError, UsageError, describe
 from agl._gateway import rules
 from agl._gateway.notices import Notices
+from agl._gateway.responding import OnDelta
 from agl._interfaces import Engine, Store
 from agl._meter import BudgetError, Meter
 from agl._options import CoreOptions
@@ -82,7 +83,7 @@ class Recorder:
         if not self._ledgers:
             self._notices.rollouts_ended()
 
-    async def answer(self, call: Call) -> Completion:
+    async def answer(self, call: Call, on_delta: OnDelta | None = None) -> Completion:
         call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
         ledgers = self._ledgers.setdefault(call.claim.rollout.id, {})
         ledger = ledgers.setdefault(call.claim.attempt.id, _Ledger())
@@ -102,7 +103,7 @@ class Recorder:
                 raise RequestError(message, "call_limit_exceeded")
             request = self._under_rules(call, ledger.repeats[call.digest])
             async with self._noting_queue(call, ledger):
-                completion = await self._complete(request)
+                completion = await self._complete(request, on_delta)
         except RequestError as error:
             await self._record(call, "refusal", {"code": error.code}, str(error))
             raise
@@ -167,11 +168,11 @@ class Recorder:
         attempt = call.claim.attempt.id
         return dataclasses.replace(request, seed=seed, conversation=attempt, agent=call.agent)
 
-    async def _complete(self, request: ChatRequest) -> Completion:
+    async def _complete(self, request: ChatRequest, on_delta: OnDelta | None = None) -> Completion:
         assert self.engine
         started = time.monotonic()
         try:
-            completion = await self.meter.complete(self.engine, request)
+            completion = await self.meter.complete(self.engine, request, on_delta)
         except RequestError:
             raise
         except Exception as error:

@@ -1,9 +1,7 @@
 """OpenAI's Responses API, translated to and from chat messages."""
 
-import itertools
 import math
 import time
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
@@ -17,7 +15,6 @@ from agl._gateway.dialect import (
     Recall,
     add_thought,
     function_tool,
-    named_event,
     only,
     present,
     refuse,
@@ -287,35 +284,3 @@ def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
             "total_tokens": completion.prompt_tokens + completion.completion_tokens,
         },
     }
-
-
-def events(asked: Asked, whole: Json) -> Iterator[str]:
-    numbers = itertools.count()
-
-    def event(kind: str, **fields: Any) -> str:
-        return named_event(f"response.{kind}", sequence_number=next(numbers), **fields)
-
-    begun = whole | {"status": "in_progress", "output": [], "usage": None}
-    for kind in ("created", "in_progress"):
-        yield event(kind, response=begun | {"incomplete_details": None})
-    for index, item in enumerate(whole["output"]):
-        empty = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
-        opened = item | empty | {"status": "in_progress"}
-        yield event("output_item.added", output_index=index, item=opened)
-        at: Json = {"item_id": item["id"], "output_index": index}
-        if item["type"] == "message":
-            (part,), at["content_index"] = item["content"], 0
-            yield event("content_part.added", **at, part=part | {"text": "", "logprobs": []})
-            yield event("output_text.delta", **at, delta=part["text"], logprobs=part["logprobs"])
-            yield event("output_text.done", **at, text=part["text"], logprobs=part["logprobs"])
-            yield event("content_part.done", **at, part=part)
-        elif item["type"] == "reasoning":
-            (part,), at["content_index"] = item["content"], 0
-            yield event("reasoning_text.delta", **at, delta=part["text"])
-            yield event("reasoning_text.done", **at, text=part["text"])
-        else:
-            name, written = item["name"], item["arguments"]
-            yield event("function_call_arguments.delta", **at, delta=written)
-            yield event("function_call_arguments.done", **at, name=name, arguments=written)
-        yield event("output_item.done", output_index=index, item=item)
-    yield event(whole["status"], response=whole)

@@ -14,9 +14,10 @@ from agl._deltas import expanded
 from agl._errors import AGLError, RequestError, StaleAttemptError
 from agl._gateway import http, messages
 from agl._gateway.recorder import Call, Recorder
+from agl._gateway.responding import OnDelta, respond
 from agl._interfaces import Store
 from agl._otlp import receiving
-from agl._types import Claim, Span
+from agl._types import Claim, Completion, Span
 
 
 class Gateway:
@@ -73,20 +74,20 @@ class Gateway:
             notes=asked.notes,
             ignored=asked.ignored,
         )
-        reply = dialect.reply(asked, await self._recorder.answer(call), call.id)
-        if asked.stream:
-            events = "".join(dialect.events(asked, reply))
-            response = web.Response(text=events, content_type="text/event-stream")
-        else:
-            response = web.json_response(reply)
-        response.headers[http.CALL_HEADER] = call.id
+        answered = False
+
+        async def answer(on_delta: OnDelta | None) -> Completion:
+            nonlocal answered
+            completion = await self._recorder.answer(call, on_delta)
+            answered = True
+            return completion
+
         try:
-            await response.prepare(request)
-            await response.write_eof()
+            return await respond(request, asked, call.id, answer)
         except (ConnectionError, asyncio.CancelledError):
-            await self._recorder.undelivered(call)
+            if answered:
+                await self._recorder.undelivered(call)
             raise asyncio.CancelledError from None
-        return response
 
     @web.middleware
     async def _note_failure(self, request: web.Request, handler: Handler) -> web.StreamResponse:
