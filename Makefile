@@ -82,6 +82,7 @@ docs: setup
 lint: envs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=$(subst $() ,:,$(addsuffix /src,$(ALL))) $(BIN)/lint-imports --no-cache
 	$(BIN)/pyright --pythonpath $(BIN)/python $(PACKAGES:=/src) benchmarks docs examples/sql examples/teams/autogen_team.py examples/teams/agents_team.py \
 		examples/task_files.py $(dir $(wildcard examples/*/tasks.py))
 	$(BIN)/pyright --pythonpath .envs/crewai/bin/python examples/teams/crewai_team.py

@@ -15,9 +15,9 @@ from pathlib import Path
 import psutil
 
 import agl
-from agl._folder import RunFolder
-from agl._stores import make_store
-from agl._triplets import read_trajectory
+from agl._contracts.triplets import read_trajectory
+from agl._storage.opening import make_store
+from agl._storage.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 APART = ("crewai", "semantic-kernel", "metagpt")

@@ -10,13 +10,13 @@ import services
 from frameworks_table import PAGE, REPORTS, row_start
 from harness import APART, ROOT, python_of
 
-from agl._plugins import load_plugin, registry
+from agl._contracts.registry import load_plugin, registry
 
 ADAPTERS = sorted(path.parent.name for path in ROOT.glob("adapters/*/pyproject.toml"))
 OTHERS = [
     (kind, name)
     for kind, names in registry().targets.items()
-    if kind != "adapter"
+    if kind in ("store", "engine", "device", "algorithm", "executor")
     for name in sorted(names)
     if name not in ("https", "postgres", "mongodb+srv")  # the same classes under other schemes
     and name != "vllm"  # its own tests start a server for it

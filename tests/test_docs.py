@@ -9,9 +9,12 @@ import pytest
 from harness import APART, ROOT, Stored, python_of, run_agl, vllm_reply, write_jsonl
 
 import agl
-from agl import _cli
-from agl._options import CoreOptions, options_of
-from agl._plugins import load_plugin, registry
+from agl._cli import main
+from agl._cli.arguments import parse_arguments
+from agl._cli.commands import _trainer
+from agl._contracts.options import options_of
+from agl._contracts.registry import load_plugin, registry
+from agl._training.options import CoreOptions
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RECOMMENDED = "Qwen/Qwen2.5-0.5B-Instruct"
@@ -98,7 +101,7 @@ def test_the_first_run_goes_as_it_is_written(folder, tiny):
     (folder / "agent.py").write_text(blocks(page, "python")[0])
     own = [each for each in commands(page) if {"agent.py:solve", "runs/first"} & set(each)]
     own = [[tiny if word == RECOMMENDED else word for word in each] for each in own]
-    assert [_cli.main(command) for command in own] == [0] * 5
+    assert [main(command) for command in own] == [0] * 5
     assert (folder / "my-model/config.json").exists()
 
 
@@ -106,9 +109,9 @@ def test_the_first_run_goes_as_it_is_written(folder, tiny):
 def test_its_commands_and_configs_are_accepted(page, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     for command in commands(page):
-        args = _cli._parser().parse_args(command)
+        args = parse_arguments(command)
         if command[0] in ("train", "eval") and args.__dict__.get("algorithm") != "verl":
-            _cli._trainer(args)
+            _trainer(args)
     for text in blocks(page, "yaml"):
         (tmp_path / "config.yaml").write_text(text)
         agl.Trainer(config=tmp_path / "config.yaml", model="m")

@@ -6,8 +6,8 @@ import pytest
 from broken import toy
 from pydantic import BaseModel, Field
 
+from agl._gateway.schema_examples import example
 from agl_conformance._cli import main
-from agl_conformance._examples import example
 
 TOY = ["adapter", "broken.adapter:Sound"]
 
@@ -76,7 +76,7 @@ def test_a_mistake_gets_one_line(arguments, message, capsys):
 
 def test_the_pytest_plugin_adds_a_test_for_each_rule(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "from agl_conformance._scripted import ScriptedEngine\n"
+        "from agl.plugin import ScriptedEngine\n"
         "class Silent(ScriptedEngine):\n"
         "    async def reply(self, request, draws):\n"
         "        return {'role': 'assistant', 'content': 'Always the same.'}\n"

@@ -8,7 +8,7 @@ import pytest
 from harness import run_agl, vllm_reply, write_jsonl
 
 from agl._cli import main
-from agl._folder import RunFolder
+from agl._storage.run_folder import RunFolder
 
 AGENT = """
 import openai
@@ -141,7 +141,7 @@ def test_a_broken_plugin_is_reported_and_stops_nothing_else(tmp_path):
 
 def test_the_core_and_the_plugin_list_import_nothing_heavy():
     program = (
-        "import sys, agl._cli, agl.plugin; agl._plugins.registry();"
+        "import sys, agl._cli, agl.plugin; agl._contracts.registry.registry();"
         "print({'torch', 'transformers', 'langgraph', 'openai'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -6,8 +6,8 @@ import pytest
 from harness import BANDIT, Stored, fit_bandit, post, say, vllm_reply, wants_b
 
 import agl
-from agl._scores import change
-from agl._screens import evaluated
+from agl._cli.output import evaluated
+from agl._reports.scores import change
 
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"required": ["at"]}}}
 

@@ -321,7 +321,7 @@ def test_another_site_cannot_read_it_and_bad_queries_are_refused(trained):
         assert post(api, None, headers, path="api/dropped")[0] == 401
     for query in ("step=-1", f"step={10**30}", "mode=all", "least=nan", "order=best", "text=%00"):
         assert post(api, None, path=f"api/rollouts?{query}")[0] == 400
-    assert post(api, None, path="..%2Froutes.py")[0] == 404
+    assert post(api, None, path="..%2F_routes.py")[0] == 404
 
 
 def test_it_will_not_show_a_run_to_the_network_without_a_token(tmp_path):

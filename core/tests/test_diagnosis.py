@@ -7,7 +7,7 @@ import sys
 
 from harness import ask, fit_bandit, wants_b
 
-from agl._reports import status
+from agl._reports.reading import status
 from agl_conformance._suites.bandit import Bandit
 
 

@@ -307,7 +307,7 @@ class Collect:
 
 
 def use_algorithm(monkeypatch):
-    from agl._plugins import registry
+    from agl._contracts.registry import registry
 
     monkeypatch.setitem(registry().targets["algorithm"], "collect", f"{__name__}:Collect")
 

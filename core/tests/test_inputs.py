@@ -11,9 +11,10 @@ import pytest
 from harness import evaluate
 
 from agl import PromptTemplate, UsageError
-from agl._agent import load_function, prompts_of
-from agl._datasets import load_tasks
-from agl._options import read_config
+from agl._contracts.loading import load_function
+from agl._tracing.parameters import prompts_of
+from agl._training.config import read_config
+from agl._training.datasets import load_tasks
 
 TASKS = [{"q": "café, or tea?", "a": "007"}, {"q": "two\nlines", "a": "=1+1"}]
 JSONL = '{"q": "café, or tea?", "a": "007"}\n{"q": "two\\nlines", "a": "=1+1"}\n'

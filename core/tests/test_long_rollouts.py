@@ -5,8 +5,9 @@ import weakref
 
 from harness import evaluate, post, say, vllm_reply
 
-from agl import _parts, _triplets
+from agl._contracts import triplets
 from agl._gateway.recorder import Recorder
+from agl._training import session
 from agl.plugin import Triplet
 
 
@@ -37,7 +38,7 @@ def test_bytes_grow_with_the_turns_and_not_with_their_square(server, tmp_path):
 
 
 def test_an_evaluation_holds_few_conversations_at_once(server, tmp_path, monkeypatch):
-    read, forget, alive, held, ledgers = _parts.read_trajectory, Recorder.forget, [], [], []
+    read, forget, alive, held, ledgers = session.read_trajectory, Recorder.forget, [], [], []
 
     async def reading(*args):
         held.append(sum(each() is not None for each in alive))
@@ -48,7 +49,7 @@ def test_an_evaluation_holds_few_conversations_at_once(server, tmp_path, monkeyp
         ledgers.append(len(self._ledgers))
         forget(self, ids)
 
-    monkeypatch.setattr(_parts, "read_trajectory", reading)
+    monkeypatch.setattr(session, "read_trajectory", reading)
     monkeypatch.setattr(Recorder, "forget", forgetting)
     tasks = [{}] * 200
     evaluate(
@@ -63,10 +64,10 @@ def test_an_evaluation_holds_few_conversations_at_once(server, tmp_path, monkeyp
 
 
 def test_a_prompt_is_matched_with_all_earlier_calls_in_one_pass(monkeypatch):
-    compared, extends = [], _triplets._extends
-    monkeypatch.setattr(_triplets, "_extends", lambda *a: compared.append(1) or extends(*a))
+    compared, extends = [], triplets._extends
+    monkeypatch.setattr(triplets, "_extends", lambda *a: compared.append(1) or extends(*a))
     calls = [Triplet([n] + [0] * n, [1]) for n in range(100)]
-    histories = _triplets._Histories(calls)
+    histories = triplets._Histories(calls)
     assert histories.lead_to([*calls[7].prompt_ids, 1, 5, 5])
     assert not histories.lead_to([7] + [0] * 200)
     assert len(compared) == 3

@@ -14,8 +14,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.responses.response_create_params import ResponseCreateParamsBase
 
 import agl
-from agl.plugin import EngineError
-from agl_conformance._scripted import ScriptedEngine
+from agl.plugin import EngineError, ScriptedEngine
 
 FUNCTIONS = [{"name": name, "parameters": {"type": "object"}} for name in ("look", "leap")]
 TOOLS = [{"type": "function", "function": each} for each in FUNCTIONS]

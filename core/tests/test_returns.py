@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agl
-from agl._returns import returns
-from agl._triplets import to_trajectory
+from agl._contracts.returns import returns
+from agl._contracts.triplets import to_trajectory
 from agl.plugin import GroupOptions, Rollout, Span, return_of, sides, sift, worst_case
 
 OPTIONS = GroupOptions()

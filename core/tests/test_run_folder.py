@@ -13,7 +13,8 @@ import pytest
 from harness import Stored, ask, evaluate, fit_bandit, wants_b
 
 import agl
-from agl import _plugins, _reports
+from agl._contracts import registry
+from agl._reports import reading
 from agl_conformance._suites.bandit import Bandit
 
 TINY = {"precision": "float32", "max_tokens": 3, "adapters": [], "learning_rate": 1e-2}
@@ -114,11 +115,11 @@ def test_a_run_that_cannot_be_written_to_is_read_and_left_as_it_was(tmp_path, mo
     monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root ignores modes
 
     async def read():
-        async with _reports.opened(tmp_path / "run") as (_, store):
+        async with reading.opened(tmp_path / "run") as (_, store):
             assert sorted(path.name for path in tmp_path.glob("run/store*")) == ["store.db"]
             with pytest.raises(agl.AGLError, match="readonly"):
                 await store.put_metrics("run", 1, {"a": 1})
-        return await _reports.status(tmp_path / "run")
+        return await reading.status(tmp_path / "run")
 
     assert asyncio.run(read())["step"] == 2
 
@@ -126,7 +127,7 @@ def test_a_run_that_cannot_be_written_to_is_read_and_left_as_it_was(tmp_path, mo
 @pytest.mark.parametrize(
     ("name", "mark", "words"),
     [
-        ("agl_engine", _plugins.hookimpl, "did you mean 'agl_engines'"),
+        ("agl_engine", registry.hookimpl, "did you mean 'agl_engines'"),
         ("agl_engines", None, "hookimpl"),
     ],
 )
@@ -134,8 +135,8 @@ def test_a_hook_that_would_never_be_called_is_reported(monkeypatch, name, mark, 
     plugin = types.ModuleType("careless")
     setattr(plugin, name, mark(lambda: {}) if mark else lambda: {})
     monkeypatch.setattr(EntryPoint, "load", lambda self: plugin)
-    monkeypatch.setattr(_plugins, "entry_points", lambda group: [EntryPoint("careless", "", group)])
-    assert words in _plugins.registry.__wrapped__().broken["careless"]
+    monkeypatch.setattr(registry, "entry_points", lambda group: [EntryPoint("careless", "", group)])
+    assert words in registry.registry.__wrapped__().broken["careless"]
 
 
 def test_a_reward_model_on_an_engine_that_runs_none_is_a_usage_error(server, tmp_path):

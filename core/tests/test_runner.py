@@ -13,7 +13,7 @@ from harness import ModelServer, agent_file, ask, evaluate, has_ended, text_of, 
 from opentelemetry import trace
 
 import agl
-from agl._sqlite.store import SQLiteStore
+from agl._storage.sqlite.store import SQLiteStore
 
 
 def test_sync_and_async_agents_run_side_by_side(server, tmp_path):
@@ -178,7 +178,7 @@ def test_a_hundred_rollouts_on_a_slow_store_lose_no_span(server, tmp_path, monke
         await add_spans(self, attempt_id, spans)
 
     monkeypatch.setattr(SQLiteStore, "add_spans", slowly)
-    monkeypatch.setattr("agl._tracing._MAX_BUFFERED", 10)
+    monkeypatch.setattr("agl._tracing.spans._MAX_BUFFERED", 10)
 
     def solve(task, llm):
         for n in range(35):

@@ -15,13 +15,14 @@ from pathlib import Path
 
 import pytest
 import services
+from aiohttp import web
 from harness import ModelServer, Stored, ask, run_agl, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
 import agl
-from agl._server.routes import Routes
-from agl._stores import make_store, with_password, without_password
-from agl.plugin import Outcome, Rollout
+from agl._storage.opening import make_store, with_password, without_password
+from agl.plugin import HTTPService, Outcome, Rollout
+from agl_server._routes import Routes
 
 TOKEN = "t0k/en+@secret"
 
@@ -97,9 +98,10 @@ def test_each_route_refuses_no_key_and_the_key_of_another_attempt(served, attemp
         for key in (None, "agl-guess", ended, *wrong):
             assert request(served, path, key, body)[0] == 401, (path, key)
     assert open_to_all == {"/health", "/openapi.json"}
-    routes = Routes(None, TOKEN, None, None).app().router.resources()
+    routes = web.Application().router
+    routes.add_routes(Routes(None, HTTPService("127.0.0.1"), None, None).all())
     pages = {"/", "/ui", "/ui/{name}", "/ui/api/{view}"}
-    assert {route.canonical for route in routes} == document["paths"].keys() | pages
+    assert {route.canonical for route in routes.resources()} == document["paths"].keys() | pages
 
     # Where an attempt's key is the right kind, it reaches that attempt alone.
     first = json.loads(request(served, "/v1/responses", attempts[0], {"input": "mine"})[1])

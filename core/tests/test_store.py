@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from agl import UsageError
-from agl._sqlite.store import SQLiteStore
+from agl._storage.sqlite.store import SQLiteStore
 from agl.plugin import Rollout, Span, StaleAttemptError
 
 

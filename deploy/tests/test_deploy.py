@@ -15,7 +15,7 @@ import yaml
 from harness import ROOT, ask, wait_until
 
 import agl
-from agl._cli import _parser
+from agl._cli.arguments import parse_arguments
 
 DEPLOY = Path(__file__).parents[1]
 MANIFESTS = [
@@ -39,7 +39,7 @@ def test_compose_accepts_its_file_and_asks_for_the_secrets(program):
     assert config["services"].keys() == {"agl-server", "postgres", "prometheus", "grafana"}
     volumes = [v for service in config["services"].values() for v in service.get("volumes", ())]
     assert [Path(v["source"]).is_file() for v in volumes if v["type"] == "bind"] == [True] * 4
-    assert _parser().parse_args(config["services"]["agl-server"]["command"][1:]).host == "0.0.0.0"
+    assert parse_arguments(config["services"]["agl-server"]["command"][1:]).host == "0.0.0.0"
     assert subprocess.run(
         command, capture_output=True, env=os.environ | secrets | {"AGL_TOKEN": ""}
     ).returncode
@@ -64,8 +64,8 @@ def test_the_manifests_fit_kubernetes_schemas_and_our_command_line():
             ]
         for each in checked:
             kubernetes_validate.validate(each, "1.34", strict=True)
-    handlers = sorted(_parser().parse_args(command[1:]).handler.__name__ for command in commands)
-    assert handlers == ["_run", "_run", "_serve"]
+    handlers = sorted(parse_arguments(command[1:]).subcommand for command in commands)
+    assert handlers == ["run", "run", "serve"]
 
 
 def test_the_dockerfile_copies_what_it_installs_and_runs_real_commands():
@@ -74,7 +74,7 @@ def test_the_dockerfile_copies_what_it_installs_and_runs_real_commands():
     assert all((ROOT / source).is_dir() for source in copies)
     assert set(re.findall(r"/agl/[\w/-]+", text)) < set(copies.values())
     commands = [json.loads(line) for line in re.findall(r"^CMD (.*)", text, re.MULTILINE)]
-    assert [_parser().parse_args(c[1:]).handler.__name__ for c in commands] == ["_serve", "_run"]
+    assert [parse_arguments(c[1:]).subcommand for c in commands] == ["serve", "run"]
 
 
 def test_prometheus_scrapes_a_server_and_answers_every_panel(program, tmp_path, monkeypatch):

@@ -1,17 +1,20 @@
+import functools
+
 """Advantages and losses against values worked out by hand."""
 
-import functools
 import math
 
 import pytest
 import torch
 
 from agl.plugin import Rollout, Trajectory, Triplet
-from agl_algorithm_rl._advantages import advantages, assemble
+from agl_algorithm_rl._advantages import assemble, call_advantages, group_relative
 from agl_algorithm_rl._credit import discounted
 from agl_algorithm_rl._loss import PolicyLoss
 from agl_algorithm_rl._options import GRPOOptions
 from agl_algorithm_rl._position import Position
+
+UNSCALED = functools.partial(group_relative, scale=False)
 
 
 def flat(rows):
@@ -20,18 +23,18 @@ def flat(rows):
 
 def test_a_rollout_has_one_vote_however_many_calls_it_made():
     outcomes, steps = [1, 0], [[0], [0] * 9]
-    assert advantages(outcomes, steps, scale=False) == [[0.5], [-0.5] * 9]
+    assert call_advantages(outcomes, steps, advantages=UNSCALED) == [[0.5], [-0.5] * 9]
     # The standard deviation of (1, 0) is sqrt(1/2).
-    scaled = flat(advantages(outcomes, steps))
+    scaled = flat(call_advantages(outcomes, steps))
     assert scaled == pytest.approx([0.707106] + [-0.707106] * 9, abs=1e-5)
 
 
 def test_advantages_are_standardised_within_the_group():
     # Mean 1/4; squares 9/16 + 3/16 over 3 degrees of freedom: a deviation of 1/2.
-    assert flat(advantages([1, 0, 0, 0], [[0]] * 4)) == pytest.approx(
+    assert flat(call_advantages([1, 0, 0, 0], [[0]] * 4)) == pytest.approx(
         [1.5, -0.5, -0.5, -0.5], abs=1e-5
     )
-    assert flat(advantages([2, 4, 6], [[0]] * 3)) == pytest.approx([-1, 0, 1], abs=1e-5)
+    assert flat(call_advantages([2, 4, 6], [[0]] * 3)) == pytest.approx([-1, 0, 1], abs=1e-5)
 
 
 def trajectory(id, reward, reason=None, calls=(("write", 0.0),), token_errors=()):
@@ -53,7 +56,10 @@ def test_a_step_reward_counts_in_the_return_and_can_raise_its_own_call():
     group = [trajectory("a", 1, calls=[("x", 1.0), ("x", 0.0)]), trajectory("b", 0.5)]
     assert credit(group)[0] == [[0.75, 0.75], [-0.75]]  # the baseline is the mean of 2 and 0.5
     from_here_on = functools.partial(discounted, gamma=1)
-    assert advantages([1, 0.5], [[1, 0], [0]], from_here_on, scale=False) == [[0.75, 0], [-0.75]]
+    assert call_advantages([1, 0.5], [[1, 0], [0]], from_here_on, advantages=UNSCALED) == [
+        [0.75, 0],
+        [-0.75],
+    ]
 
 
 def test_rollouts_without_a_reward_are_left_out_and_the_rest_trains():

@@ -10,8 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from unittest import mock
 
-from agl.plugin import ChatRequest, EngineSpec, Options, RequestError
-from agl_conformance._scripted import ScriptedEngine
+from agl.plugin import ChatRequest, EngineSpec, Options, RequestError, ScriptedEngine
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -3,7 +3,7 @@
 import contextlib
 from contextvars import ContextVar
 
-from agl._patching import patched
+from agl._tracing.patching import patched
 from agl.plugin import start_span, traced
 from broken.toy import Bot, Clients
 

@@ -4,8 +4,7 @@ import asyncio
 import dataclasses
 import random
 
-from agl.plugin import RequestError
-from agl_conformance._scripted import ScriptedEngine
+from agl.plugin import RequestError, ScriptedEngine
 from agl_engine_torch._engine import TorchEngine
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import secrets
 
 from agl import AGLError
-from agl._sqlite.store import SQLiteStore
+from agl._storage.sqlite.store import SQLiteStore
 from agl.plugin import StaleAttemptError
 
 

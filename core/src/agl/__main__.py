@@ -1,5 +1,5 @@
 import sys
 
-from agl._cli import main
+from agl._cli.commands import main
 
 sys.exit(main())

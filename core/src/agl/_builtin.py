@@ -1,17 +1,20 @@
 """The plugins that ship in the core. They register as any other does."""
 
-from agl._plugins import hookimpl
+from agl._contracts.registry import hookimpl
 
 
 @hookimpl
 def agl_stores() -> dict[str, str]:
-    client = "agl._remote.client:HTTPStore"
-    return {"sqlite": "agl._sqlite.store:SQLiteStore", "http": client, "https": client}
+    client = "agl._storage.http_store:HTTPStore"
+    return {"sqlite": "agl._storage.sqlite.store:SQLiteStore", "http": client, "https": client}
 
 
 @hookimpl
 def agl_engines() -> dict[str, str]:
-    return {"endpoint": "agl._endpoint:EndpointEngine"}
+    return {
+        "endpoint": "agl._gateway.endpoint:EndpointEngine",
+        "scripted": "agl._gateway.scripted:ScriptedEngine",
+    }
 
 
 @hookimpl

@@ -1,49 +1,60 @@
 """Every name of the core that a plugin may use."""
 
-from agl._agent import load_function
-from agl._errors import EngineError, RequestError, StaleAttemptError, StoreUnavailableError
-from agl._folder import Checkpoints
-from agl._genai import GenAIAdapter
-from agl._groups import GroupOptions, Scored, sides, sift
-from agl._interfaces import (
-    Adapter,
-    Algorithm,
-    Device,
-    Engine,
-    EngineSpec,
-    Executor,
-    RunnerSpec,
-    Store,
-    TokenLoss,
-    TrainableEngine,
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from agl._contracts import capabilities
+from agl._contracts.adapter import Adapter, OpenSpan
+from agl._contracts.algorithm import Algorithm, Run
+from agl._contracts.background import background_tasks
+from agl._contracts.capabilities import TokenLoss
+from agl._contracts.chat import ChatRequest, Choice, Completion, Delta, Message, ModelCall
+from agl._contracts.command import Command
+from agl._contracts.device import Device
+from agl._contracts.engine import Engine, EngineSpec, Helper, TrainableEngine
+from agl._contracts.errors import (
+    EngineError,
+    RequestError,
+    StaleAttemptError,
+    StoreUnavailableError,
 )
-from agl._options import Options
-from agl._patching import exclusive, traced
-from agl._plugins import find_device, hookimpl, load_plugin, plugin_names
-from agl._reports import read_run
-from agl._retries import TransientError, retrying
-from agl._returns import return_of, worst_case
-from agl._run import Run
-from agl._runner.fleet import Fleet, RunnerHandle
-from agl._runner.loop import run_runner
-from agl._stores import without_password
-from agl._tracing import OpenSpan, start_span
-from agl._types import (
+from agl._contracts.executor import Executor, RunnerSpec
+from agl._contracts.groups import GroupOptions, Scored, sides, sift
+from agl._contracts.loading import load_function
+from agl._contracts.logger import Logger, LoggerSpec
+from agl._contracts.options import Options
+from agl._contracts.registry import find_device, hookimpl, load_plugin, plugin_names
+from agl._contracts.retries import TransientError, retrying
+from agl._contracts.returns import are_equal, return_of, worst_case
+from agl._contracts.reward import Reward, RewardPart, ScoringError
+from agl._contracts.rollouts import (
     Attempt,
-    ChatRequest,
-    Choice,
     Claim,
-    Completion,
-    Delta,
     Filter,
+    Mode,
     Outcome,
     Resource,
     Rollout,
+    RolloutStatus,
     Sampling,
-    Span,
-    Trajectory,
-    Triplet,
 )
+from agl._contracts.store import RunnerStore, Store, StoreReader, TrainerStore
+from agl._contracts.trajectories import Span, Trajectory, Triplet
+from agl._reports.reading import read_run
+from agl._reports.stored_run import StoredRun
+from agl._runner.fleet import Fleet, RunnerHandle
+from agl._runner.loop import run_runner
+from agl._storage.checkpoints import Checkpoints
+from agl._storage.opening import open_store, without_password
+from agl._tracing.genai import GenAIAdapter
+from agl._tracing.patching import exclusive, traced
+from agl._tracing.spans import start_span
+
+if TYPE_CHECKING:
+    from agl._gateway.scripted import ScriptedEngine
+    from agl._gateway.server_protocol import ServerProtocol
+    from agl._gateway.service import HTTPService
+    from agl._training.trainer import open_run
 
 __all__ = [
     "Adapter",
@@ -53,6 +64,7 @@ __all__ = [
     "Checkpoints",
     "Choice",
     "Claim",
+    "Command",
     "Completion",
     "Delta",
     "Device",
@@ -64,31 +76,53 @@ __all__ = [
     "Fleet",
     "GenAIAdapter",
     "GroupOptions",
+    "HTTPService",
+    "Helper",
+    "Logger",
+    "LoggerSpec",
+    "Message",
+    "Mode",
+    "ModelCall",
     "OpenSpan",
     "Options",
     "Outcome",
     "RequestError",
     "Resource",
+    "Reward",
+    "RewardPart",
     "Rollout",
+    "RolloutStatus",
     "Run",
     "RunnerHandle",
     "RunnerSpec",
+    "RunnerStore",
     "Sampling",
     "Scored",
+    "ScoringError",
+    "ScriptedEngine",
+    "ServerProtocol",
     "Span",
     "StaleAttemptError",
     "Store",
+    "StoreReader",
     "StoreUnavailableError",
+    "StoredRun",
     "TokenLoss",
     "TrainableEngine",
+    "TrainerStore",
     "Trajectory",
     "TransientError",
     "Triplet",
+    "are_equal",
+    "background_tasks",
+    "capabilities",
     "exclusive",
     "find_device",
     "hookimpl",
     "load_function",
     "load_plugin",
+    "open_run",
+    "open_store",
     "plugin_names",
     "read_run",
     "retrying",
@@ -101,3 +135,17 @@ __all__ = [
     "without_password",
     "worst_case",
 ]
+
+# Every process imports this module, and most need no web server.
+_LATER = {
+    "HTTPService": "agl._gateway.service",
+    "ServerProtocol": "agl._gateway.server_protocol",
+    "ScriptedEngine": "agl._gateway.scripted",
+    "open_run": "agl._training.trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATER:
+        raise AttributeError(f"module 'agl.plugin' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LATER[name]), name)

@@ -1,6 +1,7 @@
 """From a group's rewards to each call's advantage."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
 from agl_algorithm_rl._batch import Batch, Groups, Selects, why_incomparable
@@ -10,33 +11,40 @@ from agl_algorithm_rl._options import GRPOOptions
 _EPSILON = 1e-6
 
 
-def advantages(
+Advantages = Callable[[list[float]], Sequence[float]]
+
+
+def group_relative(returns: list[float], *, scale: bool = True) -> list[float]:
+    mean, spread = fmean(returns), stdev(returns) + _EPSILON if scale else 1.0
+    return [(each - mean) / spread for each in returns]
+
+
+def call_advantages(
     outcomes: Sequence[float],
     steps: Sequence[Sequence[float]],
     credit: Credit = equal,
-    *,
-    scale: bool = True,
+    advantages: Advantages = group_relative,
 ) -> list[Sequence[float]]:
     """`steps[i][j]` is the step reward of call j of rollout i.
 
-    A rollout's advantage is its return less the group's mean. `credit` gets it in parts that add up
-    to it: the outcome's, and one for each call.
+    `credit` gets a rollout's advantage in parts that add up to it: one for each call, which is its
+    step reward less an even share of the group's mean, and the rest for the outcome.
     """
-    pairs = list(zip(outcomes, steps, strict=True))
-    spread = stdev(outcome + sum(own) for outcome, own in pairs) + _EPSILON if scale else 1.0
-    mean_outcome, mean_sum = fmean(outcomes), fmean(map(sum, steps))
-    return [
-        credit(
-            (outcome - mean_outcome) / spread,
-            [(step - mean_sum / len(own)) / spread for step in own],
-        )
-        for outcome, own in pairs
-    ]
+    returns = [outcome + sum(own) for outcome, own in zip(outcomes, steps, strict=True)]
+    whole, mean_sum = advantages(returns), fmean(map(sum, steps))
+    unit = stdev(whole) / (stdev(returns) or 1.0)  # what a reward of 1 is worth as an advantage
+    parts = [[(step - mean_sum / len(own)) * unit for step in own] for own in steps]
+    return [credit(each - sum(own), own) for each, own in zip(whole, parts, strict=True)]
 
 
 def assemble(
-    groups: Groups, selects: Selects, options: GRPOOptions, credit: Credit = equal
+    groups: Groups,
+    selects: Selects,
+    options: GRPOOptions,
+    credit: Credit = equal,
+    advantages: Advantages | None = None,
 ) -> Batch:
+    advantages = advantages or functools.partial(group_relative, scale=options.scale_advantages)
     batch = Batch()
     for rivals in batch.rivals(groups, selects, options):
         outcomes = [each.reward for each in rivals]
@@ -44,7 +52,7 @@ def assemble(
         if reason := why_incomparable(rivals):
             batch.leave(rivals, reason)
             continue
-        shares = advantages(outcomes, steps, credit, scale=options.scale_advantages)
+        shares = call_advantages(outcomes, steps, credit, advantages)
         for rollout, own in zip(rivals, shares, strict=True):
             batch.take(rollout, own)
     return batch

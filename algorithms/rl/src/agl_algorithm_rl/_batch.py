@@ -1,10 +1,9 @@
 """What one step trains on."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sides, sift
+from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, are_equal, sides, sift
 
 # The calls of one rollout, each with its advantage: one number, or one for each token.
 Credited = list[tuple[Triplet, float | list[float]]]
@@ -44,4 +43,4 @@ def why_incomparable(rollouts: Sequence[Scored]) -> str | None:
     if len(rollouts) < 2:
         return "group_too_small"
     totals = [each.total for each in rollouts]
-    return "equal_rewards" if math.isclose(min(totals), max(totals), rel_tol=1e-12) else None
+    return "equal_rewards" if are_equal(totals) else None

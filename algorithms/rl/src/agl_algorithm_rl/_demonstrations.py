@@ -6,13 +6,21 @@ from pathlib import Path
 from statistics import fmean
 
 from agl import UsageError
-from agl.plugin import ChatRequest, RequestError, Run, TrainableEngine, Triplet, read_run, return_of
+from agl.plugin import (
+    ChatRequest,
+    RequestError,
+    Run,
+    Triplet,
+    capabilities,
+    read_run,
+    return_of,
+)
 from agl_algorithm_rl._chats import read_chat
 
 logger = logging.getLogger("agl")
 
 
-def from_chats(engine: TrainableEngine, run: Run) -> list[list[Triplet]]:
+def from_chats(engine: capabilities.Encodes, run: Run) -> list[list[Triplet]]:
     examples = []
     for number, row in enumerate(run.train_tasks, 1):
         chat = read_chat(row, number)
@@ -31,7 +39,7 @@ def from_chats(engine: TrainableEngine, run: Run) -> list[list[Triplet]]:
 
 
 async def from_teacher(
-    engine: TrainableEngine, run: Run, folder: Path, floor: float | None
+    engine: capabilities.Encodes, run: Run, folder: Path, floor: float | None
 ) -> list[list[Triplet]]:
     """Its good rollouts on this run's training tasks. Held-out tasks never come in this way."""
     wanted = {json.dumps(task, sort_keys=True) for task in run.train_tasks}
@@ -56,7 +64,7 @@ async def from_teacher(
     for trajectory in (each for each, reward in scored if reward >= floor):
         calls = []
         for call in trajectory.calls:
-            said, (choice, *_) = call.attributes, call.attributes["choices"]
+            said, (choice, *_) = call.model_call, call.model_call["choices"]
             if choice["finish_reason"] == "length":  # it would teach the model to stop there
                 continue
             extra = run.request_defaults | said.get("template", {})

@@ -3,6 +3,7 @@
 import torch
 
 from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
+from agl_algorithm_rl._engines import gradient_step
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import DPOOptions
 
@@ -16,7 +17,7 @@ class DPO(Loop[DPOOptions]):
     Options = DPOOptions
 
     async def prepare(self) -> None:
-        await self.engine.keep_reference()
+        self._scorer = await self.keep_reference("DPO")
 
     async def assemble(self, groups: Groups) -> Batch:
         """The batch's rollouts alternate: better, worse."""
@@ -36,7 +37,7 @@ class DPO(Loop[DPOOptions]):
         triplets = batch.triplets
         owners = torch.tensor([n for n, calls in enumerate(batch.rollouts) for _ in calls])
         now = await self.engine.logprobs(triplets)
-        reference = await self.engine.logprobs(triplets, reference=True)
+        reference = await self._scorer.logprobs(triplets, reference=True)
         by_call = torch.tensor([sum(a) - sum(b) for a, b in zip(now, reference, strict=True)])
         gains = torch.zeros(len(batch.rollouts)).index_add(0, owners, by_call).requires_grad_()
         pairs = gains.view(-1, 2)
@@ -51,7 +52,7 @@ class DPO(Loop[DPOOptions]):
             entropy += entropies.detach().sum().item()
             return slopes[index] * logprobs.sum()
 
-        metrics = await self.engine.update(triplets, linearised)
+        metrics = await gradient_step(self.engine, triplets, linearised)
         return metrics | {
             "loss": loss.item(),
             "entropy": entropy / sum(map(len, now)),

@@ -12,8 +12,9 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 
 from agl import AGLError, UsageError
-from agl.plugin import Resource, Run, TrainableEngine, Triplet
+from agl.plugin import Resource, Run, TrainableEngine, Triplet, capabilities
 from agl_algorithm_rl._batch import Batch, Groups
+from agl_algorithm_rl._engines import needing
 from agl_algorithm_rl._loss import kl_estimate
 from agl_algorithm_rl._options import LoopOptions
 from agl_algorithm_rl._position import Position
@@ -45,28 +46,6 @@ class Loop(abc.ABC, Generic[Settings]):
 
     def __init__(self, options: Settings) -> None:
         self.options = options
-
-    @abc.abstractmethod
-    async def assemble(self, groups: Groups) -> Batch: ...
-
-    @abc.abstractmethod
-    async def learn(self, batch: Batch) -> dict[str, float]: ...
-
-    async def prepare(self) -> None:
-        """Runs on the weights that the run started from, before any checkpoint is loaded."""
-
-    async def next_batch(self) -> Batch:
-        return await self.assemble([*await self._supply.take(), *await self.run.reviewed()])
-
-    async def save(self, folder: Path) -> None:
-        await self.engine.save(folder)
-
-    async def load(self, folder: Path) -> None:
-        await self.engine.load(folder)
-
-    def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
-        if self.options.patience and not val_tasks:
-            raise UsageError("patience stops on the validation score: pass --val")
 
     async def train(self, run: Run) -> None:
         self.run, self.engine = run, cast(TrainableEngine, run.engine)
@@ -157,3 +136,32 @@ class Loop(abc.ABC, Generic[Settings]):
     def _out_of_patience(self) -> bool:
         patience = self.options.patience
         return patience is not None and self.position.validations_since_best >= patience
+
+    # What each method fills in.
+
+    @abc.abstractmethod
+    async def assemble(self, groups: Groups) -> Batch: ...
+
+    @abc.abstractmethod
+    async def learn(self, batch: Batch) -> dict[str, float]: ...
+
+    async def prepare(self) -> None:
+        """Runs on the weights that the run started from, before any checkpoint is loaded."""
+
+    async def next_batch(self) -> Batch:
+        return await self.assemble([*await self._supply.take(), *await self.run.reviewed()])
+
+    async def save(self, folder: Path) -> None:
+        await self.engine.save(folder)
+
+    async def load(self, folder: Path) -> None:
+        await self.engine.load(folder)
+
+    def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
+        if self.options.patience and not val_tasks:
+            raise UsageError("patience stops on the validation score: pass --val")
+
+    async def keep_reference(self, purpose: str) -> capabilities.KeepsReference:
+        keeper = needing(self.engine, capabilities.KeepsReference, purpose)
+        await keeper.keep_reference()
+        return keeper

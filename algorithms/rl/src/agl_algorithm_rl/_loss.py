@@ -1,10 +1,11 @@
 """The policy loss of GRPO and PPO: a clipped ratio, with optional KL and entropy terms."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
+from agl import AGLError
 from agl_algorithm_rl._batch import Credited
 from agl_algorithm_rl._options import PolicyOptions
 
@@ -13,6 +14,10 @@ def clipped_surrogate(
     ratio: torch.Tensor, advantage: torch.Tensor, low: float, high: float
 ) -> torch.Tensor:
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+
+
+Surrogate = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""(log-probabilities, the old ones, advantages) to the loss of each token."""
 
 
 def kl_estimate(logprobs: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
@@ -38,7 +43,11 @@ class PolicyLoss:
     """
 
     def __init__(
-        self, rollouts: Sequence[Credited], options: PolicyOptions, version: int = 0
+        self,
+        rollouts: Sequence[Credited],
+        options: PolicyOptions,
+        version: int = 0,
+        surrogate: Surrogate | None = None,
     ) -> None:
         lengths = [sum(len(call.response_ids) for call, _ in calls) for calls in rollouts]
         weights = token_weights(lengths, options)
@@ -50,12 +59,13 @@ class PolicyLoss:
         self._weights = [w for calls, w in zip(rollouts, weights, strict=True) for _ in calls]
         self._options = options
         self._version = version
+        self._surrogate = surrogate or self._clipped
         self._sums: dict[str, float] = defaultdict(float)
         self._tokens: Counter[str] = Counter()
 
     def __call__(self, index: int, logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
         options, triplet = self._options, self.triplets[index]
-        low, high = options.clip, options.clip_high or options.clip
+        low, high = options.clips
         anchor = sampled = logprobs.new_tensor(triplet.logprobs)
         observed = {"entropy": entropy}
         if triplet.policy_version >= self._version:
@@ -66,7 +76,10 @@ class PolicyLoss:
             anchor = logprobs.detach()
         importance = (anchor - sampled).exp().clamp(max=options.importance_cap)
         ratio, advantage = (logprobs - anchor).exp(), logprobs.new_tensor(self._advantages[index])
-        loss = importance * clipped_surrogate(ratio, advantage, low, high)
+        loss = self._surrogate(logprobs, anchor, advantage.expand_as(logprobs))
+        if not isinstance(loss, torch.Tensor) or loss.shape != logprobs.shape:
+            raise AGLError("`loss` must return a tensor with one value for each token")
+        loss = importance * loss
         observed["clipped"] = (ratio < 1 - low) | (ratio > 1 + high)
         if self.reference:
             observed["kl"] = kl_estimate(logprobs, logprobs.new_tensor(self.reference[index]))
@@ -77,6 +90,11 @@ class PolicyLoss:
             self._sums[name] += values.detach().sum().item()
             self._tokens[name] += len(values)
         return loss.sum() * self._weights[index]
+
+    def _clipped(
+        self, logprobs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor
+    ) -> torch.Tensor:
+        return clipped_surrogate((logprobs - old).exp(), advantages, *self._options.clips)
 
     def means(self) -> dict[str, float]:
         return {name: total / self._tokens[name] for name, total in self._sums.items()}

@@ -8,10 +8,25 @@ from agl.plugin import GroupOptions
 
 
 class LoopOptions(GroupOptions):
-    patience: int | None = Field(default=None, ge=1)
-    overlap: int = Field(default=0, ge=0)
-    max_staleness: int = Field(default=8, ge=1)
-    kl_probe: int = Field(default=4, ge=0)
+    patience: int | None = Field(
+        default=None, ge=1, description="Stop after this many validations without a gain."
+    )
+    overlap: int = Field(
+        default=0,
+        ge=0,
+        description="How many steps' rollouts to run ahead, while the model trains.",
+    )
+    max_staleness: int = Field(
+        default=8,
+        ge=1,
+        description="With `overlap`, a group that takes more steps than this is dropped.",
+    )
+    kl_probe: int = Field(
+        default=4,
+        ge=0,
+        description="Calls that are scored again after each step, for the metric `step_kl`. 0 "
+        "saves that pass.",
+    )
 
     @model_validator(mode="after")
     def _can_keep_up(self) -> Self:
@@ -21,44 +36,115 @@ class LoopOptions(GroupOptions):
 
 
 class PolicyOptions(LoopOptions):
-    clip: float = Field(default=0.2, gt=0, lt=1)
-    clip_high: float | None = Field(default=None, gt=0)
-    kl_coef: float = Field(default=0.0, ge=0)
-    entropy_coef: float = Field(default=0.0, ge=0)
-    loss_average: Literal["token", "rollout", "constant"] = "token"
-    loss_constant: int = Field(default=512, ge=1)
-    updates_per_step: int = Field(default=1, ge=1)
-    max_logprob_gap: float = Field(default=0.1, gt=0)
-    importance_cap: float = Field(default=2.0, ge=1)
+    clip: float = Field(
+        default=0.2,
+        gt=0,
+        lt=1,
+        description="How far a token's probability may move in one step, as a ratio to the "
+        "sampler's.",
+    )
+    clip_high: float | None = Field(
+        default=None, gt=0, description="The same, upwards. By default it equals `clip`."
+    )
+    kl_coef: float = Field(
+        default=0.0,
+        ge=0,
+        description="The weight of the KL term (k3), against the weights that the run started "
+        "from.",
+    )
+    entropy_coef: float = Field(default=0.0, ge=0, description="The weight of the entropy bonus.")
+    loss_average: Literal["token", "rollout", "constant"] = Field(
+        default="token",
+        description="Average the loss over each `token`, over each `rollout`, or by a `constant` "
+        "length.",
+    )
+    loss_constant: int = Field(
+        default=512, ge=1, description="The length that `loss_average=constant` divides by."
+    )
+    updates_per_step: int = Field(
+        default=1, ge=1, description="Splits a step's rollouts among this many gradient updates."
+    )
+    max_logprob_gap: float = Field(
+        default=0.1,
+        gt=0,
+        description="Stop if the trainer and the sampler differ by more nats a token than this, on "
+        "average.",
+    )
+    importance_cap: float = Field(
+        default=2.0, ge=1, description="The most that a token from older weights is weighted by."
+    )
+
+    @property
+    def clips(self) -> tuple[float, float]:
+        return self.clip, self.clip_high or self.clip
 
 
 class GRPOOptions(PolicyOptions):
-    group_size: int = Field(default=8, ge=2)
-    scale_advantages: bool = True
-    credit: str = Field(default="equal", pattern=r"^(equal|discounted|mixed|.+:\w+)$")
-    gamma: float = Field(default=0.9, ge=0, le=1)
-    outcome_weight: float = Field(default=0.5, ge=0, le=1)
-    reward_smoothing: float = Field(default=0.0, ge=0, lt=1)
+    group_size: int = Field(default=8, ge=2, description="Rollouts of each task.")
+    advantages: str | None = Field(
+        default=None, description="`file.py:function`, from a group's returns to its advantages."
+    )
+    loss: str | None = Field(
+        default=None,
+        description="`file.py:function`, from (logprobs, old_logprobs, advantages) to each token's "
+        "loss.",
+    )
+    scale_advantages: bool = Field(
+        default=True, description="Divide advantages by the group's sample standard deviation."
+    )
+    credit: str = Field(
+        default="equal",
+        pattern=r"^(equal|discounted|mixed|.+:\w+)$",
+        description="How a rollout's calls share its advantage: `equal`, `discounted`, `mixed` or "
+        "`file.py:function`.",
+    )
+    gamma: float = Field(
+        default=0.9, ge=0, le=1, description="The discount for each call, with `credit=discounted`."
+    )
+    outcome_weight: float = Field(
+        default=0.5, ge=0, le=1, description="The outcome's share, with `credit=mixed`."
+    )
+    reward_smoothing: float = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="The share of its step reward that each call hands back to the call before it.",
+    )
 
 
 class PPOOptions(PolicyOptions):
-    gamma: float = Field(default=1.0, ge=0, le=1)
-    gae_lambda: float = Field(default=0.95, ge=0, le=1)
-    value_clip: float | None = Field(default=None, gt=0)
-    value_learning_rate: float = Field(default=1e-3, gt=0)
-    value_epochs: int = Field(default=16, ge=1)
+    gamma: float = Field(default=1.0, ge=0, le=1, description="The discount for each token.")
+    gae_lambda: float = Field(default=0.95, ge=0, le=1, description="GAE's lambda, for each token.")
+    value_clip: float | None = Field(
+        default=None, gt=0, description="How far a value may move in one step."
+    )
+    value_learning_rate: float = Field(default=1e-3, gt=0, description="Of the value head.")
+    value_epochs: int = Field(
+        default=16, ge=1, description="Passes over the batch that fit the value head in each step."
+    )
 
 
 class DPOOptions(LoopOptions):
-    group_size: int = Field(default=8, ge=2)
-    beta: float = Field(default=0.1, gt=0)
-    min_margin: float = Field(default=0.0, ge=0)
+    group_size: int = Field(default=8, ge=2, description="Rollouts of each task.")
+    beta: float = Field(
+        default=0.1, gt=0, description="DPO's temperature: a higher one stays closer to the start."
+    )
+    min_margin: float = Field(
+        default=0.0, ge=0, description="The returns of a pair must differ by more than this."
+    )
 
 
 class SFTOptions(LoopOptions):
-    teacher: str | None = Field(default=None, frozen=True)
-    chats: bool = Field(default=False, frozen=True)
-    min_reward: float | None = None
+    teacher: str | None = Field(
+        default=None, frozen=True, description="A run folder whose good rollouts to imitate."
+    )
+    chats: bool = Field(
+        default=False, frozen=True, description="True if the training rows are chats to imitate."
+    )
+    min_reward: float | None = Field(
+        default=None,
+        description="The least reward to imitate. For a teacher it defaults to the teacher's mean.",
+    )
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from agl import UsageError
-from agl.plugin import Scored
+from agl.plugin import Scored, capabilities
 from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
+from agl_algorithm_rl._engines import needing
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import PPOOptions
 from agl_algorithm_rl._updates import improve
@@ -76,8 +77,9 @@ class PPO(Loop[PPOOptions]):
     _head: ValueHead | None = None
 
     async def prepare(self) -> None:
+        self._network = needing(self.engine, capabilities.HasStates, "PPO")
         if self.options.kl_coef:
-            await self.engine.keep_reference()
+            await self.keep_reference("kl_coef")
 
     async def assemble(self, groups: Groups) -> Batch:
         batch, options = Batch(), self.options
@@ -88,7 +90,7 @@ class PPO(Loop[PPOOptions]):
             batch.leave(rollouts, reason)
             return batch
         calls = [call for rollout in rollouts for call in rollout.calls]
-        states = torch.cat(await self.engine.states(calls))
+        states = torch.cat(await self._network.states(calls))
         head = self._head = self._head or ValueHead(states.shape[1], options)
         values = head(states).detach()
         pairs = zip(rewards, values.split(list(map(len, rewards))), strict=True)

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from agl.plugin import capabilities
 from agl_algorithm_rl import _demonstrations
 from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
 from agl_algorithm_rl._chats import read_chat
+from agl_algorithm_rl._engines import gradient_step, needing
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import SFTOptions
 
@@ -26,10 +28,15 @@ class SFT(Loop[SFTOptions]):
     async def prepare(self) -> None:
         options, self._examples = self.options, []
         if options.chats:
-            self._examples = _demonstrations.from_chats(self.engine, self.run)
+            self._examples = _demonstrations.from_chats(
+                needing(self.engine, capabilities.Encodes, "chats"), self.run
+            )
         elif options.teacher:
             self._examples = await _demonstrations.from_teacher(
-                self.engine, self.run, Path(options.teacher), options.min_reward
+                needing(self.engine, capabilities.Encodes, "teacher"),
+                self.run,
+                Path(options.teacher),
+                options.min_reward,
             )
 
     async def next_batch(self) -> Batch:
@@ -60,4 +67,6 @@ class SFT(Loop[SFTOptions]):
             entropy += entropies.detach().sum().item()
             return -logprobs.sum() / tokens
 
-        return await self.engine.update(triplets, likelihood) | {"entropy": entropy / tokens}
+        return await gradient_step(self.engine, triplets, likelihood) | {
+            "entropy": entropy / tokens
+        }

@@ -1,10 +1,9 @@
 """From a group of rollouts to the rows that verl trains on."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sides, sift
+from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, are_equal, sides, sift
 
 
 @dataclass
@@ -73,7 +72,7 @@ def arrange(
         totals, reason = [each.total for each in scored], None
         if not by_token and len(scored) < 2:
             reason = "group_too_small"
-        elif not by_token and math.isclose(min(totals), max(totals), rel_tol=1e-12):
+        elif not by_token and are_equal(totals):
             reason = "equal_rewards"
         else:
             rows += [rows_of(each, side, by_token=by_token) for each in scored]

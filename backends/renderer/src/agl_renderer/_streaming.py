@@ -71,5 +71,5 @@ def _before(text: str, marks: Sequence[str]) -> str:
     """Up to the first mark, or to what may be the start of one."""
     starts = (mark[:n] for mark in marks for n in range(1, len(mark)))
     end = len(text) - max((len(each) for each in starts if text.endswith(each)), default=0)
-    found = marks and re.search("|".join(map(re.escape, marks)), text)
+    found = re.search("|".join(map(re.escape, marks)), text) if marks else None
     return text[: min(end, found.start()) if found else end]

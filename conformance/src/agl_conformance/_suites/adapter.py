@@ -1,7 +1,7 @@
 """The rules for an adapter. Its kit holds the sample agents."""
 
+from agl.plugin import ScriptedEngine
 from agl_conformance._rules import Subject, Suite, expect, expect_equal
-from agl_conformance._scripted import text_of
 from agl_conformance._suites.stage import CASE, CROWD, Played, play, sample, succeeded
 
 suite = Suite()
@@ -19,7 +19,7 @@ def _expect_captured(played: Played) -> None:
     calls = played.trajectory.triplets
     wanted = _CALLERS.get(played.trajectory.rollout.task["sample"], ["writer"])
     expect_equal(len(calls), len(wanted), "the number of calls captured")
-    sampled = text_of(calls[-1].response_ids)
+    sampled = ScriptedEngine.decode(calls[-1].response_ids)
     expect(sampled in played.returned, f"the agent got {played.returned!r}, not {sampled!r}")
 
 
@@ -144,7 +144,7 @@ def isolation(subject: Subject) -> None:
     crowd = [names[index % len(names)] for index in range(CROWD)]
     for played in succeeded(play(subject, crowd, "crowd", client=sample(subject, "connect")())):
         _expect_named(played)
-        texts = [text_of(call.prompt_ids) for call in played.trajectory.triplets]
+        texts = [ScriptedEngine.decode(call.prompt_ids) for call in played.trajectory.triplets]
         texts += [span.attributes["message"] for span in played.spans("message")]
         expect_equal(set(CASE.findall(" ".join(texts))), {played.case}, "the tasks in one trace")
         if played.trajectory.rollout.task["sample"] == "use_tool":

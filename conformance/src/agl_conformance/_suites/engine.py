@@ -15,11 +15,12 @@ from agl.plugin import (
     EngineSpec,
     Options,
     RequestError,
+    ScriptedEngine,
     TrainableEngine,
     Triplet,
+    capabilities,
 )
 from agl_conformance._rules import Broken, NotApplicable, Subject, Suite, expect, expect_equal
-from agl_conformance._scripted import CONTEXT
 from agl_conformance._servers import scripted_server
 
 suite = Suite()
@@ -47,9 +48,12 @@ async def _started(subject: Subject, model: str | None = None) -> AsyncIterator[
             await engine.close()
 
 
-def _trainable(subject: Subject) -> contextlib.AbstractAsyncContextManager[Any]:
+def _trainable(subject: Subject, *needs: type) -> contextlib.AbstractAsyncContextManager[Any]:
     if not issubclass(subject.plugin, TrainableEngine):
         raise NotApplicable("it takes no gradient steps")
+    for capability in needs:
+        if not issubclass(subject.plugin, capability):
+            raise NotApplicable(f"it lacks the capability {capability.__name__}")
     return _started(subject)
 
 
@@ -72,7 +76,11 @@ async def sample(engine: Engine) -> list[Triplet]:
 
 
 async def reinforce(engine: TrainableEngine, triplets: list[Triplet]) -> dict[str, float]:
-    return await engine.update(triplets, lambda index, logprobs, entropies: -logprobs.sum())
+    if isinstance(engine, capabilities.TakesLosses):
+        return await engine.update(triplets, lambda index, logprobs, entropies: -logprobs.sum())
+    if not isinstance(engine, capabilities.TakesGradients):
+        raise Broken("it has neither `apply_gradients` nor `update`")
+    return await engine.apply_gradients(triplets, [[-1.0] * len(t.response_ids) for t in triplets])
 
 
 def gap_between(these: list[list[float]], those: list[list[float]]) -> float:
@@ -160,7 +168,7 @@ async def context(subject: Subject) -> None:
     """A prompt that is too long is refused by name."""
     async with _started(subject) as engine:
         try:
-            await _choice(engine, " ".join(map(str, range(CONTEXT // 4))))
+            await _choice(engine, " ".join(map(str, range(ScriptedEngine.context // 4))))
         except RequestError as error:
             return expect_equal(error.code, "context_length_exceeded", "the error's code")
     raise Broken("it answered a prompt of 750,000 characters")
@@ -225,7 +233,7 @@ async def versions(subject: Subject) -> None:
 @suite.rule(fix="Render the prompt as `complete` does, and end the reply as the model would.")
 async def encoding(subject: Subject) -> None:
     """A reply that is given to imitate follows the very prompt that sampling would see."""
-    async with _trainable(subject) as engine:
+    async with _trainable(subject, capabilities.Encodes) as engine:
         sampled = await engine.complete(_request())
         short, long = (
             engine.encode(_request(), {"role": "assistant", "content": text})
@@ -239,7 +247,7 @@ async def encoding(subject: Subject) -> None:
 @suite.rule(fix="Return the hidden state that each token was predicted from, and not its own.")
 async def states(subject: Subject) -> None:
     """A state knows all before its token, and nothing of the token itself."""
-    async with _trainable(subject) as engine:
+    async with _trainable(subject, capabilities.HasStates) as engine:
         first, *_ = await sample(engine)
         pair = [dataclasses.replace(first, response_ids=[n, 9]) for n in (7, 8)]
         one, other = await engine.states(pair)
@@ -251,7 +259,7 @@ async def states(subject: Subject) -> None:
 @suite.rule(fix="Keep a copy in `keep_reference` that no update touches.")
 async def reference(subject: Subject) -> None:
     """The reference stays where it was kept."""
-    async with _trainable(subject) as engine:
+    async with _trainable(subject, capabilities.KeepsReference) as engine:
         triplets = await sample(engine)
         await engine.keep_reference()
         before = await engine.logprobs(triplets)
@@ -289,7 +297,7 @@ async def export(subject: Subject) -> None:
     """An exported checkpoint is a model that scores as the trained one did."""
     saved, exported = subject.folder / "checkpoint", subject.folder / "exported"
     saved.mkdir()
-    async with _trainable(subject) as engine:
+    async with _trainable(subject, capabilities.Exports) as engine:
         triplets = await sample(engine)
         await reinforce(engine, triplets)
         await engine.save(saved)

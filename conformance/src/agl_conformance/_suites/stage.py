@@ -15,14 +15,15 @@ import agl
 from agl.plugin import (
     ChatRequest,
     EngineSpec,
+    Message,
     Options,
     RequestError,
+    ScriptedEngine,
     Span,
     Trajectory,
     read_run,
 )
 from agl_conformance._rules import Broken, Subject, expect
-from agl_conformance._scripted import Message, ScriptedEngine, calling
 
 CROWD = 50
 CASE = re.compile(r"case-\d+-[a-z]+")
@@ -45,7 +46,7 @@ class Puppet(ScriptedEngine):
         if case.endswith("crowd"):
             await self._gather(case)
         if request.tools and not any(message["role"] == "tool" for message in request.messages):
-            return calling(request.tools[0], case, f"call_{secrets.token_hex(6)}")
+            return self.calling(request.tools[0], case, f"call_{secrets.token_hex(6)}")
         return {"role": "assistant", "content": f"Reply {secrets.token_hex(4)} to {case}."}
 
     async def _gather(self, case: str) -> None:

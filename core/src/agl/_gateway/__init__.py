@@ -1,0 +1,1 @@
+"""Answers the agent's model calls over HTTP, and records them."""

@@ -5,7 +5,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from agl._errors import RequestError
+from agl._contracts.chat import ChatRequest, Choice, Completion
+from agl._contracts.errors import RequestError
 from agl._gateway.dialect import (
     Asked,
     Json,
@@ -17,7 +18,6 @@ from agl._gateway.dialect import (
     undeclared,
     validated,
 )
-from agl._types import ChatRequest, Choice, Completion
 
 _UNSUPPORTED = {
     "functions": "it is the retired form of `tools`, so send `tools`",
@@ -71,6 +71,8 @@ class _StreamOptions(Open):
 
 
 class ChatBody(Open):
+    """OpenAI's chat completions."""
+
     model: str | None = None
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] | None = None

@@ -9,8 +9,9 @@ from typing import Any, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from agl._errors import RequestError
-from agl._types import ChatRequest, Completion, Span
+from agl._contracts.chat import ChatRequest, Completion
+from agl._contracts.errors import RequestError
+from agl._contracts.trajectories import Span
 
 Json = dict[str, Any]
 Recall = Callable[[str], Awaitable[Span | None]]

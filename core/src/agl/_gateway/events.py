@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from agl._errors import RequestError
+from agl._contracts.chat import Delta
+from agl._contracts.errors import RequestError
 from agl._gateway import chat, messages
 from agl._gateway.dialect import Asked, Json, present
-from agl._types import Delta
 
 
 class Events(Protocol):

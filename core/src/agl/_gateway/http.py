@@ -6,11 +6,17 @@ from collections.abc import AsyncIterator, Iterable
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from agl._errors import AGLError, RequestError, StaleAttemptError, StoreUnavailableError, UsageError
+from agl._contracts.errors import (
+    AGLError,
+    RequestError,
+    StaleAttemptError,
+    StoreUnavailableError,
+    UsageError,
+)
+from agl._contracts.rollouts import Claim
+from agl._contracts.store import RunnerStore
 from agl._gateway import chat, messages, responses
 from agl._gateway.dialect import Dialect
-from agl._interfaces import Store
-from agl._types import Claim
 
 DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": chat,
@@ -45,7 +51,7 @@ def no_attempt() -> RequestError:
     return RequestError(message, "invalid_api_key", 401)
 
 
-async def authorize(store: Store, keys: Iterable[str]) -> Claim:
+async def authorize(store: RunnerStore, keys: Iterable[str]) -> Claim:
     for key in keys:
         plausible = key.isascii() and key.isprintable() and len(key) < 200
         if plausible and (claim := await store.authorize(key)):

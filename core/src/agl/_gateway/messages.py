@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from agl._errors import RequestError
+from agl._contracts.chat import ChatRequest, Completion, Message
+from agl._contracts.errors import RequestError
 from agl._gateway.dialect import (
     Asked,
     Json,
@@ -21,7 +22,6 @@ from agl._gateway.dialect import (
     undeclared,
     validated,
 )
-from agl._types import ChatRequest, Completion, Message
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 # Each needs state or tools that live on Anthropic's own servers.
@@ -103,6 +103,8 @@ class _OutputConfig(Open):
 
 
 class MessagesBody(Open):
+    """Anthropic's Messages, or the count of their tokens."""
+
     model: str | None = None
     messages: list[_Turn] = Field(min_length=1)
     system: str | list[_Text] | None = None

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable
 
-from agl._types import Choice
+from agl._contracts.chat import Choice
 
 logger = logging.getLogger("agl")
 _MOST_FIELDS = 200  # an agent may make up names without end

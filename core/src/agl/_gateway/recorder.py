@@ -9,19 +9,31 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from agl._deltas import RecentCalls
-from agl._errors import AGLError, EngineError, RequestError, StaleAttemptError, UsageError, describe
+from agl._contracts.background import background_tasks
+from agl._contracts.capabilities import CountsTokens, ReportsQueue
+from agl._contracts.chat import ChatRequest, Completion
+from agl._contracts.deltas import RecentCalls
+from agl._contracts.engine import Engine
+from agl._contracts.errors import (
+    AGLError,
+    EngineError,
+    RequestError,
+    StaleAttemptError,
+    UsageError,
+    describe,
+)
+from agl._contracts.rollouts import Claim
+from agl._contracts.store import RunnerStore
+from agl._contracts.trajectories import Span
 from agl._gateway import rules
+from agl._gateway.budget import BudgetError, Meter
 from agl._gateway.notices import Notices
+from agl._gateway.options import CallOptions
 from agl._gateway.responding import OnDelta
-from agl._interfaces import Engine, Store
-from agl._meter import BudgetError, Meter
-from agl._options import CoreOptions
-from agl._types import ChatRequest, Claim, Completion, Span
 
 logger = logging.getLogger("agl")
 
@@ -58,9 +70,10 @@ class _Ledger:
 
 
 class Recorder:
-    def __init__(self, store: Store, options: CoreOptions, meter: Meter) -> None:
+    def __init__(self, store: RunnerStore, options: CallOptions, meter: Meter) -> None:
         self.meter = meter
-        self.engine: Engine | None = None
+        self._engine: Engine | None = None
+        self._queued: Callable[[str], float] | None = None
         self.needs_tokens = False
         self.failure: AGLError | None = None
         """Set when no further call can be of use: the run should stop."""
@@ -73,6 +86,10 @@ class Recorder:
         self._failed_rounds = 0
         self._last_failure = 0.0
         self._notices = Notices()
+
+    def use(self, engine: Engine) -> None:
+        self._engine = engine
+        self._queued = engine.queued if isinstance(engine, ReportsQueue) else None
 
     def fail(self, error: AGLError) -> None:
         self.failure = error
@@ -120,8 +137,8 @@ class Recorder:
     async def count_tokens(self, request: ChatRequest) -> int:
         """An engine that cannot count writes one token, which is not recorded."""
         request = rules.with_settings(request, self._options, self._defaults)
-        if count := getattr(self.engine, "count_tokens", None):
-            return count(request)
+        if isinstance(self._engine, CountsTokens):
+            return self._engine.count_tokens(request)
         return (await self._complete(dataclasses.replace(request, max_tokens=1))).prompt_tokens
 
     async def undelivered(self, call: Call) -> None:
@@ -131,7 +148,7 @@ class Recorder:
     @contextlib.asynccontextmanager
     async def _noting_queue(self, call: Call, ledger: _Ledger) -> AsyncIterator[None]:
         """Tells the runner how long the attempt has waited in the engine's queue."""
-        if not (queued := getattr(self.engine, "queued", None)):
+        if not (queued := self._queued):
             yield
             return
         interval = min(5, call.claim.rollout.timeout / 4)
@@ -147,11 +164,9 @@ class Recorder:
                     await asyncio.sleep(interval)
                     await note()
 
-        noting = asyncio.create_task(keep_noting())
-        try:
+        async with background_tasks() as spawn:
+            spawn(keep_noting())
             yield
-        finally:
-            noting.cancel()
         await note()
 
     def _under_rules(self, call: Call, repeat: int) -> ChatRequest:
@@ -169,10 +184,10 @@ class Recorder:
         return dataclasses.replace(request, seed=seed, conversation=attempt, agent=call.agent)
 
     async def _complete(self, request: ChatRequest, on_delta: OnDelta | None = None) -> Completion:
-        assert self.engine
+        assert self._engine
         started = time.monotonic()
         try:
-            completion = await self.meter.complete(self.engine, request, on_delta)
+            completion = await self.meter.complete(self._engine, request, on_delta)
         except RequestError:
             raise
         except Exception as error:

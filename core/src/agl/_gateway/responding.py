@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 from aiohttp import web
 
-from agl._errors import AGLError, RequestError
+from agl._contracts.chat import Choice, Completion, Delta
+from agl._contracts.errors import AGLError, RequestError
 from agl._gateway import chat, events, http, messages, responses
 from agl._gateway.dialect import Asked, Dialect
-from agl._types import Choice, Completion, Delta
 
 OnDelta = Callable[[Delta], None]
 Answer = Callable[[OnDelta | None], Awaitable[Completion]]

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from agl._errors import RequestError
+from agl._contracts.chat import ChatRequest, Completion, Message
+from agl._contracts.errors import RequestError
 from agl._gateway import chat
 from agl._gateway.dialect import (
     Asked,
@@ -23,7 +24,6 @@ from agl._gateway.dialect import (
     undeclared,
     validated,
 )
-from agl._types import ChatRequest, Completion, Message
 
 error = chat.error
 
@@ -127,6 +127,8 @@ class _TextOptions(Open):
 
 
 class ResponsesBody(Open):
+    """OpenAI's Responses."""
+
     model: str | None = None
     input: str | list[_AnyItem] = Field(default_factory=list)
     instructions: str | None = None

@@ -4,8 +4,8 @@ import dataclasses
 import re
 from typing import Any
 
-from agl._options import CoreOptions
-from agl._types import ChatRequest, Choice, Completion
+from agl._contracts.chat import ChatRequest, Choice, Completion
+from agl._gateway.options import CallOptions
 
 # These change the distribution in ways that the trainer cannot replay.
 _RESHAPING = {"frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"}
@@ -14,7 +14,7 @@ _CALL_MARKS = r"<\|?tool_call\|?>|\[TOOL_CALLS\]|<function=|<\|python_tag\|>|to=
 
 
 def with_settings(
-    request: ChatRequest, options: CoreOptions, defaults: dict[str, Any]
+    request: ChatRequest, options: CallOptions, defaults: dict[str, Any]
 ) -> ChatRequest:
     """The lower cap on the reply holds, and the request's own way of thinking."""
     cap = min(filter(None, (request.max_tokens, options.max_tokens)), default=None)

@@ -9,19 +9,20 @@ from urllib.parse import unquote
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from agl._bodies import read_json
-from agl._deltas import expanded
-from agl._errors import AGLError, RequestError, StaleAttemptError
-from agl._gateway import http, messages
+from agl._contracts.chat import Completion
+from agl._contracts.deltas import expanded
+from agl._contracts.errors import AGLError, RequestError, StaleAttemptError
+from agl._contracts.rollouts import Claim
+from agl._contracts.store import RunnerStore
+from agl._contracts.trajectories import Span
+from agl._gateway import http, messages, otlp
+from agl._gateway.bodies import read_json
 from agl._gateway.recorder import Call, Recorder
 from agl._gateway.responding import OnDelta, respond
-from agl._interfaces import Store
-from agl._otlp import receiving
-from agl._types import Claim, Completion, Span
 
 
 class Gateway:
-    def __init__(self, store: Store, recorder: Recorder) -> None:
+    def __init__(self, store: RunnerStore, recorder: Recorder) -> None:
         self._store = store
         self._recorder = recorder
 
@@ -34,7 +35,7 @@ class Gateway:
         for path in http.COUNTING_ROUTES:
             app.router.add_post(path, self._count_tokens)
         app.router.add_get("/v1/models", self._models)
-        app.router.add_post(receiving.ROUTE, functools.partial(receiving.over_http, self._store))
+        app.router.add_post(otlp.ROUTE, functools.partial(otlp.over_http, self._store))
         async with http.serving(app) as url:
             yield f"{url}/v1"
 

@@ -1,0 +1,1 @@
+"""Runs the user's agent, and routes its clients to the gateway."""

@@ -16,11 +16,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from agl import _tracing
-from agl._errors import AGLError
-from agl._interfaces import RunnerSpec
+from agl._contracts.errors import AGLError
+from agl._contracts.executor import RunnerSpec
 from agl._runner import apart, loop
 from agl._runner.calling import Agent
+from agl._tracing import spans
 
 # The pipes are ours: the agent prints to the log, and reads nothing.
 _input, _reports = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
@@ -65,7 +65,7 @@ async def _serve_apart(spec: RunnerSpec, agent: Agent) -> None:
     agent.shares_process = False
     async with loop.connected(spec, agent, _report, apart.BEAT_SECONDS) as (store, attempt):
         while order := json.loads(await asyncio.to_thread(_orders.get)):
-            _tracing.warnings.add(f"Rollouts ran again, each in its own process: {order['cause']}.")
+            spans.warnings.add(f"Rollouts ran again, each in its own process: {order['cause']}.")
             if claim := await store.authorize(order["key"]):
                 await attempt(claim)
             agent.shares_process = True

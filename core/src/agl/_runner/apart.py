@@ -10,11 +10,12 @@ import json
 import time
 from collections.abc import Awaitable, Callable
 
-from agl._errors import AGLError, StaleAttemptError
-from agl._interfaces import RunnerSpec, Store
+from agl._contracts.errors import AGLError, StaleAttemptError
+from agl._contracts.executor import RunnerSpec
+from agl._contracts.rollouts import SUSPECTED, Attempt, Claim, Outcome
+from agl._contracts.store import RunnerStore
 from agl._runner.attempt import finish
 from agl._runner.child import RunnerProcess
-from agl._types import SUSPECTED, Attempt, Claim, Outcome
 
 FLAG = "--apart"
 BEAT_SECONDS = 0.5
@@ -24,7 +25,7 @@ _SILENCE_SECONDS = 3.0
 
 class Triage:
     def __init__(
-        self, spec: RunnerSpec, store: Store, run_here: Callable[[Claim], Awaitable[None]]
+        self, spec: RunnerSpec, store: RunnerStore, run_here: Callable[[Claim], Awaitable[None]]
     ) -> None:
         self._spec = dataclasses.replace(spec, concurrency=1, python=None)
         self._store = store

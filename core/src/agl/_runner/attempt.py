@@ -6,22 +6,24 @@ import dataclasses
 import secrets
 import time
 
-from agl import _tracing
-from agl._errors import RequestError, StaleAttemptError
-from agl._interfaces import Store
-from agl._rewards import judge
+from agl._contracts.chat import LLM
+from agl._contracts.errors import RequestError, StaleAttemptError
+from agl._contracts.outcomes import judge
+from agl._contracts.prompts import PromptTemplate
+from agl._contracts.rollouts import ATTEMPTS, EXHAUSTED, SUSPECTED, Claim, Outcome
+from agl._contracts.store import RunnerStore
+from agl._contracts.trajectories import Span
 from agl._runner.calling import ALARM_ADVICE, Agent
 from agl._runner.command import AgentError
 from agl._runner.guard import kill_trees
-from agl._tracing import Trace, redact
-from agl._types import ATTEMPTS, EXHAUSTED, LLM, SUSPECTED, Claim, Outcome, PromptTemplate, Span
+from agl._tracing.spans import Trace, redact, warnings
 
 _FLUSH_SECONDS = 0.5
 _MAX_ERROR = 100_000
 
 
 async def run_attempt(
-    store: Store, agent: Agent, gateway: str, traces: dict[str, Trace], claim: Claim
+    store: RunnerStore, agent: Agent, gateway: str, traces: dict[str, Trace], claim: Claim
 ) -> None:
     """While it runs, `traces` holds its trace under its key."""
     rollout, attempt_id = claim.rollout, claim.attempt.id
@@ -53,7 +55,7 @@ async def run_attempt(
         await asyncio.wait([running])
 
 
-async def finish(store: Store, claim: Claim, outcome: Outcome) -> None:
+async def finish(store: RunnerStore, claim: Claim, outcome: Outcome) -> None:
     """Tries that another task may have spoiled do not count against the setting `attempts`."""
     rollout, retry = claim.rollout, outcome.retry
     if retry and outcome.reason not in SUSPECTED:
@@ -66,15 +68,14 @@ async def finish(store: Store, claim: Claim, outcome: Outcome) -> None:
 
 
 def _warnings(attempt_id: str) -> list[Span]:
-    spans, now = [], time.time()
-    while _tracing.warnings:
-        message = _tracing.warnings.pop()
-        spans.append(Span(secrets.token_hex(8), attempt_id, message, "warning", now, now))
-    return spans
+    found, now = [], time.time()
+    while warnings:
+        found.append(Span(secrets.token_hex(8), attempt_id, warnings.pop(), "warning", now, now))
+    return found
 
 
 async def _outcome(
-    store: Store, agent: Agent, claim: Claim, trace: Trace, prompts: dict[str, PromptTemplate]
+    store: RunnerStore, agent: Agent, claim: Claim, trace: Trace, prompts: dict[str, PromptTemplate]
 ) -> Outcome:
     blocked_before, limit = agent.blocked, claim.rollout.timeout
     working = asyncio.create_task(agent.run(claim.rollout, trace, prompts))
@@ -101,7 +102,7 @@ async def _outcome(
     if isinstance(failure, AgentError):
         return Outcome(reason="agent_error", error=str(failure), retry=True)
     if trace.wanted_alarm:
-        _tracing.warnings.add(f"The agent caught an error that may spoil its reward: {unfit}.")
+        spans.warnings.add(f"The agent caught an error that may spoil its reward: {unfit}.")
     returned = working.result()
     sent = await store.spans(claim.attempt.id, "reward") if agent.is_command else []
     # Those that came over OTLP, whose values are as they were sent.
@@ -113,7 +114,7 @@ async def _outcome(
     return judge(returned, [*reported, *trace.rewards])
 
 
-async def _ends_in_time(store: Store, claim: Claim, working: asyncio.Task[object]) -> bool:
+async def _ends_in_time(store: RunnerStore, claim: Claim, working: asyncio.Task[object]) -> bool:
     """The time that its calls waited in the engine's queue does not count."""
     allowed, left = 0.0, claim.rollout.timeout
     while left > 0 and not (await asyncio.wait([working], timeout=left))[0]:
@@ -123,7 +124,7 @@ async def _ends_in_time(store: Store, claim: Claim, working: asyncio.Task[object
     return working.done()
 
 
-async def _gateway_verdict(store: Store, attempt_id: str) -> Outcome | None:
+async def _gateway_verdict(store: RunnerStore, attempt_id: str) -> Outcome | None:
     """A refused call that the agent never made good decides the attempt, even if it was caught."""
     refusals = await store.spans(attempt_id, "refusal")
     answered = await store.spans(attempt_id, "model") if refusals else []

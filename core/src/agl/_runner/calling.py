@@ -11,12 +11,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from agl import _tracing
-from agl._agent import arguments_for, load_function, name_of, prompts_of
-from agl._errors import UsageError, describe
-from agl._interfaces import RunnerSpec
+from agl._contracts.errors import UsageError, describe
+from agl._contracts.executor import RunnerSpec
+from agl._contracts.loading import load_function
+from agl._contracts.rollouts import Rollout, Task
 from agl._runner.command import AgentError, run_command
-from agl._types import Rollout, Task
+from agl._tracing import spans
+from agl._tracing.parameters import arguments_for, name_of, prompts_of
 
 Starter = Callable[[Callable[[], None]], None]
 SHARED_LOOP_THREAD = "agl-agents"
@@ -74,9 +75,7 @@ class Agent:
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    async def run(
-        self, rollout: Rollout, trace: _tracing.Trace, resources: Mapping[str, Any]
-    ) -> Any:
+    async def run(self, rollout: Rollout, trace: spans.Trace, resources: Mapping[str, Any]) -> Any:
         task = rollout.task
         if self._command:
             output = await run_command(self._command, task, trace.llm)
@@ -88,7 +87,7 @@ class Agent:
         return await self._call(trace, task, lambda: self._function(task, **arguments), about)
 
     async def _call(
-        self, trace: _tracing.Trace, task: Task, call: Callable[[], Any], about: dict[str, Any]
+        self, trace: spans.Trace, task: Task, call: Callable[[], Any], about: dict[str, Any]
     ) -> Any:
         result: Future[Any] = Future()
         ended = threading.Event()
@@ -96,8 +95,8 @@ class Agent:
         def work() -> None:
             with contextlib.suppress(InvalidStateError):  # the runner stopped waiting
                 try:
-                    root = _tracing.OpenSpan(trace, "rollout", "rollout", None, None)
-                    with _tracing.inside(root):
+                    root = spans.TracedSpan(trace, "rollout", "rollout", None, None)
+                    with spans.inside(root):
                         value = call()
                         if inspect.isawaitable(value):
                             value = self._await(value, result)

@@ -12,10 +12,10 @@ from asyncio.subprocess import PIPE, Process
 from pathlib import Path
 from typing import Any
 
-from agl._errors import AGLError, UsageError
-from agl._interfaces import RunnerSpec
+from agl._contracts.errors import AGLError, UsageError
+from agl._contracts.executor import RunnerSpec
 from agl._runner import guard
-from agl._stores import SECRET_VARIABLES
+from agl._storage.opening import SECRET_VARIABLES
 
 logger = logging.getLogger("agl")
 

@@ -14,11 +14,11 @@ from urllib.parse import quote
 
 import wrapt
 
-from agl import _tracing
-from agl._base_urls import origin_of
-from agl._errors import UsageError
-from agl._patching import patched
+from agl._contracts.errors import UsageError
 from agl._runner.calling import SHARED_LOOP_THREAD
+from agl._tracing import spans
+from agl._tracing.base_urls import origin_of
+from agl._tracing.patching import patched
 
 worker: ContextVar[str | None] = ContextVar("agl_worker", default=None)
 """In a thread or a process that a rollout started, and that may go on to serve others: "started",
@@ -84,7 +84,7 @@ def _request(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    span = _tracing.current_span()
+    span = spans.current_span()
     if options.url in sdk.routes and _is_routed(sdk, client, span) and span:
         llm = span._trace.llm
         headers = {
@@ -115,7 +115,7 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def _is_routed(sdk: _SDK, client: Any, span: _tracing.OpenSpan | None) -> bool:
+def _is_routed(sdk: _SDK, client: Any, span: spans.TracedSpan | None) -> bool:
     base_url = str(client.base_url).rstrip("/")
     if span and span._trace.llm.base_url in (base_url, f"{base_url}/v1"):
         # A worker that was handed `llm` knows best whose call it makes.
@@ -124,7 +124,7 @@ def _is_routed(sdk: _SDK, client: Any, span: _tracing.OpenSpan | None) -> bool:
     if not _has_no_url(sdk, client, base_url):
         return False
     if not span:
-        _tracing.warnings.add(
+        spans.warnings.add(
             "A model call was made outside any rollout, and went to the client's own provider. "
             "If a long-lived thread makes it for a rollout, hand that thread `llm`."
         )
@@ -145,12 +145,12 @@ def _has_no_url(sdk: _SDK, client: Any, base_url: str) -> bool:
         return getattr(client, "_base_url_was_default", usual)
     origin, same = origin_of(client.base_url), f"A client's base URL equals {sdk.variable}"
     if origin == "chosen":
-        _tracing.warnings.add(
+        spans.warnings.add(
             f"{same}, but was given by name, so its calls are left alone. If they are the "
             "policy's, give it no base URL."
         )
     elif origin == "unknown":
-        _tracing.warnings.add(
+        spans.warnings.add(
             f"{same}, so the run's model answers it. If it is a judge's, unset that variable "
             "and give the URL to the judge alone."
         )

@@ -6,8 +6,9 @@ import json
 import os
 import signal
 
-from agl._stores import SECRET_VARIABLES
-from agl._types import LLM, Task
+from agl._contracts.chat import LLM
+from agl._contracts.rollouts import Task
+from agl._storage.opening import SECRET_VARIABLES
 
 _MOST_OUTPUT = 32 * 2**20
 _TAIL = 4000

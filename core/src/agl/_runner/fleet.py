@@ -8,9 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from agl._errors import AGLError
-from agl._interfaces import RunnerSpec, Store
-from agl._stores import PATIENCE_SECONDS, open_store, patient
+from agl._contracts.background import background_tasks
+from agl._contracts.errors import AGLError
+from agl._contracts.executor import RunnerSpec
+from agl._contracts.store import StoreReader
+from agl._storage.opening import PATIENCE_SECONDS, open_store, patient
 
 logger = logging.getLogger("agl")
 
@@ -57,23 +59,21 @@ class Fleet:
                 raise result
 
     async def watch(self) -> None:
-        tasks = {asyncio.create_task(self._keep(each, started=True)) for each in self._working}
         async with contextlib.AsyncExitStack() as stack:
-            stack.callback(lambda: [task.cancel() for task in tasks])
+            spawn = await stack.enter_async_context(background_tasks())
+            for runner in self._working:
+                spawn(self._keep(runner, started=True))
             store = None
             if self._fewest < self._most:
                 store = patient(await open_store(self._spec.store, wait=PATIENCE_SECONDS))
                 stack.push_async_callback(store.close)
             needed_at = time.monotonic()
             while True:
-                for task in [task for task in tasks if task.done()]:
-                    tasks.remove(task)
-                    task.result()
                 wanted = await self._wanted(store)
                 if wanted >= len(self._working):
                     needed_at = time.monotonic()
                 while len(self._working) < wanted:
-                    tasks.add(asyncio.create_task(self._keep(self._add(), started=False)))
+                    spawn(self._keep(self._add(), started=False))
                 # Not at once: the queue is empty during every gradient step.
                 while (
                     len(self._working) > wanted
@@ -85,7 +85,7 @@ class Fleet:
     async def stop(self) -> None:
         await asyncio.gather(*(runner.stop() for runner in self._all))
 
-    async def _wanted(self, store: Store | None) -> int:
+    async def _wanted(self, store: StoreReader | None) -> int:
         waiting = await store.unfinished(self._spec.run) if store else 0
         return max(self._fewest, min(self._most, math.ceil(waiting / self._spec.concurrency)))
 

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from agl import _otel, _plugins, _tracing
-from agl._errors import UsageError, describe
-from agl._patching import patched
+from agl._contracts import registry
+from agl._contracts.errors import UsageError, describe
 from agl._runner import clients, workers
 from agl._runner.calling import ALARM_ADVICE
+from agl._tracing import capture, spans
+from agl._tracing.patching import patched
 
 logger = logging.getLogger("agl")
 
@@ -27,11 +28,11 @@ _undo: dict[str, contextlib.ExitStack] = {}
 @contextlib.contextmanager
 def installed(adapters: Sequence[str] | None) -> Iterator[None]:
     """Install these adapters. None means all that are there, and then a broken one is skipped."""
-    _otel.capture_global_spans()
+    capture.capture_global_spans()
     with contextlib.ExitStack() as stack:
         stack.enter_context(_shared("workers", workers.followed))
         stack.enter_context(_shared("clients", clients.routed))
-        for name in _plugins.registry().targets["adapter"] if adapters is None else adapters:
+        for name in registry.registry().targets["adapter"] if adapters is None else adapters:
             try:
                 stack.enter_context(_shared(f"adapter {name}", functools.partial(_adapter, name)))
             except UsageError as error:
@@ -60,17 +61,17 @@ def _shared(key: str, hook: Callable[[], AbstractContextManager[None]]) -> Itera
 
 @contextlib.contextmanager
 def _adapter(name: str) -> Iterator[None]:
-    adapter_class = _plugins.load_plugin("adapter", name)
+    adapter_class = registry.load_plugin("adapter", name)
     try:
         adapter = adapter_class()
         adapter.install()
     except Exception as error:
         raise UsageError(f"the adapter {name!r} fails to install ({describe(error)})") from error
-    _tracing.adapters.append(adapter)
+    spans.adapters.append(adapter)
     try:
         yield
     finally:
-        _tracing.adapters.remove(adapter)
+        spans.adapters.remove(adapter)
         adapter.uninstall()
 
 
@@ -87,7 +88,7 @@ def _system() -> Iterator[None]:
 
 def _note_child(start: Callable[..., None], child: Any, /, *args: Any, **kwargs: Any) -> None:
     start(child, *args, **kwargs)
-    if span := _tracing.current_span():
+    if span := spans.current_span():
         children = span._trace.children
         for ended in [each for each in children if each.returncode is not None]:
             with contextlib.suppress(ValueError):  # another thread was quicker
@@ -99,7 +100,7 @@ def _note_alarm(set_handler: Callable[..., Any], signalnum: int, handler: Any) -
     try:
         return set_handler(signalnum, handler)
     except ValueError as error:
-        if signalnum != getattr(signal, "SIGALRM", None) or not (span := _tracing.current_span()):
+        if signalnum != getattr(signal, "SIGALRM", None) or not (span := spans.current_span()):
             raise
         span._trace.wanted_alarm = True  # a checker may catch this, and score a silent 0
         raise ValueError(f"{error}: {ALARM_ADVICE}") from None

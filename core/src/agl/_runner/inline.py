@@ -6,8 +6,8 @@ import logging
 from pathlib import Path
 from typing import ClassVar
 
-from agl._errors import UsageError
-from agl._interfaces import RunnerSpec
+from agl._contracts.errors import UsageError
+from agl._contracts.executor import RunnerSpec
 from agl._runner.loop import run_runner
 
 logger = logging.getLogger("agl")

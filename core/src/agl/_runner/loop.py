@@ -9,13 +9,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
-from agl._interfaces import RunnerSpec, Store
+from agl._contracts.executor import RunnerSpec
+from agl._contracts.rollouts import Claim
+from agl._contracts.store import RunnerStore
 from agl._runner import hooks
 from agl._runner.apart import Triage
 from agl._runner.attempt import run_attempt
 from agl._runner.calling import Agent, Starter
-from agl._stores import PATIENCE_SECONDS, is_server, open_store, patient
-from agl._types import Claim
+from agl._storage.opening import PATIENCE_SECONDS, is_server, open_store, patient
 
 RunAttempt = Callable[[Claim], Coroutine[Any, Any, None]]
 _POLL_SECONDS = 0.05
@@ -46,7 +47,7 @@ def loaded(spec: RunnerSpec, on_main_thread: Starter | None = None) -> Iterator[
 @contextlib.asynccontextmanager
 async def connected(
     spec: RunnerSpec, agent: Agent, alive: Callable[[], None], every: float
-) -> AsyncIterator[tuple[Store, RunAttempt]]:
+) -> AsyncIterator[tuple[RunnerStore, RunAttempt]]:
     async def beat() -> None:
         while not agent.has_run_dry:  # then it may be unable to drain, and silence ends it
             alive()
@@ -83,7 +84,7 @@ async def serve(
 
 async def _claim_and_renew(
     spec: RunnerSpec,
-    store: Store,
+    store: RunnerStore,
     attempt: RunAttempt,
     running: dict[str, asyncio.Task[None]],
     ending: Callable[[], bool],

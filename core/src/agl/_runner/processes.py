@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from agl._errors import UsageError
-from agl._interfaces import RunnerSpec
+from agl._contracts.errors import UsageError
+from agl._contracts.executor import RunnerSpec
 from agl._runner.child import RunnerProcess
 from agl._runner.fleet import Fleet
 

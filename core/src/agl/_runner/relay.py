@@ -3,7 +3,6 @@
 A `--command` program has one base URL for everything, so its other calls go on to its provider.
 """
 
-import asyncio
 import contextlib
 import os
 import secrets
@@ -13,12 +12,13 @@ from collections.abc import AsyncIterator
 import aiohttp
 from aiohttp import web
 
-from agl._bodies import read_body
-from agl._errors import RequestError, describe
+from agl._contracts.errors import RequestError, describe
+from agl._contracts.retries import TransientError, retrying
+from agl._contracts.trajectories import Span
 from agl._gateway import http
+from agl._gateway.bodies import read_body
 from agl._gateway.http import CALL_HEADER, RETRY_HEADER, passed_on
-from agl._tracing import Trace
-from agl._types import Span
+from agl._tracing.spans import Trace
 
 _PROVIDED = ("embeddings", "moderations", "rerank", "audio", "images", "files", "vector_stores")
 
@@ -69,21 +69,23 @@ class Relay:
         body, headers = await read_body(request), passed_on(request.headers.items())
         if "Idempotency-Key" not in request.headers:
             headers["Idempotency-Key"] = secrets.token_hex(8)
-        while not trace.closed:
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                url = self._server + request.path
-                async with self._session.request(
-                    request.method, url, data=body, headers=headers
-                ) as got:
-                    # The gateway's own failures say not to retry. A proxy's do not.
-                    by_proxy = got.status in (502, 503, 504) and "X-Should-Retry" not in got.headers
-                    if not (by_proxy or RETRY_HEADER in got.headers):
-                        reply = await got.read()
-                        return web.Response(
-                            body=reply, status=got.status, headers=passed_on(got.headers.items())
-                        )
-            await asyncio.sleep(0.25)
-        raise http.no_attempt()
+
+        async def once() -> web.Response:
+            if trace.closed:
+                raise http.no_attempt()
+            url = self._server + request.path
+            async with self._session.request(
+                request.method, url, data=body, headers=headers
+            ) as got:
+                # The gateway's own failures say not to retry. A proxy's do not.
+                by_proxy = got.status in (502, 503, 504) and "X-Should-Retry" not in got.headers
+                if by_proxy or RETRY_HEADER in got.headers:
+                    raise TransientError(f"HTTP {got.status}")
+                kept = passed_on(got.headers.items())
+                return web.Response(body=await got.read(), status=got.status, headers=kept)
+
+        passing = (TransientError, aiohttp.ClientError, TimeoutError)
+        return await retrying(passing, pauses=(0.1, 0.5))(once)
 
 
 async def _ask_provider(request: web.Request) -> web.Response:

@@ -13,9 +13,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from agl import _tracing
-from agl._patching import patched
 from agl._runner import clients
+from agl._tracing import spans
+from agl._tracing.patching import patched
 
 Work = Callable[..., Any]
 
@@ -38,7 +38,7 @@ def followed() -> Iterator[None]:
 
 
 def _start_thread(start: Work, thread: threading.Thread) -> None:
-    if _tracing.current_span():
+    if spans.current_span():
         context = contextvars.copy_context()
         context.run(clients.worker.set, clients.worker.get() or "started")
         thread.run = functools.partial(context.run, thread.run)
@@ -46,7 +46,7 @@ def _start_thread(start: Work, thread: threading.Thread) -> None:
 
 
 def _start_process(start: Work, process: Any) -> None:
-    if not (span := _tracing.current_span()):
+    if not (span := spans.current_span()):
         return start(process)
     context = contextvars.copy_context()
     context.run(clients.worker.set, clients.worker.get() or "started")
@@ -65,7 +65,7 @@ def _apply(apply: Work, pool: Any, func: Work, *args: Any, **kwargs: Any) -> Any
 
 
 def _take_job(get: Work, *args: Any, **kwargs: Any) -> Any:
-    if (span := _tracing.current_span()) and span._trace.pid != os.getpid():
+    if (span := spans.current_span()) and span._trace.pid != os.getpid():
         clients.worker.set(clients.worker.get() and "fed")
     return get(*args, **kwargs)
 
@@ -74,14 +74,14 @@ def _tied(work: Work, pool: Any) -> Work:
     if isinstance(pool, ThreadPoolExecutor | multiprocessing.pool.ThreadPool):
         context = contextvars.copy_context()
         return lambda *args, **kwargs: context.copy().run(work, *args, **kwargs)
-    span = _tracing.current_span()
+    span = spans.current_span()
     return _Carried(work, span) if span else work
 
 
 class _Carried:
     """Work for another process, with all that its model calls need to find their attempt."""
 
-    def __init__(self, work: Work, span: _tracing.OpenSpan) -> None:
+    def __init__(self, work: Work, span: spans.TracedSpan) -> None:
         self._work, self._worker = work, clients.worker.get()
         self._attempt = span._trace.attempt_id, span._trace.llm
         self._place = span._trace.pid, span._id, span._agent
@@ -91,11 +91,11 @@ class _Carried:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _hook_this_process()
-        trace = _tracing.Trace(*self._attempt)
-        span = _tracing.OpenSpan(trace, "process", "span", None, None)
+        trace = spans.Trace(*self._attempt)
+        span = spans.TracedSpan(trace, "process", "span", None, None)
         trace.pid, span._id, span._agent = self._place
         clients.worker.set(self._worker)
-        with _tracing.inside(span):
+        with spans.inside(span):
             return self._work(*args, **kwargs)
 
 

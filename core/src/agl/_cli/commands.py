@@ -1,0 +1,168 @@
+"""The `agl` command. Results go to standard output, and all else to standard error."""
+
+import argparse
+import asyncio
+import atexit
+import contextlib
+import dataclasses
+import gc
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from agl._cli import doctor, output
+from agl._cli.arguments import RUNNER_FLAGS, TRAIN_FLAGS, parse_arguments
+from agl._cli.long_running import run_runners, until_stopped
+from agl._contracts import registry
+from agl._contracts.errors import AGLError, UsageError
+from agl._contracts.options import parse, reject_unknown
+from agl._reports import reading
+from agl._reports.transcripts import transcripts
+from agl._runner.options import RunnerOptions
+from agl._storage.opening import is_server, without_password
+from agl._training.config import parse_assignment, read_config
+from agl._training.datasets import load_tasks
+from agl._training.export import export
+from agl._training.plan import Program
+from agl._training.trainer import Trainer
+
+
+def _trainer(args: argparse.Namespace) -> Trainer:
+    flags = {name: vars(args).get(name) for name in (*TRAIN_FLAGS, "config")}
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = dict(map(parse_assignment, args.set)) | given
+    if "dry_run" in settings:
+        raise UsageError("dry_run is a flag, and no setting: pass --dry-run to agl train")
+    return Trainer(**settings, dry_run=vars(args).get("dry_run", False))
+
+
+def _train(args: argparse.Namespace) -> int:
+    # Before the plugins are imported, which takes seconds.
+    train, val = load_tasks(args.train), load_tasks(args.val) if args.val else None
+    with contextlib.redirect_stdout(sys.stderr):
+        result = _trainer(args).fit(args.agent, train, val)
+    if result.dry_run:
+        _show(args, dataclasses.asdict(result), output.rehearsed(result.dry_run))
+        return 0
+    evaluate = [args.agent] if args.agent else []
+    for name in ("command", "reward", "config"):
+        evaluate += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
+    for setting in args.set:
+        key, _, value = setting.partition("=")
+        evaluate += ["--set", f"{key}={without_password(value)}"]
+    if args.algorithm and (args.set or args.config):  # or its settings would be unknown
+        evaluate += ["--set", f"algorithm={args.algorithm}"]
+    if args.endpoint:
+        evaluate += ["--endpoint", args.endpoint.partition("?")[0]]
+    if args.server or is_server(args.store):
+        evaluate += ["--server", without_password(args.server or args.store)]
+    evaluate += ["--data", args.val or "TASKS.jsonl"]
+    _show(args, dataclasses.asdict(result), output.trained(result, evaluate))
+    return 0
+
+
+def _eval(args: argparse.Namespace) -> int:
+    tasks = load_tasks(args.data)
+    with contextlib.redirect_stdout(sys.stderr):
+        result = _trainer(args).evaluate(args.agent, tasks, baseline=args.baseline)
+    _show(args, dataclasses.asdict(result), output.evaluated(result))
+    if result.error:
+        raise AGLError(result.error)
+    return 0 if result.succeeded else 1
+
+
+def _run(args: argparse.Namespace) -> int:
+    values = read_config(Path(args.config)) if args.config else {}
+    values |= dict(map(parse_assignment, args.set))
+    values |= {name: value for name in RUNNER_FLAGS if (value := getattr(args, name)) is not None}
+    program = Program(args.agent, values.pop("command", None), values.pop("reward", None))
+    reject_unknown(values, [RunnerOptions])
+    until_stopped(run_runners(program, args.server, parse(RunnerOptions, values)))
+    return 0
+
+
+def _status(args: argparse.Namespace) -> int:
+    report = asyncio.run(reading.status(args.run))
+    _show(args, report, output.status(report))
+    return 0
+
+
+def _triplets(args: argparse.Namespace) -> int:
+    async def print_all() -> None:
+        if args.text:
+            async for text in transcripts(args.run, args.mode, args.step):
+                print(text)
+            return
+        async for row in reading.triplets(args.run, args.mode, args.step):
+            print(json.dumps(row))
+
+    asyncio.run(print_all())
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    asyncio.run(export(args.run, args.out))
+    print(args.out)
+    return 0
+
+
+def _list_plugins(args: argparse.Namespace) -> int:
+    found = registry.registry()
+    names = {kind: sorted(targets) for kind, targets in found.targets.items()}
+    _show(args, names, output.table([(k, ", ".join(v) or "none") for k, v in names.items()]))
+    for name, error in found.broken.items():
+        print(f"The plugin {name!r} is broken: {error}", file=sys.stderr)
+    for kind, targets in names.items():
+        for name in targets:
+            try:
+                registry.load_plugin(kind, name)
+            except UsageError as error:
+                print(f"Broken: {error}", file=sys.stderr)
+    return 0
+
+
+def _examine(args: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr):
+        report = doctor.examine()
+    _show(args, dataclasses.asdict(report), output.examined(report))
+    return 1 if any(gap.broken for gap in report.gaps) else 0
+
+
+def _show(args: argparse.Namespace, fields: dict[str, Any], text: str) -> None:
+    print(json.dumps(fields, default=str) if args.json else text, flush=True)
+
+
+_HANDLERS = {
+    "train": _train,
+    "eval": _eval,
+    "run": _run,
+    "status": _status,
+    "triplets": _triplets,
+    "export": _export,
+    "plugins": _list_plugins,
+    "doctor": _examine,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # Collecting garbage is a third of the time that torch takes to load, and to exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
+    try:
+        args = parse_arguments(sys.argv[1:] if argv is None else argv)
+        if not args.plugin:
+            return _HANDLERS[args.subcommand](args)
+        until_stopped(args.plugin.run(args))
+        return 0
+    except AGLError as error:
+        print(f"agl: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("agl: interrupted. Training resumes if you repeat its --run.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `agl triplets RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

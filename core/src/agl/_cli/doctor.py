@@ -1,0 +1,139 @@
+"""Finds what is installed, what is missing or broken, and the command that mends it."""
+
+import importlib.util
+import json
+import platform
+import shlex
+import sys
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from agl._contracts import registry
+from agl._contracts.errors import UsageError, describe
+
+_ADAPTERS = {
+    "langgraph": "langgraph",
+    "langchain": "langgraph",
+    "autogen-agentchat": "autogen",
+    "crewai": "crewai",
+    "openai-agents": "openai",
+    "agent-framework-core": "agent-framework",
+    "semantic-kernel": "semantic-kernel",
+    "metagpt": "metagpt",
+}
+# What needs each plugin, and the packages that bring it with their folders in the repository.
+_PARTS = {
+    ("engine", "torch"): (
+        "sampling and training a model here",
+        {"agl-renderer": "backends/renderer", "agl-engine-torch": "backends/engine-torch"},
+    ),
+    ("algorithm", "grpo"): ("GRPO", {"agl-algorithm-rl": "algorithms/rl"}),
+}
+
+
+@dataclass(frozen=True)
+class Gap:
+    problem: str
+    fix: str
+    broken: bool = False
+    """Whether something that is installed fails, as against being absent."""
+
+
+@dataclass(frozen=True)
+class Report:
+    python: str
+    packages: dict[str, str]
+    frameworks: dict[str, str] = field(default_factory=dict)
+    devices: dict[str, str] = field(default_factory=dict)
+    gaps: list[Gap] = field(default_factory=list)
+
+
+def examine() -> Report:
+    owners = {entry.dist.name: entry.dist.version for entry in _entries() if entry.dist}
+    others = {name: v for name in ("torch", "transformers", "peft") if (v := _version(name))}
+    report = Report(platform.python_version(), dict(sorted(owners.items())) | others)
+    found = registry.registry()
+    for library, adapter in _ADAPTERS.items():
+        if not (version := _version(library)):
+            continue
+        present = adapter in found.targets["adapter"]
+        report.frameworks[library] = (
+            f"{version}, {f'adapter {adapter}' if present else 'no adapter'}"
+        )
+        fix = _install({f"agl-adapter-{adapter}": f"adapters/{adapter}"})
+        if not present and all(gap.fix != fix for gap in report.gaps):
+            report.gaps.append(Gap(f"{library} lacks its adapter, so its calls have no names", fix))
+    for (kind, name), (purpose, packages) in _PARTS.items():
+        if name not in found.targets[kind]:
+            report.gaps.append(Gap(f"{purpose} needs the {name} {kind}", _install(packages)))
+    for name, error in found.broken.items():
+        owner = next(entry for entry in _entries() if entry.name == name)
+        report.gaps.append(_broken(f"the plugin {name!r} is broken: {error}", owner))
+    for kind, targets in found.targets.items():
+        for name in targets:
+            _try_out(report, kind, name)
+    return report
+
+
+def _try_out(report: Report, kind: str, name: str) -> None:
+    try:
+        plugin = registry.load_plugin(kind, name)
+        if kind == "device":
+            device = plugin()
+            if missing := device.missing():
+                report.devices[name] = f"not available: {missing}"
+            else:
+                free = f"{device.memory() / 1e9:.1f} GB free"
+                report.devices[name] = f"works as {device.setup()}, {device.dtype()}, {free}"
+    except Exception as error:
+        package = registry.registry().targets[kind][name].replace(":", ".").partition(".")[0]
+        owner = next((e for e in _entries() if e.module.partition(".")[0] == package), None)
+        said = isinstance(error, UsageError)
+        problem = str(error) if said else f"the {kind} {name!r} fails ({describe(error)})"
+        report.gaps.append(_broken(problem, owner))
+
+
+def _entries() -> metadata.EntryPoints:
+    return metadata.entry_points(group="agl")
+
+
+def _version(name: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=name)), None)
+
+
+def _broken(problem: str, entry: metadata.EntryPoint | None) -> Gap:
+    """Installing again, from where it came from, brings back any dependency that is missing."""
+    if not (entry and entry.dist):
+        return Gap(problem, _pip("check"), broken=True)
+    return Gap(problem, _pip("install", _requirement(entry.dist.name, entry.dist)), broken=True)
+
+
+def _install(packages: dict[str, str]) -> str:
+    core = metadata.distribution("agl-core")
+    return _pip("install", *(_requirement(n, core, folder) for n, folder in packages.items()))
+
+
+def _requirement(name: str, like: metadata.Distribution, folder: str | None = None) -> str:
+    """The package as `like` was installed: from its checkout, its git URL or an index.
+
+    `folder` is the package's own in AGL's repository, when it is a sibling of `like`.
+    """
+    origin = json.loads(like.read_text("direct_url.json") or "{}")
+    if "vcs_info" in origin:
+        inner = folder or origin.get("subdirectory")
+        commit = origin["vcs_info"]["commit_id"]
+        return f"git+{origin['url']}@{commit}" + (f"#subdirectory={inner}" if inner else "")
+    if "dir_info" in origin:
+        own = Path(url2pathname(urlsplit(origin["url"]).path))
+        if (path := own.parent / folder if folder else own).is_dir():
+            return str(path)
+    return name
+
+
+def _pip(*arguments: str) -> str:
+    if importlib.util.find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", *arguments])
+    return shlex.join(["uv", "pip", *arguments, "--python", sys.executable])

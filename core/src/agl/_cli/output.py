@@ -1,0 +1,147 @@
+"""Results as text for people."""
+
+import json
+import os
+import shlex
+import shutil
+import sysconfig
+from typing import Any
+
+from agl._cli.doctor import Report
+from agl._reports.scores import Change, Score
+from agl._training.dry_run import Rehearsal
+from agl._training.evaluation import EvalResult, Measured, Moved
+from agl._training.fitting import TrainResult
+from agl._training.progress import duration
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"  {label:<{width}}  {value}".rstrip() for label, value in rows)
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "none"
+
+
+def _score(score: Score) -> str:
+    mean = "no score" if score.mean_reward is None else f"{score.mean_reward:.3f}"
+    if score.failed:
+        return f"{mean} on {score.scored} of {score.tasks} tasks; failed: {_counts(score.failures)}"
+    return f"{mean} on {score.tasks} tasks"
+
+
+def _change(change: Change | None) -> list[tuple[str, str]]:
+    if change is None:
+        return []
+    interval = f"paired 95% interval {change.low:+.3f} to {change.high:+.3f}"
+    return [("change", f"{change.difference:+.3f} ({interval})")]
+
+
+def _program() -> str:
+    """How to call `agl` from here: `make demo` runs it from an environment that is not active."""
+    ours = shutil.which("agl", path=sysconfig.get_path("scripts"))
+    if ours in (None, shutil.which("agl")):
+        return "agl"
+    return str(ours).removeprefix(os.getcwd() + os.sep)
+
+
+def trained(result: TrainResult, evaluate: list[str]) -> str:
+    """`evaluate` holds the arguments of `agl eval` for the same agent, but for the model."""
+    run = str(result.run)
+    rows = [("score", "not measured: pass --val")]
+    if result.before and result.after:
+        rows = [("before", _score(result.before)), ("after", _score(result.after))]
+    commands = [
+        ["eval", *evaluate, "--model", run],
+        ["ui", run],
+        ["export", run, f"{run}-model"],
+    ]
+    return "\n".join(
+        [
+            f"\nTrained to step {result.step} in {duration(result.seconds)}.\n",
+            table([*rows, *_change(result.change), ("model", result.model or run)]),
+            *(f"\n{name}:\n{_printable(text)}" for name, text in result.prompts.items()),
+            "\nNext:",
+            *(f"  {shlex.join([_program(), *command])}" for command in commands),
+        ]
+    )
+
+
+def rehearsed(result: Rehearsal) -> str:
+    rows = [("reward", _score(result.score).replace(" tasks", " rollouts"))]
+    for name, count in result.calls.items():
+        fate = "would be trained" if name in result.selected else "left out by --agent-match"
+        rows.append((f"agent {name}", f"{count} calls, {fate}"))
+    if result.missing:
+        rows.append(("to train", f"install {' and '.join(result.missing)}, which check the rest"))
+    head = "Dry run: the replies were scripted, so the reward says nothing about a model."
+    return f"{head}\n\n{table(rows)}"
+
+
+def examined(report: Report) -> str:
+    sections = {
+        "Installed": [("python", report.python), *report.packages.items()],
+        "Frameworks": list(report.frameworks.items()),
+        "Devices": list(report.devices.items()),
+    }
+    parts = [f"{title}\n{table(rows) if rows else '  none'}" for title, rows in sections.items()]
+    gaps = "\n".join(f"  {gap.problem}\n    {gap.fix}" for gap in report.gaps)
+    return "\n\n".join([*parts, f"To mend\n{gaps}" if gaps else "Nothing to mend."])
+
+
+def _printable(text: str) -> str:
+    """A model's words must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+_MEASURES = {
+    "success_rate": ("success rate", "{:.1%}"),
+    "mean_turns": ("mean turns", "{:.2f}"),
+    "valid_tool_calls": ("valid tool calls", "{:.1%}"),
+    "prompt_tokens": ("tokens read", "{:.0f} a task"),
+    "completion_tokens": ("tokens written", "{:.0f} a task"),
+    "latency": ("latency", "{:.2f} s a task"),
+    "cost": ("cost", "${:.4f}"),
+}
+
+
+def _measure(of: Measured, name: str) -> str:
+    value = getattr(of, name)
+    return "none" if value is None else _MEASURES[name][1].format(value)
+
+
+def _moved(label: str, tasks: list[Moved]) -> list[tuple[str, str]]:
+    rows = [(label, f"{len(tasks)} tasks" + ("; --json lists them all" * (len(tasks) > 5)))]
+    for each in tasks[:5]:
+        task = _printable(json.dumps(each.task, ensure_ascii=False))
+        rows.append(("", f"row {each.row}, {each.before:g} to {each.after:g}: {task:.70}"))
+    return rows
+
+
+def evaluated(result: EvalResult) -> str:
+    rows, baseline = [("mean reward", _score(result))], result.baseline
+    if baseline:
+        rows += [("baseline", _score(baseline)), *_change(result.change)]
+    for name, (label, _) in _MEASURES.items():
+        if any(getattr(each, name) is not None for each in (result, baseline or result)):
+            other = f" (baseline {_measure(baseline, name)})" if baseline else ""
+            rows.append((label, _measure(result, name) + other))
+    if baseline:
+        rows += _moved("fixed", result.fixed) + _moved("broken", result.broken)
+    return table(rows)
+
+
+def status(report: dict[str, Any]) -> str:
+    rows = [("step", str(report["step"]))]
+    rows += [(name, _counts(report[name])) for name in ("rollouts", "dropped", "failures")]
+    if scores := report["validation"]:
+        rows.append(
+            ("validation", ", ".join(f"{s['mean_reward']:.3f} at {s['step']}" for s in scores))
+        )
+    if (share := report["exact_continuation"]) is not None:
+        rows.append(("turns", f"{share:.0%} continue their history's tokens exactly"))
+    rows += [("checkpoint", path) for path in report["checkpoints"]]
+    for finding in report["diagnosis"]:
+        rows += [("diagnosis", finding["evidence"]), ("", f"try: {finding['advice']}")]
+    return table(rows)

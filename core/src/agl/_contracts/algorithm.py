@@ -1,0 +1,130 @@
+"""An algorithm asks a run for rollouts, reads their triplets, and publishes better resources."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol
+
+from agl._contracts.engine import Engine, Helper
+from agl._contracts.rollouts import Resource, Task
+from agl._contracts.trajectories import Trajectory, Triplet
+
+
+class SavedSteps(Protocol):
+    """A run's checkpoints: one folder for each saved step. Each appears whole or not at all."""
+
+    def folder(self, step: int) -> Path: ...
+
+    def steps(self) -> list[int]: ...
+
+    def state(self, step: int) -> dict[str, Any]: ...
+
+    def writing(
+        self,
+        step: int,
+        state: dict[str, Any],
+        *,
+        model: str | None = None,
+        prompts: Mapping[str, str] | None = None,
+    ) -> AbstractContextManager[Path]:
+        """Yield a folder to fill. It becomes the step's checkpoint, with `state`, on success.
+
+        One that holds no weights names its `model`. With `--model RUN`, the agent gets `prompts`.
+        """
+        ...
+
+    def keep_only(self, steps: set[int]) -> None: ...
+
+
+class Run(Protocol):
+    """One training run, as its algorithm sees it. Steps count from 1; step 0 is before training."""
+
+    train_tasks: list[Task]
+    val_tasks: list[Task]
+    engine: Engine
+    model: str
+    steps: int
+    seed: int
+    folder: Path
+    checkpoints: SavedSteps
+    prompts: dict[str, str]
+    """The agent's prompts at the start, by parameter. Complete after the first rollout."""
+    request_defaults: dict[str, Any]
+    """The `extra` fields that the run's settings add to the agent's calls."""
+
+    async def collect(
+        self,
+        step: int,
+        tasks: Sequence[Task] | Mapping[int, Task],
+        group_size: int,
+        temperature: float | None,
+        resources: Mapping[str, int] | None = None,
+    ) -> list[list[Trajectory]]:
+        """Run each task `group_size` times, and return one group for each.
+
+        Several calls may be under way at once: give each its tasks by group number, which with
+        the step seeds the sampling. `resources` picks versions other than the published ones.
+        """
+        ...
+
+    async def reviewed(self) -> list[list[Trajectory]]:
+        """Earlier groups that were held for human scores, and now have them all."""
+        ...
+
+    async def validate(self, step: int) -> dict[str, float]:
+        """Run the validation tasks once, and return the metrics to report.
+
+        Choose among checkpoints by `val_worst_case`, which no failure of any kind can raise.
+        """
+        ...
+
+    def selects(self, triplet: Triplet) -> bool:
+        """Whether this call may be trained on: it fits `--agent-match`, and is not frozen."""
+        ...
+
+    async def account(
+        self,
+        step: int,
+        verdicts: Mapping[str, str | None],
+        advantages: Iterable[tuple[Triplet, float]] = (),
+    ) -> None:
+        """Record for each rollout id why it was left out, or None if this step trained on it."""
+        ...
+
+    async def report(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Store and show a step's metrics, with those of the groups collected since the last.
+
+        Call it once, before the step's checkpoint.
+        """
+        ...
+
+    async def propose(self, resource: Resource) -> None:
+        """Store a version, for `collect` to try."""
+        ...
+
+    async def publish(self, resource: Resource) -> None:
+        """Make this the version that new rollouts use."""
+        ...
+
+    async def helper(
+        self, model: str | None = None, engine: str | None = None, endpoint: str | None = None
+    ) -> Helper:
+        """A model to `complete` the algorithm's own requests. By default it is the run's."""
+        ...
+
+    def answering_with(self, model: Resource) -> AbstractAsyncContextManager[None]:
+        """Inside, another model on the same kind of engine answers the agent."""
+        ...
+
+
+class Algorithm(Protocol):
+    """Improves resources. Built as `Algorithm(options)`."""
+
+    needs: ClassVar[Literal["text", "tokens", "gradients"]]
+    """What the engine must provide. Each includes those before it."""
+
+    def check(self, train_tasks: Sequence[Task], val_tasks: Sequence[Task]) -> None:
+        """Raise UsageError if the settings do not suit the data. No model has loaded yet."""
+        ...
+
+    async def train(self, run: Run) -> None: ...

@@ -1,0 +1,84 @@
+"""Settings: one flat set of keys, shared out among the core and the chosen plugins."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar, get_args, get_origin, runtime_checkable
+
+import yaml
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from agl._contracts.errors import UsageError, suggest
+
+
+class Options(BaseModel):
+    """A plugin's settings. A field with `frozen=True` may not change when a run resumes."""
+
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any, info: ValidationInfo) -> Any:
+        """`--set` gives text: YAML for a list or a mapping, or a list's items between commas."""
+        kind = cls.model_fields[info.field_name or ""].annotation
+        shapes = {get_origin(each) for each in (kind, *get_args(kind))}
+        if not (isinstance(value, str) and shapes & {list, dict}):
+            return value
+        if dict in shapes or value.lstrip().startswith("["):
+            try:
+                return yaml.safe_load(value)
+            except yaml.YAMLError:
+                raise ValueError("not valid YAML") from None
+        return [item.strip() for item in value.split(",") if item.strip()]
+
+
+class ReturnOptions(Options):
+    exhausted_reward: Literal["lowest", "drop"] | float = Field(
+        default="lowest",
+        description="The outcome of a rollout that used up its calls or its context: `lowest`, "
+        "`drop` or a number.",
+    )
+    failure_reward: Literal["lowest", "drop"] | float = Field(
+        default="drop", description="The same choices, for an agent that crashed or timed out."
+    )
+
+
+SomeOptions = TypeVar("SomeOptions", bound=Options)
+
+
+def parse(kind: type[SomeOptions], values: Mapping[str, Any]) -> SomeOptions:
+    try:
+        return kind(**{key: values[key] for key in kind.model_fields if key in values})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            raise UsageError(message) from None
+        key = str(problem["loc"][0])
+        if problem["type"] == "missing":
+            raise UsageError(f"no {key} was given: pass --{key}, or set it in the config") from None
+        inside = "".join(f" at {place}" for place in problem["loc"][2:3] if key == "rewards")
+        raise UsageError(f"setting {key}={values.get(key)!r}: {message}{inside}") from None
+
+
+def reject_unknown(values: Mapping[str, Any], kinds: Sequence[type[Options]]) -> None:
+    known = {key for kind in kinds for key in kind.model_fields}
+    for key in values:
+        if key not in known:
+            raise UsageError(f"unknown setting {key!r}: {suggest(key, known)}")
+
+
+@runtime_checkable
+class Configurable(Protocol):
+    """An engine's or an algorithm's class that has settings."""
+
+    Options: type[Options]
+
+
+def options_of(plugin: Any) -> type[Options]:
+    return plugin.Options if isinstance(plugin, Configurable) else Options

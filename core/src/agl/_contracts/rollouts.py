@@ -1,0 +1,131 @@
+"""A rollout, its attempts and its resources, as the store keeps them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+Task = dict[str, Any]
+Mode = Literal["train", "val", "eval"]
+RolloutStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+AttemptStatus = Literal["running", "succeeded", "failed", "expired", "cancelled"]
+
+# The policy's own doing: a retry would only hide it.
+EXHAUSTED = ("context_length_exceeded", "call_limit_exceeded")
+CRASHED = ("agent_error", "timeout", "process_died")
+# Perhaps another task's doing. The next try runs in a process of its own.
+SUSPECTED = ("runner_lost", "runner_unfit")
+ATTEMPTS = "agl.attempts"
+"""A resource, by `max_attempts`: how many of them a rollout's own failures may use."""
+AWAITING_REVIEW = "awaiting_review"
+ABOUT = "agl.about"
+"""The resource that holds a run's name and settings, as JSON, for readers without its folder."""
+
+
+@dataclass(frozen=True)
+class Resource:
+    """One version of a thing that an algorithm improves."""
+
+    name: str
+    kind: Literal["model", "prompt", "setting"]
+    value: str
+    version: int = 0
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a rollout's calls are sampled. With no temperature, the agent's own settings hold."""
+
+    temperature: float | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One run of the agent on one task. It has succeeded exactly when it has a reward."""
+
+    id: str
+    run: str
+    task: Task
+    mode: Mode = "train"
+    step: int = 0
+    group: int = 0
+    sampling: Sampling = Sampling()
+    resources: dict[str, int] = field(default_factory=dict)
+    """The version of each resource that it uses."""
+    timeout: float = 600.0
+    max_attempts: int = 3
+    status: RolloutStatus = "queued"
+    attempt_id: str | None = None
+    """The latest attempt: the only one that can count."""
+    reward: float | None = None
+    reason: str | None = None
+    """Why it failed."""
+    error: str | None = None
+    trained: bool = False
+    dropped: str | None = None
+    """Why it was left out."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What was worked out after it ended, such as its advantages and the parts of its reward."""
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the policy used up its calls or its context."""
+        return self.reason in EXHAUSTED
+
+    def blended(self) -> "Rollout":
+        """With the reward that the `rewards` setting gave it, in place of the agent's own."""
+        if error := self.notes.get("reward_error"):
+            return replace(self, reward=None, reason="reward_failed", error=error)
+        if "reward" in self.notes and self.reward is not None:
+            return replace(self, reward=self.notes["reward"])
+        return self
+
+    @property
+    def emitted(self) -> float:
+        """What `emit_reward` adds to its return."""
+        return self.notes.get("emitted", 0.0)
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Selects the rollouts that fit every field that is set."""
+
+    mode: Mode | None = None
+    step: int | None = None
+    group: int | None = None
+    status: RolloutStatus | None = None
+    dropped: str | None = None
+    text: str | None = None
+    """Occurs in the task's JSON, as `json.dumps` escapes it. ASCII letters match in any case."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a rollout, held under a lease."""
+
+    id: str
+    rollout_id: str
+    number: int
+    runner: str
+    status: AttemptStatus
+    lease_ends: float
+    reason: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A live attempt, its rollout, and the key that opens it at the gateway."""
+
+    rollout: Rollout
+    attempt: Attempt
+    key: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an attempt ended: with a reward, or with the reason why it has none."""
+
+    reward: float | None = None
+    reason: str | None = None
+    error: str | None = None
+    retry: bool = False

@@ -1,0 +1,44 @@
+"""The settings that apply to each model call."""
+
+from typing import Any
+
+from pydantic import Field, field_validator
+
+from agl._contracts.options import Options
+
+
+class CallOptions(Options):
+    max_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Caps each reply. With no cap here or from the agent, a local model stops at "
+        "512 tokens, or at 8,192 if it can think.",
+    )
+    max_calls: int = Field(default=100, ge=1, description="Caps the model calls of a rollout.")
+    chat_template_kwargs: dict[str, Any] = Field(
+        default={},
+        description="Variables for the chat template, such as `enable_thinking`. A request's own "
+        "come first.",
+    )
+    reasoning_effort: str | None = Field(
+        default=None,
+        description="How long the model thinks, where the request does not say. `none` turns "
+        "thinking off.",
+    )
+    budget: float | None = Field(default=None, gt=0, description="Dollars at which the run stops.")
+    token_budget: int | None = Field(
+        default=None, ge=1, description="Tokens, read and written, at which the run stops."
+    )
+
+    @property
+    def request_defaults(self) -> dict[str, Any]:
+        """The `extra` fields of every call to the run's model, unless the call sets them."""
+        names = {"chat_template_kwargs", "reasoning_effort"}
+        return {name: value for name, value in self.model_dump(include=names).items() if value}
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _has_booleans(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """`--set chat_template_kwargs.enable_thinking=false` gives text, which would be true."""
+        words = {"true": True, "false": False}
+        return {k: words.get(v.lower(), v) if isinstance(v, str) else v for k, v in values.items()}

@@ -1,0 +1,1 @@
+"""Reads what a run did: scores, metrics and a diagnosis."""

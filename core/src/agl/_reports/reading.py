@@ -1,0 +1,102 @@
+"""Reads what a run has stored."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any, get_args
+
+from agl._contracts.errors import AGLError, UsageError
+from agl._contracts.rollouts import Mode, RolloutStatus
+from agl._contracts.store import Store
+from agl._contracts.trajectories import Trajectory
+from agl._contracts.triplets import read_trajectory
+from agl._reports.diagnosis import diagnose
+from agl._storage.opening import open_store
+from agl._storage.run_folder import RunFolder
+from agl._storage.scanning import scan
+
+
+async def check_store(folder: RunFolder, store: Store) -> None:
+    """An emptied or replaced store would give figures as if the run had done nothing."""
+    try:
+        if folder.record.get("started"):
+            await store.resource(folder.id, "llm", 0)
+    except KeyError:
+        fix = "restore it, or start a new --run"
+        raise UsageError(f"{folder.path}: its store holds nothing of this run; {fix}") from None
+
+
+@contextlib.asynccontextmanager
+async def opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
+    folder = RunFolder.existing(path)
+    folder.check_whole()
+    store = await open_store(folder.store_url)
+    try:
+        await check_store(folder, store)
+        yield folder, store
+    finally:
+        await store.close()
+
+
+async def read_run(path: Path) -> list[Trajectory]:
+    """Every rollout in a run folder, in the order asked for."""
+    async with opened(path) as (folder, store):
+        return [await read_trajectory(store, rollout) async for rollout in scan(store, folder.id)]
+
+
+async def status(path: Path) -> dict[str, Any]:
+    async with opened(path) as (folder, store):
+        metrics = await store.metrics(folder.id)
+        step = max(metrics, default=0)
+        turns = sum(values.get("later_turns", 0) for values in metrics.values())
+        exact = sum(values.get("exact_turns", 0) for values in metrics.values())
+        statuses = dict.fromkeys(get_args(RolloutStatus), 0) | await store.count(
+            folder.id, "status"
+        )
+        dropped = await store.count(folder.id, "dropped")
+        if (left := statuses["queued"] + statuses["running"]) and not folder.is_in_use:
+            # Its trainer was killed before it could cancel them.
+            statuses |= {"queued": 0, "running": 0, "cancelled": statuses["cancelled"] + left}
+            dropped["interrupted"] = dropped.get("interrupted", 0) + left
+        return {
+            "step": step,
+            "rollouts": statuses,
+            "dropped": dropped,
+            "failures": await store.count(folder.id, "reason"),
+            "validation": [
+                {"step": number, "mean_reward": values["val_reward"]}
+                for number, values in metrics.items()
+                if "val_reward" in values
+            ],
+            "exact_continuation": exact / turns if turns else None,
+            "checkpoints": [str(folder.checkpoints.folder(n)) for n in folder.checkpoints.steps()],
+            "metrics": metrics.get(step, {}),
+            "diagnosis": [vars(finding) for finding in diagnose(metrics)],
+        }
+
+
+async def counted(
+    store: Store, run: str, mode: Mode | None, step: int | None
+) -> AsyncIterator[Trajectory]:
+    """The rollouts that succeeded or were trained on."""
+    async for rollout in scan(store, run, mode, step):
+        counts = rollout.status == "succeeded" or rollout.trained
+        if counts and rollout.dropped != "interrupted":
+            yield await read_trajectory(store, rollout)
+
+
+async def triplets(
+    path: Path, mode: Mode | None, step: int | None
+) -> AsyncIterator[dict[str, Any]]:
+    """The calls of each rollout that counts. Raises at the end if some had no token ids."""
+    unusable, why = 0, ""
+    async with opened(path) as (folder, store):
+        async for trajectory in counted(store, folder.id, mode, step):
+            if errors := trajectory.token_errors:
+                unusable, why = unusable + len(errors), errors[0]
+            keys = ("task", "mode", "step", "group", "dropped")
+            about = {key: getattr(trajectory.rollout, key) for key in keys}
+            for triplet in trajectory.triplets:
+                yield vars(triplet) | about
+    if unusable:
+        raise AGLError(f"{unusable} calls have no triplet: {why}")

@@ -1,0 +1,1 @@
+"""Where a run is kept: its store and its folder."""

@@ -1,0 +1,95 @@
+"""Opens a store by its URL, keeps its password out of sight, and waits out its outages."""
+
+import logging
+import os
+import re
+import time
+from typing import Any, cast
+from urllib.parse import quote
+
+from agl._contracts.errors import StoreUnavailableError, UsageError
+from agl._contracts.registry import load_plugin
+from agl._contracts.retries import retrying
+from agl._contracts.store import Store
+
+logger = logging.getLogger("agl")
+
+TOKEN_VARIABLE = "AGL_TOKEN"
+PASSWORD_VARIABLE = "AGL_STORE_PASSWORD"
+SECRET_VARIABLES = (TOKEN_VARIABLE, PASSWORD_VARIABLE, "AGL_ENDPOINT_KEY")
+PATIENCE_SECONDS = 600.0
+
+# Greedy, since people forget to escape an @ in a password.
+_CREDENTIALS = re.compile(r"^(?P<scheme>[\w+]+://)(?P<user>[^:/@]*)(?P<password>:[^/]*)?@")
+
+
+def is_server(url: str | None) -> bool:
+    return bool(url and url.startswith(("http://", "https://")))
+
+
+def without_password(url: str) -> str:
+    url = _CREDENTIALS.sub(lambda m: m["scheme"] + (m["user"] and f"{m['user']}@"), url)
+    url, found = re.subn(r"(?<=[?&])password=[^&]*&?", "", url)
+    return url.rstrip("?&") if found else url
+
+
+def with_password(url: str) -> str:
+    """Fill in the secret from the environment, if the URL has none."""
+    secret = quote(os.environ.get(TOKEN_VARIABLE if is_server(url) else PASSWORD_VARIABLE, ""), "")
+    found = _CREDENTIALS.match(url)
+    if not secret or (found and found["password"]):
+        return url
+    if found:
+        return f"{found['scheme']}{found['user']}:{secret}@{url[found.end() :]}"
+    return url.replace("://", f"://:{secret}@", 1) if is_server(url) else url
+
+
+def make_store(url: str) -> Store:
+    scheme, separator, _ = url.partition("://")
+    if not separator:
+        raise UsageError("the store must be a URL, such as sqlite:///runs/store.db")
+    return load_plugin("store", scheme)(with_password(url))
+
+
+async def open_store(url: str, *, wait: float = 0.0) -> Store:
+    """One that does not answer within `wait` seconds is taken for a wrong address."""
+    store = make_store(url)
+    try:
+        await _patiently(store.open, wait)
+    except StoreUnavailableError as error:
+        raise UsageError(f"{error}; check the address, and that it is running") from None
+    return store
+
+
+def patient(store: Store) -> Store:
+    """The same store, whose calls are repeated while it is down. Its writes allow that."""
+    return cast(Store, _Patient(store))
+
+
+class _Patient:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._store, name)
+        return lambda *args, **kwargs: _patiently(lambda: method(*args, **kwargs), PATIENCE_SECONDS)
+
+
+_last_warning = -float("inf")
+
+
+async def _patiently(call: Any, seconds: float) -> Any:
+    async def once() -> Any:
+        global _last_warning
+        try:
+            return await call()
+        except StoreUnavailableError as error:
+            if seconds and time.monotonic() > _last_warning + 30:  # many calls wait at once
+                _last_warning = time.monotonic()
+                logger.warning("Waiting, since %s", error)
+            raise
+
+    try:  # the usual case pays for no policy
+        return await once()
+    except StoreUnavailableError:
+        return await retrying(StoreUnavailableError, seconds=seconds, pauses=(0.05, 1))(once)

@@ -1,0 +1,56 @@
+"""The tables of the SQLite store, and their format version."""
+
+import sqlite3
+
+from agl._contracts.errors import UsageError
+
+FORMAT = 1
+_APPLICATION_ID = 0x41474C31  # "AGL1"
+
+_TABLES = """
+CREATE TABLE runs (position INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT NOT NULL UNIQUE);
+CREATE TABLE rollouts (
+    position INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, run TEXT NOT NULL,
+    mode TEXT NOT NULL, step INTEGER NOT NULL, "group" INTEGER NOT NULL,
+    max_attempts INTEGER NOT NULL,
+    status TEXT NOT NULL DEFAULT 'queued', attempt_id TEXT, reward REAL, reason TEXT, error TEXT,
+    trained INTEGER NOT NULL DEFAULT 0, dropped TEXT, body TEXT NOT NULL,
+    task TEXT NOT NULL, notes TEXT NOT NULL DEFAULT '{}'
+);
+CREATE INDEX rollouts_by_status ON rollouts (run, status);
+CREATE INDEX rollouts_by_step ON rollouts (run, step);
+CREATE INDEX rollouts_dropped ON rollouts (run, dropped) WHERE dropped IS NOT NULL;
+CREATE TABLE attempts (
+    id TEXT PRIMARY KEY, rollout_id TEXT NOT NULL, number INTEGER NOT NULL, runner TEXT NOT NULL,
+    status TEXT NOT NULL, lease_ends REAL NOT NULL, reason TEXT, error TEXT, reward REAL,
+    key_hash TEXT NOT NULL UNIQUE, UNIQUE (rollout_id, number)
+);
+CREATE TABLE spans (
+    position INTEGER PRIMARY KEY, attempt_id TEXT NOT NULL, id TEXT NOT NULL, kind TEXT NOT NULL,
+    body TEXT NOT NULL, UNIQUE (attempt_id, id)
+);
+CREATE TABLE resources (
+    run TEXT NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (run, name, version)
+);
+CREATE TABLE metrics (
+    run TEXT NOT NULL, step INTEGER NOT NULL, name TEXT NOT NULL, value REAL,
+    PRIMARY KEY (run, step, name)
+)
+"""
+
+
+def ensure_schema(db: sqlite3.Connection, label: str) -> None:
+    """Create the tables in an empty database, or check that we can read those that are there."""
+    if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+        for statement in _TABLES.split(";"):
+            db.execute(statement)
+        db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {FORMAT}")
+    if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+        raise UsageError(f"{label}: this database is not an AGL store; choose another file")
+    version = db.execute("PRAGMA user_version").fetchone()[0]
+    if version != FORMAT:
+        raise UsageError(
+            f"{label}: store format {version}, but this AGL reads {FORMAT}; upgrade it"
+        )

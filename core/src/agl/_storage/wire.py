@@ -1,0 +1,90 @@
+"""The store's methods as JSON: one route each, derived from the Store protocol."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
+
+from agl._contracts.errors import RequestError
+from agl._contracts.rollouts import Outcome
+from agl._contracts.store import Store
+
+PREFIX = "/v1/store/"
+QUEUE = "queue:"
+"""In place of a run's id, `queue:NAME` means the run that is training on that queue."""
+METHODS = [name for name in dir(Store) if name[0] != "_" and name not in ("open", "close")]
+
+# Stores keep these as JSON. All other text and numbers go into columns and indexes.
+_FREE = ("task", "attributes", "error", "value", "sampling", "resources", "text")
+_MAX_NAME = 250
+
+
+@functools.cache
+def arguments_of(method: str) -> type[BaseModel]:
+    function = getattr(Store, method)
+    hints, (_, *parameters) = (
+        get_type_hints(function),
+        inspect.signature(function).parameters.values(),
+    )
+    fields: dict[str, Any] = {
+        p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in parameters
+    }
+    return create_model(f"{method}_arguments", __config__=ConfigDict(extra="forbid"), **fields)
+
+
+@functools.cache
+def result_of(method: str) -> TypeAdapter[Any]:
+    return TypeAdapter(get_type_hints(getattr(Store, method))["return"])
+
+
+def encode(value: Any) -> bytes:
+    # Python's own JSON, since pydantic's refuses text with half a surrogate pair.
+    def plain(other: Any) -> Any:
+        if isinstance(other, Mapping):
+            return dict(other)
+        return vars(other) if dataclasses.is_dataclass(other) else list(other)
+
+    return json.dumps(value, default=plain, separators=(",", ":")).encode()
+
+
+def decode_arguments(method: str, body: bytes) -> dict[str, Any]:
+    try:
+        arguments = dict(arguments_of(method).model_validate(json.loads(body)))
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        where = ".".join(map(str, problem["loc"])) or "the body"
+        raise RequestError(f"{where}: {problem['msg']}") from None
+    except (ValueError, RecursionError):
+        raise RequestError("the body is not valid JSON") from None
+    for name, value in arguments.items():
+        _check(name, list(value) if name == "notes" else value)
+    if arguments.get("limit", 1) < 1:
+        raise RequestError("limit: must be 1 or more")
+    return arguments
+
+
+def _check(name: str, value: Any) -> None:
+    if name in _FREE:
+        return
+    if isinstance(value, Outcome) and (value.reward is None) != bool(value.reason):
+        raise RequestError("outcome: give a reward or a reason, and not both")
+    if isinstance(value, str) and not (value.isprintable() and len(value) <= _MAX_NAME):
+        raise RequestError(f"{name}: must be at most {_MAX_NAME} printable characters")
+    if isinstance(value, int | float) and name != "values" and not abs(value) < _bound(value):
+        raise RequestError(f"{name}: out of range")
+    if dataclasses.is_dataclass(value):
+        for key, inner in vars(value).items():
+            if not (name == "spans" and key in ("name", "agent")):
+                _check(key, inner)
+    elif isinstance(value, Mapping | list):
+        for inner in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            _check(name, inner)
+
+
+def _bound(number: float) -> float:
+    return 2**31 if isinstance(number, int) else math.inf

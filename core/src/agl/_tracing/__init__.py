@@ -1,0 +1,1 @@
+"""Ties what an agent does to its attempt, as OpenTelemetry spans."""

@@ -1,0 +1,1 @@
+"""Starts a run, and hands it to an algorithm or an evaluation."""

@@ -1,0 +1,147 @@
+"""Trains: begins or resumes a run in its folder, and hands it to the algorithm."""
+
+import contextlib
+import dataclasses
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agl._contracts.algorithm import Algorithm, Run
+from agl._contracts.capabilities import BringsEngine, TakesGradients, TakesLosses, TakesReviews
+from agl._contracts.engine import Engine, TrainableEngine
+from agl._contracts.errors import UsageError
+from agl._contracts.logger import Listener, LoggerSpec
+from agl._contracts.rollouts import Task
+from agl._reports import leaks
+from agl._reports.comparison import compare
+from agl._reports.diagnosis import Watch
+from agl._reports.scores import Change, Score
+from agl._storage.lineage import pin, resolve_model, resolve_prompts, trained_on
+from agl._storage.run_folder import RunFolder
+from agl._training import resuming
+from agl._training.dry_run import Rehearsal
+from agl._training.plan import Plan, Program
+from agl._training.run import TrainingRun
+from agl._training.session import Session
+from agl._training.startup import started
+
+logger = logging.getLogger("agl")
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run: Path
+    step: int
+    seconds: float
+    """Spent by this call, from the loaded model to the last checkpoint."""
+    before: Score | None
+    after: Score | None
+    change: Change | None
+    dry_run: Rehearsal | None = None
+    prompts: dict[str, str] = field(default_factory=dict)
+    """The tuned templates, by parameter."""
+    model: str | None = None
+    """The model to use, if the run changed no weights."""
+
+
+async def fit(
+    plan: Plan, program: Program | None, train: list[Task], val: list[Task]
+) -> TrainResult:
+    core, (algorithm, _) = plan.core, plan.algorithm()
+    algorithm.check(train, val)
+    takes_reviews = isinstance(algorithm, TakesReviews) and algorithm.takes_reviews
+    if any(part.use == "human" for part in core.rewards) and not takes_reviews:
+        raise UsageError(
+            f"{core.algorithm} cannot use human scores: leave that part of rewards out"
+        )
+    if isinstance(algorithm, BringsEngine) and (core.engine or core.endpoint):
+        raise UsageError(f"{core.algorithm} samples by itself: leave out engine and --endpoint")
+    async with training(plan, program, train, val, algorithm) as (run, session):
+        began = time.monotonic()
+        await algorithm.train(run)
+        return await _result(session, time.monotonic() - began)
+
+
+@contextlib.asynccontextmanager
+async def training(
+    plan: Plan,
+    program: Program | None,
+    train: list[Task],
+    val: list[Task],
+    algorithm: Algorithm | None,
+) -> AsyncIterator[tuple[Run, Session]]:
+    core, options = plan.core, [plan.core, *([plan.algorithm()[1]] if algorithm else [])]
+    options += [] if isinstance(algorithm, BringsEngine) else [plan.engine_options()]
+    path = Path(core.run or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+    if Path(core.model).resolve().is_relative_to(path.resolve()):
+        raise UsageError("--model lies inside --run: to resume, name the model it started from")
+    wanted = resuming.identity(options, train, val)
+    engine: Engine | None = None
+
+    def prepare(folder: RunFolder) -> None:
+        """Before any runner starts."""
+        nonlocal engine
+        resuming.check_same_run(folder, wanted, options)
+        if not folder.checkpoints.steps():
+            folder.update(prompts=resolve_prompts(core.model))
+            folder.note_trained_on(trained_on(core.model) | set(map(leaks.fingerprint, train)))
+        plan.pinned = folder.checkpoints.pinned = {core.model: pin(folder, core.model)}
+        engine = _engine_for(algorithm, plan)
+
+    async with contextlib.AsyncExitStack() as stack:
+        services = await stack.enter_async_context(started(plan, program, path, prepare))
+        folder, store = services.folder, services.store
+        assert engine
+        session = await stack.enter_async_context(
+            services.session(engine, core.model, folder.record.get("prompts", {}))
+        )
+        saved = max(folder.checkpoints.steps(), default=-1)
+        if saved >= 0:
+            logger.info("Resuming %s after step %d", path, saved)
+            for key, (old, new) in resuming.changes(folder, wanted).items():
+                logger.info("The setting %s changes from %r to %r", key, old, new)
+        folder.update(**wanted)
+        await session.describe(wanted["settings"])
+        if leaked := leaks.leaked(val, folder.trained_on):
+            logger.warning("%s", leaks.warning(leaked, len(val)))
+        if saved > 0 and saved not in await store.metrics(folder.id):
+            logger.warning("The store is older than step %d, so its figures have gaps.", saved)
+        await resuming.rewind(store, folder.id, saved)
+        session.recorder.needs_tokens = bool(algorithm and algorithm.needs != "text")
+        session.progress.begin(max(saved, 0), core.steps)
+        spec = LoggerSpec(folder.id, folder.path, wanted["settings"], saved + 1)
+        listeners: list[Listener] = [Watch(await store.metrics(folder.id))]
+        listeners += [stack.enter_context(each.logging(spec)) for each in plan.loggers]
+        yield TrainingRun(session, train, val, listeners), session
+
+
+def _engine_for(algorithm: Algorithm | None, plan: Plan) -> Engine:
+    core, needs_gradients = plan.core, bool(algorithm and algorithm.needs == "gradients")
+    if isinstance(algorithm, BringsEngine):
+        return algorithm.engine(plan.spec(core.model, None, training=needs_gradients))
+    engine = plan.engine(core.model, training=needs_gradients or not algorithm)
+    can_step = isinstance(engine, TakesGradients | TakesLosses)
+    if needs_gradients and not (can_step and isinstance(engine, TrainableEngine)):
+        raise UsageError(
+            f"{core.algorithm} changes weights, and the {core.engine_name} engine cannot: leave "
+            "out --endpoint to train the model here, or tune its prompt with --algorithm apo"
+        )
+    return engine
+
+
+async def _result(session: Session, seconds: float) -> TrainResult:
+    folder, store, path = session.folder, session.store, str(session.folder.path)
+    step = max(await store.metrics(folder.id), default=0)
+    result = TrainResult(folder.path, step, seconds, None, None, None)
+    if folder.checkpoints.steps():
+        model = resolve_model(path)
+        other = None if Path(model).resolve().is_relative_to(folder.path.resolve()) else model
+        result = dataclasses.replace(result, prompts=resolve_prompts(path), model=other)
+    if (found := await compare(store, folder.id, folder.record["settings"])) and found.before:
+        result = dataclasses.replace(
+            result, before=found.before.score, after=found.after.score, change=found.change
+        )
+    return result

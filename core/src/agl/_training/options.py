@@ -1,0 +1,106 @@
+"""The core's settings."""
+
+import re
+from pathlib import Path
+
+from pydantic import (
+    Field,
+    field_validator,
+)
+
+from agl._contracts.options import ReturnOptions
+from agl._contracts.reward import RewardPart
+from agl._gateway.options import CallOptions
+from agl._runner.options import RunnerOptions
+
+
+class CoreOptions(RunnerOptions, ReturnOptions, CallOptions):
+    model: str = Field(
+        min_length=1,
+        frozen=True,
+        description="A hub name, a model or LoRA adapter folder, or a run folder.",
+    )
+    algorithm: str = Field(
+        default="grpo",
+        frozen=True,
+        description="How to learn: a plugin's name, or `file.py:Class`.",
+    )
+    engine: str | None = Field(
+        default=None,
+        description="What runs the model: `torch`, `vllm`, `litellm`, or `scripted`, which needs "
+        "none. By default `torch`, or `endpoint` if there is one.",
+    )
+    endpoint: str | None = Field(
+        default=None, description="An OpenAI-compatible server that has the model."
+    )
+    store: str | None = Field(
+        default=None,
+        frozen=True,
+        description="The URL of the store for rollouts. By default, SQLite in the run folder.",
+    )
+    run: str | None = Field(
+        default=None, description="The run folder. Training again in it resumes."
+    )
+    device: str = Field(default="auto", description="The hardware to use.")
+    seed: int = Field(
+        default=0,
+        ge=0,
+        lt=2**63,
+        frozen=True,
+        description="Seeds the order of the data, the LoRA weights and sampling.",
+    )
+    steps: int = Field(default=100, ge=1, description="Training steps.")
+    agent_match: str | None = Field(
+        default=None,
+        description="Train only the calls of agents whose name matches this regular expression.",
+    )
+    timeout: float = Field(
+        default=600.0,
+        gt=0,
+        description="Seconds for one attempt. Time in the torch engine's queue does not count.",
+    )
+    attempts: int = Field(
+        default=3, ge=1, description="Tries at a rollout that crashes or times out."
+    )
+    val_temperature: float | None = Field(
+        default=0.0,
+        ge=0,
+        description="For validation and `agl eval`. `null` leaves sampling to the agent.",
+    )
+    success_reward: float = Field(default=1.0, description="What `agl eval` counts as a success.")
+    rewards: list[RewardPart] = Field(
+        default=[],
+        description="Session whose weighted sum takes the place of the agent's own reward.",
+    )
+    log_to: list[str] = Field(
+        default=[],
+        description="Where else metrics go: `tensorboard`, `wandb`, or a plugin's logger.",
+    )
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine or ("endpoint" if self.endpoint else "torch")
+
+    @field_validator("store")
+    @classmethod
+    def _is_absolute(cls, url: str | None) -> str | None:
+        """The run folder records it, to be read from anywhere."""
+        path = (url or "").removeprefix("sqlite:///")
+        return url if path in (url, "", ":memory:") else f"sqlite:///{Path(path).absolute()}"
+
+    @field_validator("rewards")
+    @classmethod
+    def _are_distinct(cls, parts: list[RewardPart]) -> list[RewardPart]:
+        uses = [part.use for part in parts]
+        if len({part.name for part in parts}) < len(parts) or uses.count("human") > 1:
+            raise ValueError("give each part its own `name`, and only one to people")
+        return parts
+
+    @field_validator("agent_match")
+    @classmethod
+    def _is_a_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression ({error})") from None
+        return pattern

@@ -1,0 +1,69 @@
+"""Decides whether a command continues the run that a folder holds."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from agl._contracts.errors import UsageError
+from agl._contracts.options import Options
+from agl._contracts.rollouts import Filter, Task
+from agl._contracts.store import TrainerStore
+from agl._storage.run_folder import RunFolder
+
+_NOT_RECORDED = ("run", "store", "endpoint")  # the last two may hold a key
+_MOST_IN_FLIGHT = 10_000
+
+
+def recorded_settings(options: Sequence[Options]) -> dict[str, Any]:
+    settings = {
+        key: value for part in options for key, value in part.model_dump(mode="json").items()
+    }
+    if Path(settings["model"]).exists():
+        settings["model"] = str(Path(settings["model"]).resolve())
+    return {key: value for key, value in settings.items() if key not in _NOT_RECORDED}
+
+
+def identity(options: Sequence[Options], train: list[Task], val: list[Task]) -> dict[str, Any]:
+    data = {"training": _digest(train), "validation": _digest(val)}
+    return {"settings": recorded_settings(options), "data": data}
+
+
+def check_same_run(folder: RunFolder, wanted: dict[str, Any], options: Sequence[Options]) -> None:
+    if not (steps := folder.checkpoints.steps()):
+        return
+    folder.checkpoints.check(steps[-1])
+    # The run that it started from may be gone.
+    if str(Path(wanted["settings"]["model"]).resolve()) == folder.record["settings"]["model"]:
+        wanted["settings"]["model"] = folder.record["settings"]["model"]
+    fix = "Use the same, or start a new --run"
+    fixed = {key for part in options for key, f in type(part).model_fields.items() if f.frozen}
+    for key, (old, new) in changes(folder, wanted).items():
+        if key in fixed:
+            raise UsageError(f"{folder.path} was started with {key}={old!r}, not {new!r}. {fix}")
+    for name, digest in wanted["data"].items():
+        if folder.record["data"][name] != digest:
+            raise UsageError(f"{folder.path} was started on other {name} data. {fix}")
+
+
+def changes(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    before = folder.record.get("settings", {})
+    return {k: (before[k], v) for k, v in wanted["settings"].items() if before.get(k, v) != v}
+
+
+async def rewind(store: TrainerStore, run: str, step: int) -> None:
+    """Disown all that was done after the checkpoint of this step."""
+    await store.rewind(run, step)
+    # Rollouts that overlap training begin before the step that uses them.
+    recent = await store.scan(run, Filter(mode="train"), limit=_MOST_IN_FLIGHT, backwards=True)
+    lost = [
+        rollout.id
+        for rollout in recent
+        if not rollout.dropped and (not rollout.trained or rollout.notes["trained_at"] > step)
+    ]
+    await store.account(dict.fromkeys(lost, "interrupted"))
+
+
+def _digest(tasks: list[Task]) -> str:
+    return hashlib.sha256(json.dumps(tasks, sort_keys=True).encode()).hexdigest()

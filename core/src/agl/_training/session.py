@@ -1,0 +1,151 @@
+"""A run with its model loaded: puts rollouts through the store, and reads them back."""
+
+import hashlib
+import itertools
+import json
+import logging
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from agl._contracts.engine import Engine
+from agl._contracts.rollouts import ABOUT, Mode, Resource, Rollout, Sampling, Task
+from agl._contracts.store import TrainerStore
+from agl._contracts.trajectories import Trajectory
+from agl._contracts.triplets import read_trajectory
+from agl._gateway.helper_models import Models
+from agl._gateway.recorder import Recorder
+from agl._reports.scores import commonest_failure
+from agl._storage.run_folder import RunFolder
+from agl._storage.waiting import Waiter
+from agl._training.options import CoreOptions
+from agl._training.progress import Progress
+from agl._training.reward_parts import RewardParts
+
+logger = logging.getLogger("agl")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Session:
+    options: CoreOptions
+    folder: RunFolder
+    store: TrainerStore
+    engine: Engine
+    recorder: Recorder
+    progress: Progress
+    waiter: Waiter
+    models: Models
+    rewards: RewardParts
+    max_attempts: int
+    resources: dict[str, int] = field(default_factory=dict)
+    """The version of each resource that new rollouts use."""
+
+    warned: set[str] = field(default_factory=set)
+
+    async def roll_out(
+        self,
+        tasks: Mapping[int, Task],
+        step: int,
+        repeats: int,
+        temperature: float | None,
+        resources: Mapping[str, int] | None = None,
+    ) -> list[list[Trajectory]]:
+        """Training rollouts. `tasks` are by group number. Returns one group for each."""
+        ended = await self._run(tasks, "train", step, repeats, temperature, resources)
+        return await self._read(_batched(ended, repeats))
+
+    async def measure(
+        self, tasks: Sequence[Task], mode: Mode, step: int, keep: Callable[[Trajectory], T]
+    ) -> list[T]:
+        """Run each task once. Only what `keep` takes from a trajectory stays in memory."""
+        numbered, kept = dict(enumerate(tasks)), []
+        ended = await self._run(numbered, mode, step, 1, self.options.val_temperature, None)
+        # A part of `rewards` may wait for a model, so a few are scored at once.
+        for batch in _batched(ended, 8 if self.options.rewards else 1):
+            read = [each for (each,) in await self._read(_batched(batch, 1))]
+            rollouts = [each.rollout for each in read]
+            # So that a score can be worked out again without the spans.
+            if notes := {r.id: {"emitted": r.emitted} for r in rollouts if r.emitted}:
+                await self.store.annotate(notes)
+            kept += map(keep, read)
+        return kept
+
+    async def publish(self, resource: Resource) -> None:
+        await self.store.put_resource(self.folder.id, resource)
+        self.resources[resource.name] = resource.version
+
+    async def describe(self, settings: Mapping[str, Any]) -> None:
+        """Store the run's name and settings, for a dashboard that has no folder to read."""
+        about = {"format": 1, "name": self.folder.path.resolve().name, "settings": settings}
+        await self.store.put_resource(self.folder.id, Resource(ABOUT, "setting", json.dumps(about)))
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            logger.warning("%s", message)
+
+    async def _run(
+        self,
+        tasks: Mapping[int, Task],
+        mode: Mode,
+        step: int,
+        repeats: int,
+        temperature: float | None,
+        resources: Mapping[str, int] | None,
+    ) -> list[Rollout]:
+        options, run = self.options, self.folder.id
+        # Validation draws the same random numbers each time, so that its scores pair up.
+        stream = f"{options.seed}/{'held-out' if mode == 'val' else step}"
+        rollouts = [
+            Rollout(
+                id=secrets.token_hex(12),
+                run=run,
+                task=task,
+                mode=mode,
+                step=step,
+                group=group,
+                sampling=Sampling(temperature, _seed(f"{stream}/{group}/{repeat}")),
+                resources={**self.resources, **(resources or {})},
+                timeout=options.timeout,
+                max_attempts=self.max_attempts,
+            )
+            for group, task in tasks.items()
+            for repeat in range(repeats)
+        ]
+        ids = [rollout.id for rollout in rollouts]
+        await self.store.enqueue(rollouts)
+        try:
+            ended = await self.waiter.wait(
+                ids, lambda left: self.progress.rollouts(mode, max(len(ids) - left, 0), len(ids))
+            )
+        finally:
+            self.recorder.forget(ids)
+        if failed := sum(bool(rollout.reason) for rollout in ended):
+            logger.warning(
+                "%d of %d rollouts failed. %s", failed, len(ended), commonest_failure(ended)
+            )
+        return ended
+
+    async def _read(self, rollouts: Sequence[Sequence[Rollout]]) -> list[list[Trajectory]]:
+        groups = [[await read_trajectory(self.store, each) for each in group] for group in rollouts]
+        for trajectory in itertools.chain(*groups):
+            for span in trajectory.spans:
+                if span.kind == "warning":
+                    self.warn_once(span.name)
+            callers = {call.agent or "(unnamed)" for call in trajectory.calls}
+            if callers and any(name and value for name, value in trajectory.unplaced.items()):
+                self.warn_once(
+                    "emit_reward names an agent that made no call, so that reward goes to the "
+                    f"whole rollout. The agents that called: {', '.join(sorted(callers))}."
+                )
+        return groups if self.recorder.failure else await self.rewards.apply(groups)
+
+
+def _batched(rollouts: list[Rollout], size: int) -> list[list[Rollout]]:
+    return [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
+
+
+def _seed(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])

@@ -1,0 +1,94 @@
+"""`agl.Trainer`: training and evaluation from Python. The command line calls it too."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from agl._contracts.algorithm import Run
+from agl._contracts.errors import UsageError
+from agl._storage.opening import is_server
+from agl._training.blocking import run_to_end
+from agl._training.config import folded, read_config
+from agl._training.datasets import Dataset, load_tasks
+from agl._training.dry_run import DryRun
+from agl._training.evaluation import EvalResult, evaluate
+from agl._training.fitting import TrainResult, fit, training
+from agl._training.plan import Function, Plan, Program
+
+
+class Trainer:
+    """Takes the command line's options, and every setting, as keywords."""
+
+    def __init__(
+        self,
+        *,
+        config: str | os.PathLike[str] | None = None,
+        dry_run: bool = False,
+        **settings: Any,
+    ) -> None:
+        values = read_config(Path(config)) if config else {}
+        values |= {
+            k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()
+        }
+        values = folded(values)
+        if server := values.pop("server", None):
+            if values.get("store") or not is_server(str(server)):
+                raise UsageError(
+                    "--server takes the place of --store, with the http URL of agl serve"
+                )
+            values["store"] = server
+        self._command, self._reward = values.pop("command", None), values.pop("reward", None)
+        self._chosen = DryRun(values) if dry_run else Plan(values)
+        self._run = Path(str(values.get("run") or ""))
+
+    @property
+    def _plan(self) -> Plan:
+        if isinstance(self._chosen, DryRun):
+            raise UsageError("dry_run is for `fit`: to evaluate with no model, set engine=scripted")
+        return self._chosen
+
+    def fit(
+        self, agent: Function | None, train_dataset: Dataset, val_dataset: Dataset | None = None
+    ) -> TrainResult:
+        """Train, or resume the run in `run`. With `command=` and `reward=`, the agent is None."""
+        program = self._program(agent)
+        train = load_tasks(train_dataset, "the training data")
+        val = [] if val_dataset is None else load_tasks(val_dataset, "the validation data")
+        if isinstance(self._chosen, DryRun):
+            assert program
+            rehearsal = run_to_end(self._chosen.rehearse(program, train, val))
+            return TrainResult(self._run, 0, 0.0, None, None, None, rehearsal)
+        return run_to_end(fit(self._plan, program, train, val))
+
+    def evaluate(
+        self, agent: Function | None, dataset: Dataset, *, baseline: str | None = None
+    ) -> EvalResult:
+        """Run each task once, and once more on the `baseline` model if one is given."""
+        program = self._program(agent)
+        tasks = load_tasks(dataset)
+        with contextlib.ExitStack() as stack:
+            path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
+            return run_to_end(evaluate(self._plan, program, tasks, Path(path), baseline))
+
+    def _program(self, agent: Function | None) -> Program | None:
+        """None if every runner comes through a server."""
+        if isinstance(self._chosen, Plan):
+            core, named = self._chosen.core, agent or self._command or self._reward
+            if not core.bounds[1] or (is_server(core.store) and not named):
+                return None
+        return Program(agent, self._command, self._reward)
+
+
+@contextlib.asynccontextmanager
+async def open_run(
+    agent: Function, train: Dataset, val: Dataset | None = None, **settings: Any
+) -> AsyncIterator[Run]:
+    """A real `Run`, for a test to drive. Unless settings say otherwise, its model is scripted."""
+    with tempfile.TemporaryDirectory() as folder:
+        plan = Plan({"engine": "scripted", "model": "scripted", "run": folder} | folded(settings))
+        tasks = load_tasks(train), [] if val is None else load_tasks(val)
+        async with training(plan, Program(agent, None, None), *tasks, None) as (run, _):
+            yield run

@@ -1,0 +1,13 @@
+"""The parts that the setting `rewards` can add up."""
+
+from agl.plugin import hookimpl
+
+
+@hookimpl
+def agl_rewards() -> dict[str, str]:
+    return {
+        "agent": "agl_rewards._agent:AgentsOwn",
+        "rule": "agl_rewards._rule:Rule",
+        "model": "agl_rewards._model:RewardModel",
+        "judge": "agl_rewards._judge:Judge",
+    }
