@@ -1,7 +1,6 @@
-import functools
-
 """Advantages and losses against values worked out by hand."""
 
+import functools
 import math
 
 import pytest

@@ -7,14 +7,14 @@ import functools
 import logging
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from agl import UsageError
-from agl.plugin import ChatRequest, Completion, EngineSpec, TokenLoss, Triplet, find_device
+from agl.plugin import ChatRequest, Completion, Delta, EngineSpec, TokenLoss, Triplet, find_device
 from agl_engine_torch._budgets import Budgets
 from agl_engine_torch._cursor import Cursor
 from agl_engine_torch._grammar import Grammars
@@ -33,6 +33,7 @@ from agl_renderer import Prompt, Sampled
 
 logger = logging.getLogger("agl")
 
+OnDelta = Callable[[Delta], None]
 FORMAT = 1
 _STATE_FILE = "optimizer.pt"
 
@@ -68,7 +69,10 @@ class TorchEngine:
             vars(self).pop(name, None)
 
     async def complete(self, request: ChatRequest) -> Completion:
-        completion = await self._chat.complete(request, self._sample)
+        return await self.stream(request, None)
+
+    async def stream(self, request: ChatRequest, on_delta: OnDelta | None) -> Completion:
+        completion = await self._chat.complete(request, functools.partial(self._sample, on_delta))
         return dataclasses.replace(completion, policy=self._source.policies.of(request.agent))
 
     def queued(self, conversation: str) -> float:
@@ -135,7 +139,9 @@ class TorchEngine:
     async def export(self, folder: Path) -> None:
         await asyncio.to_thread(self._source.export, folder)
 
-    async def _sample(self, prompt: Prompt, max_tokens: int) -> list[Sampled]:
+    async def _sample(
+        self, on_delta: OnDelta | None, prompt: Prompt, max_tokens: int
+    ) -> list[Sampled]:
         request, schema = prompt.request, prompt.schema
         replies = [
             Reply(
@@ -145,7 +151,7 @@ class TorchEngine:
                 temperature=1.0 if request.temperature is None else request.temperature,
                 top_p=1.0 if request.top_p is None else request.top_p,
                 draws=random.Random(f"{request.seed}/{index}"),
-                stopped=functools.partial(self._chat.renderer.stopped, prompt),
+                stopped=self._chat.watcher(prompt, index, on_delta),
                 constraint=None if schema is None else self._grammars.constraint(schema),
             )
             for index in range(request.n)

@@ -16,7 +16,6 @@ from agl.plugin import (
     Completion,
     EngineSpec,
     TokenLoss,
-    TrainableEngine,
     Triplet,
     find_device,
 )
@@ -50,7 +49,7 @@ class VLLMEngine:
                 "vLLM would sample from other weights than the 4-bit ones that are trained: "
                 "use the torch engine with quantize, or what `agl export` makes of such a run"
             )
-        self._trainer: TrainableEngine = trainer
+        self._trainer = trainer
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self) -> None:

@@ -102,7 +102,7 @@ async def _outcome(
     if isinstance(failure, AgentError):
         return Outcome(reason="agent_error", error=str(failure), retry=True)
     if trace.wanted_alarm:
-        spans.warnings.add(f"The agent caught an error that may spoil its reward: {unfit}.")
+        warnings.add(f"The agent caught an error that may spoil its reward: {unfit}.")
     returned = working.result()
     sent = await store.spans(claim.attempt.id, "reward") if agent.is_command else []
     # Those that came over OTLP, whose values are as they were sent.
