@@ -21,7 +21,7 @@ def solve(task: dict[str, Any], llm: agl.LLM) -> float:
     headers = {"Authorization": f"Bearer {llm.api_key}", "Content-Type": "application/json"}
     messages: list[dict[str, Any]] = []
     for turn in range(task["turns"]):
-        messages.append({"role": "user", "content": f"{turn:04d}" * 100})
+        messages.append({"role": "user", "content": f"{turn:04d}" * (task["characters"] // 4)})
         body = json.dumps({"messages": messages}).encode()
         with opener.open(
             urllib.request.Request(f"{llm.base_url}/chat/completions", body, headers)
@@ -34,10 +34,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=1000)
     parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument("--characters", type=int, default=400, help="that each turn adds")
     args, started, peak, own_peak = parser.parse_args(), time.monotonic(), 0, 0
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "tasks.jsonl")
-        data.write_text(f'{{"turns": {args.turns}}}\n' * args.tasks)
+        task = {"turns": args.turns, "characters": args.characters}
+        data.write_text(f"{json.dumps(task)}\n" * args.tasks)
         command = [sys.executable, "-m", "agl", "eval", f"{__file__}:solve", f"--data={data}"]
         command += ["--model=m", "--set=engine=scripted", "--set=adapters=", "--json"]
         trainer = psutil.Popen([*command, f"--set=max_calls={args.turns}"], stdout=subprocess.PIPE)
