@@ -15,7 +15,7 @@ source = $(if $(filter pydantic-ai,$1),examples/plugin-template,adapters/$1)
 # The environments under .envs compile a module when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup envs demo test test-apart test-verl test-install docs lint
+.PHONY: setup envs demo gpu-check test test-apart test-verl test-install docs lint
 
 setup: .venv/installed
 
@@ -58,6 +58,13 @@ endef
 
 demo: setup
 	$(BIN)/python examples/sql/train.py --seed $(SEED) --run $(RUN)
+
+# It installs nothing: without .venv, it takes a Python that has torch and transformers.
+CHECK_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+DEVICE ?= cuda
+REPORT ?= runs/gpu-check.md
+gpu-check:
+	$(CHECK_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --report $(REPORT) $(if $(SMALL),--small)
 
 # One thread each: two workers whose thread pools both spin are slower than one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal

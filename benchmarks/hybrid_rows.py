@@ -27,7 +27,9 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
         names = ("device", "dtype", "shape", "rows", "prompt", "reply", "rounds")
         flags = [f"--{name}={getattr(args, name)}" for name in names]
         with checked_out(args.against) as (_, env):
-            theirs = watched([sys.executable, __file__, "--json", *flags], **env).last_json()
+            theirs = watched(
+                [sys.executable, __file__, "--json", "--against=", *flags], **env
+            ).last_json()
         figures["against_seconds"] = theirs["seconds"]
         figures["speedup"] = round(theirs["seconds"] / figures["seconds"], 2)
     return figures

@@ -76,7 +76,7 @@ def save_model(shape: str, folder: Path) -> str:
 async def started(model: str, args: argparse.Namespace) -> AsyncIterator[Any]:
     """As in training, with a LoRA adapter of rank 16."""
     kind = load_plugin("engine", "torch")
-    settings = {"precision": args.dtype, "lora": HAS_PEFT}
+    settings = {"precision": args.dtype, "lora": HAS_PEFT, "learning_rate": 1e-4}
     options = kind.Options(**settings if args.compile else settings | {"compile": False})
     engine = kind(EngineSpec(model, device=args.device, training=True), options)
     await engine.start()

@@ -15,6 +15,9 @@ from agl_engine_torch._packing import pack
 GRANITE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 48}
 GRANITE |= {"position_embedding_type": "rope", "mamba_n_heads": 4, "attention_multiplier": 0.1}
 GRANITE |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 0.5}
+GEMMA_4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA_4 |= {"head_dim": 8, "global_head_dim": 16, "sliding_window": 6, "num_kv_shared_layers": 2}
+GEMMA_4 |= {"vocab_size_per_layer_input": 258, "final_logit_softcapping": 3.0}
 ARCHITECTURES = {
     "llama": (True, {"attention_dropout": 0.5}),
     "qwen2": (True, {}),
@@ -31,6 +34,7 @@ ARCHITECTURES = {
     ),
     "gemma2": (True, {"head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 0.5}),
     "gpt_oss": (True, EXPERTS["gpt_oss"] | {"sliding_window": 6}),
+    "gemma4_text": (True, GEMMA_4),
     "qwen3_moe": (True, EXPERTS["qwen3_moe"]),
     "granitemoehybrid": (True, GRANITE),
     "qwen3_5_text": (False, LINEAR_ATTENTION),
@@ -175,6 +179,15 @@ async def test_mixed_precision_stays_close_and_trains_float32_weights(tiny):
         assert (await engine.update(triplets, loss))["grad_norm"] > 0
         assert {weight.dtype for weight in engine._learner.weights} == {torch.float32}
         assert engine._network.plain.lm_head.weight.dtype == torch.bfloat16
+
+
+async def test_bfloat16_does_not_round_the_likeliest_logits(tiny):
+    async with started(tiny, precision="bfloat16") as engine:
+        states = (10 * torch.randn(5, 32)).bfloat16()
+        exact = states.float() @ engine._network.plain.lm_head.weight.float().T
+        logits = engine._network.logits(states)
+    assert (exact.bfloat16() - exact).abs().max() > 0.03
+    torch.testing.assert_close(logits.topk(8).values, exact.topk(8).values)
 
 
 @pytest.mark.parametrize("budget", [1, 7, 12, 1000])

@@ -106,6 +106,7 @@ async def test_sampling_that_runs_out_of_memory_gives_the_same_replies(tiny, mon
         holding_at_most(tight, monkeypatch, lambda _: False)
         with pytest.raises(EngineError, match="does not fit"):
             await tight.complete(requests[0])
+        assert tight._worker.budgets.rows == roomy._worker.budgets.rows
 
 
 async def test_logits_come_in_chunks_that_change_no_gradient(tiny, monkeypatch):
@@ -114,7 +115,7 @@ async def test_logits_come_in_chunks_that_change_no_gradient(tiny, monkeypatch):
         request = ChatRequest(say("?"), response_format=wanted_json, n=3, max_tokens=20)
         calls = CALLS + to_triplets(await engine.complete(request), 0.7)
         wanted, sizes = gradient(engine, calls), []
-        monkeypatch.setattr(_scoring, "_CHUNK_ROWS", {"cpu": 16})
+        monkeypatch.setattr(_scoring, "_CHUNK_LOGITS", 16 * 258)
         monkeypatch.setattr(_scoring, "_KEPT_LOGITS", 32 * 258)
         head = engine._network.plain.lm_head
         head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))

@@ -29,21 +29,15 @@ class Budgets:
         # A CPU's memory is the agents' too, and it is no faster on a longer pass.
         self._sampling_share, self._training_share = (0.5, 0.3) if on_cpu else (0.8, 0.6)
         self._longest_pass = 512 if on_cpu else 16384
-        self.rows = 128 if on_cpu else 256
-        """Replies in one decoding step."""
-        self.prompt_tokens = 512 if on_cpu else 4096
-        """Read in one pass."""
+        self._usual = (128, 512) if on_cpu else (256, 4096)
+        self.rows, self.prompt_tokens = self._usual
+        """Replies in one decoding step, and prompt tokens in one pass."""
         self._cache_scale = self._training_scale = 1.0
-        layers, width = config.num_hidden_layers, config.hidden_size
-        heads = getattr(config, "num_attention_heads", None) or 1
-        key_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_width = getattr(config, "head_dim", None) or width // heads
-        self.cached_token_bytes: int = 2 * layers * key_heads * head_width * dtype.itemsize
-        inner = getattr(config, "intermediate_size", None) or 4 * width
-        inner = max(inner) if isinstance(inner, list) else inner
-        if experts := getattr(config, "num_experts_per_tok", None):
-            inner = experts * (getattr(config, "moe_intermediate_size", None) or inner)
-        self._trained_token_bytes = layers * (8 * width * 4 + 4 * inner * dtype.itemsize)
+        layers = getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers
+        self.cached_token_bytes = sum(_cached_numbers(layer) for layer in layers) * dtype.itemsize
+        self._trained_token_bytes = sum(
+            8 * layer.hidden_size * 4 + 4 * _inner_width(layer) * dtype.itemsize for layer in layers
+        )
 
     def cache_tokens(self) -> tuple[int, int]:
         """For each policy's cache, and for its rows in flight."""
@@ -62,8 +56,9 @@ class Budgets:
         return max(1, int(batch * self._training_scale)), int(kept * self._training_scale)
 
     def shrink_sampling(self, rows: int, cached: int) -> bool:
-        """Halves what was in use. False if there is nothing left to halve."""
+        """Halves what was in use. False if one call is too much, which is no fault of the rest."""
         if min(rows, self.rows) == 1 and self.prompt_tokens <= 32:
+            (self.rows, self.prompt_tokens), self._cache_scale = self._usual, 1.0
             return False
         self.rows = max(1, min(rows, self.rows) // 2) if rows > 1 else self.rows
         self.prompt_tokens = max(32, self.prompt_tokens // 2)
@@ -78,6 +73,21 @@ class Budgets:
         tokens = self.training_tokens()[0]
         logger.warning("Training ran out of memory: going on with %d tokens in a pass.", tokens)
         return True
+
+
+def _cached_numbers(layer: Any) -> int:
+    heads = getattr(layer, "num_attention_heads", None) or 1
+    key_heads = getattr(layer, "num_key_value_heads", None) or heads
+    width = getattr(layer, "qk_head_dim", None) or getattr(layer, "head_dim", None)
+    return 2 * key_heads * (width or layer.hidden_size // heads)
+
+
+def _inner_width(layer: Any) -> int:
+    inner = getattr(layer, "intermediate_size", None) or 4 * layer.hidden_size
+    inner = max(inner) if isinstance(inner, list) else inner
+    if experts := getattr(layer, "num_experts_per_tok", None):
+        return experts * (getattr(layer, "moe_intermediate_size", None) or inner)
+    return inner
 
 
 def is_out_of_memory(error: BaseException) -> bool:

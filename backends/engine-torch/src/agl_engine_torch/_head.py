@@ -32,9 +32,19 @@ class Head:
         logits = self._layer(states)
         if logits.shape[1] > self.vocabulary:
             logits = logits[:, : self.vocabulary]
+        if logits.dtype != torch.float32 and type(self._layer) is torch.nn.Linear:
+            logits = self._sharpened(logits.float(), states)
         return _shaped(logits.float(), *self._shape)
 
+    def _sharpened(self, logits: Tensor, states: Tensor) -> Tensor:
+        """bfloat16 rounds a logit of 20 to an eighth, so the likeliest are redone in float32."""
+        top = logits.detach().topk(min(_SHARP, self.vocabulary), sorted=False).indices
+        exact = (self._layer.weight[top].float() * states.float()[:, None]).sum(-1)
+        bias = self._layer.bias
+        return logits.scatter_(1, top, exact if bias is None else exact + bias[top])
 
+
+_SHARP = 16
 _SCALES = ("logits_scaling", "logit_scale", "lm_head_multiplier", "output_multiplier")
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 

@@ -17,8 +17,7 @@ from agl_engine_torch._network import Network
 Scored = tuple[int, Tensor, Tensor]
 
 _IMPOSSIBLE = -1e30  # not -inf: its probability of 0 times itself must be 0
-_CHUNK_ROWS = {"cpu": 128}
-_CHUNK_ROWS_ELSEWHERE = 256
+_CHUNK_LOGITS = 2**25  # blocks under 32 MiB would come from glibc's heap, and fragment it
 _KEPT_LOGITS = 2**27  # for the backward pass, which makes any others again
 
 
@@ -53,7 +52,7 @@ class Responses:
 
     def score(self, network: Network, states: Tensor) -> Iterator[Scored]:
         """`states` are those at `places`."""
-        most = _CHUNK_ROWS.get(network.device.type, _CHUNK_ROWS_ELSEWHERE)
+        most = _CHUNK_LOGITS // network.head.vocabulary
         start, chunks, order = 0, [], []
         for some in states.tensor_split(-(-len(states) // most)):
             rows = range(start, start := start + len(some))
@@ -82,11 +81,11 @@ class Responses:
 
 
 class _Scores(torch.autograd.Function):
-    """Keeps one table the size of the logits, where autograd would keep three."""
+    """Turns the logits into their gradient in place, where autograd would make five copies."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = logits.log_softmax(-1)
+        logprobs = torch.log_softmax(logits, -1, out=logits.detach())
         pieces = logprobs.split(2) if logits.is_cpu else [logprobs]  # to stay in the CPU's cache
         entropy = -torch.cat([piece.exp().mul_(piece).sum(-1) for piece in pieces])
         ctx.set_materialize_grads(False)
@@ -103,5 +102,5 @@ class _Scores(torch.autograd.Function):
         if of_entropy is not None:
             pull = torch.zeros_like(entropy).index_add_(0, rows, of_entropy)[:, None]
             factor = (logprobs + entropy[:, None]).mul_(-pull).add_(factor)
-        of_logits = logprobs.exp().mul_(factor)
+        of_logits = logprobs.exp_().mul_(factor)
         return of_logits.index_put_((rows, targets), of_chosen, accumulate=True), None, None

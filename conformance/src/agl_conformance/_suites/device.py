@@ -62,7 +62,8 @@ async def _engines(subject: Subject) -> AsyncIterator[list[Any]]:
     model = subject.settings.get("model") or kit.model(subject.folder / "model")
     async with contextlib.AsyncExitStack() as stack:
         for device, precision in ((subject.name, "auto"), ("cpu", "float32")):
-            options = kind.Options(precision=precision, learning_rate=3e-3)
+            lora = subject.settings.get("lora", True)
+            options = kind.Options(precision=precision, learning_rate=3e-3, lora=lora)
             engines.append(kind(EngineSpec(model, device=device, training=True), options))
             stack.push_async_callback(engines[-1].close)
             await engines[-1].start()

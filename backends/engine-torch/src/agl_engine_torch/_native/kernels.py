@@ -51,7 +51,7 @@ class Weight:
         if sum(map(len, ups)) != self._columns:  # a layer among them has no adapter
             return None
         offsets = [n * rank for n, up in enumerate(ups) for _ in range(len(up) // panel)]
-        panels = torch.cat(list(ups)).unflatten(0, (-1, panel)).mT.contiguous()
+        panels = torch.cat(list(ups)).float().unflatten(0, (-1, panel)).mT.contiguous()
         return downs.contiguous(), panels, torch.tensor(offsets)
 
     def __call__(self, x: Tensor, adapter: tuple[Tensor, Tensor, Tensor] | None = None) -> Tensor:
