@@ -6,6 +6,7 @@ import runpy
 import shlex
 
 import pytest
+import settings_tables
 from harness import APART, ROOT, Stored, python_of, run_agl, vllm_reply, write_jsonl
 
 import agl
@@ -16,7 +17,7 @@ from agl._contracts.options import options_of
 from agl._contracts.registry import load_plugin, registry
 from agl._training.options import CoreOptions
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RECOMMENDED = "Qwen/Qwen2.5-0.5B-Instruct"
 
 
@@ -117,11 +118,10 @@ def test_its_commands_and_configs_are_accepted(page, tmp_path, monkeypatch):
         agl.Trainer(config=tmp_path / "config.yaml", model="m")
 
 
-def test_every_setting_is_documented():
-    plugins = [
-        load_plugin(kind, name)
-        for kind in ("engine", "algorithm")
-        for name in registry().targets[kind]
-    ]
+def test_the_tables_of_settings_are_current_and_name_every_one():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert page == settings_tables.current(), "run python docs/settings_tables.py"
+    kinds = ("engine", "algorithm")
+    plugins = [load_plugin(kind, name) for kind in kinds for name in registry().targets[kind]]
     known = {key for kind in (CoreOptions, *map(options_of, plugins)) for key in kind.model_fields}
-    assert known - set(re.findall(r"`(\w+)`", (ROOT / "docs/settings.md").read_text())) == set()
+    assert known - set(re.findall(r"(?m)^\| `(\w+)`", page)) == set()

@@ -30,9 +30,16 @@ _PASSED_ON |= {"reasoning_effort", "verbosity", "service_tier", "user", "logprob
 
 
 class LiteLLMOptions(Options):
-    endpoint_retries: int = Field(default=6, ge=0)
-    max_requests: int = Field(default=16, ge=1)
-    max_retry_wait: float = Field(default=120.0, gt=0)
+    endpoint_retries: int = Field(
+        default=6,
+        ge=0,
+        description="Further tries of a call that fails. Three rounds of failed calls in a row "
+        "stop the run.",
+    )
+    max_requests: int = Field(default=16, ge=1, description="Calls in flight.")
+    max_retry_wait: float = Field(
+        default=120.0, gt=0, description="Stop if the server asks to wait more seconds than this."
+    )
 
 
 class LiteLLMEngine:

@@ -21,8 +21,15 @@ _OPTIONAL = ("return_token_ids", "logprobs", "max_tokens", "temperature", "top_p
 
 
 class EndpointOptions(options.Options):
-    endpoint_retries: int = Field(default=3, ge=0)
-    max_retry_wait: float = Field(default=120.0, gt=0)
+    endpoint_retries: int = Field(
+        default=3,
+        ge=0,
+        description="Further tries of a call that fails. Three rounds of failed calls in a row "
+        "stop the run.",
+    )
+    max_retry_wait: float = Field(
+        default=120.0, gt=0, description="Stop if the server asks to wait more seconds than this."
+    )
 
 
 class EndpointEngine:

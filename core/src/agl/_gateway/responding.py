@@ -62,13 +62,15 @@ class _Stream:
             refusal = (
                 error if isinstance(error, RequestError) else RequestError(str(error), status=500)
             )
-            await self._write([self._events.fail(refusal)])
+            last = self._events.fail(refusal)
         else:
-            await self._write(self._end(completion))
+            last = "".join(self._end(completion))
         finally:
             answering.cancel()
             await asyncio.gather(answering, return_exceptions=True)
-        await self._response.write_eof()
+        # In one write: a client hangs up once it has the last event, and that is no cut stream.
+        await self._response.prepare(self._request)
+        await self._response.write_eof(last.encode())
         return self._response
 
     def _add(self, delta: Delta) -> Iterator[str]:
