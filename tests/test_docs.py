@@ -12,7 +12,7 @@ from harness import APART, ROOT, Stored, python_of, run_agl, vllm_reply, write_j
 import agl
 from agl._cli import main
 from agl._cli.arguments import parse_arguments
-from agl._cli.commands import _trainer
+from agl._cli.commands import _settings
 from agl._contracts.options import options_of
 from agl._contracts.registry import load_plugin, registry
 from agl._training.options import CoreOptions
@@ -112,7 +112,7 @@ def test_its_commands_and_configs_are_accepted(page, tmp_path, monkeypatch):
     for command in commands(page):
         args = parse_arguments(command)
         if command[0] in ("train", "eval") and args.__dict__.get("algorithm") != "verl":
-            _trainer(args)
+            agl.Trainer(**{"model": "remembered"} | _settings(args))
     for text in blocks(page, "yaml"):
         (tmp_path / "config.yaml").write_text(text)
         agl.Trainer(config=tmp_path / "config.yaml", model="m")

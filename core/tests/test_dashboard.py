@@ -242,22 +242,27 @@ def test_the_reader_keeps_their_place_while_two_runs_go_on(page, tmp_path):
             expect(main).to_contain_text("128 found")
             page.mouse.wheel(0, 300)
             page.wait_for_function("() => scrollY == 300")
+            row = main.locator(
+                f"tr[data-key='{main.locator('tbody tr').nth(8).get_attribute('data-key')}']"
+            )
+            place = row.bounding_box()["y"]
 
             second = pool.submit(train, "b")
             expect(picker.locator("option")).to_have_text(["run-a", "run-b"])
             gates["a"].release(10**4)
             expect(main).to_contain_text("160 found")
             expect(search).to_be_focused()
-            assert page.evaluate("scrollY") == 300
+            assert row.bounding_box()["y"] == pytest.approx(place, abs=2)  # with new rows above it
             expect(picker.locator("option:checked")).to_have_text("run-a")
             links = page.evaluate("[...document.links].map((link) => link.hash)")
             assert all(f"run={picker.input_value()}" in link for link in links)
 
-            main.locator("tbody a").nth(20).click()
+            row.get_by_role("link").first.click()
             expect(main).to_contain_text("Conversation")
             page.go_back()
             expect(search).to_be_focused()
-            assert (search.input_value(), page.evaluate("scrollY")) == ("école", 300)
+            assert search.input_value() == "école"
+            assert row.bounding_box()["y"] == pytest.approx(place, abs=2)
             search.blur()
             refreshed(page)
             expect(search).to_have_value("école")
@@ -269,7 +274,7 @@ def test_the_reader_keeps_their_place_while_two_runs_go_on(page, tmp_path):
         first.result(), second.result()
 
 
-def test_its_figures_are_the_terminals_and_runs_overlay(page, tmp_path):
+def test_its_figures_are_the_terminals_and_runs_overlay(request, tmp_path):
     def flaky(task, llm):
         reward = wants_b(task, llm)
         if reward and task.get("id") == "v0":
@@ -281,6 +286,7 @@ def test_its_figures_are_the_terminals_and_runs_overlay(page, tmp_path):
     fit_bandit(wants_b, tmp_path / "other", group_size=4)
     change = stored.result.change
     assert change.pairs == 5
+    page = request.getfixturevalue("page")  # only now, since it runs an event loop
     with dashboard(tmp_path, tmp_path / "other/run") as url:
         page.goto(url)
         figures = [f"{value:+.3f}" for value in (change.difference, change.low, change.high)]

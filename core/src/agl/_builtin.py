@@ -23,3 +23,8 @@ def agl_executors() -> dict[str, str]:
         "local": "agl._runner.processes:ProcessExecutor",
         "inline": "agl._runner.inline:InlineExecutor",
     }
+
+
+@hookimpl
+def agl_commands() -> dict[str, str]:
+    return {"host": "agl._cli.host:HostCommand"}

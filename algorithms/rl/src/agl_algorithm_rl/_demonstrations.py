@@ -47,7 +47,7 @@ async def from_teacher(
         (each, earned)
         for each in await read_run(folder)
         if (earned := return_of(each.rollout)) is not None
-        and json.dumps(each.rollout.task, sort_keys=True) in wanted
+        and (each.rollout.is_from_use or json.dumps(each.rollout.task, sort_keys=True) in wanted)
     ]
     if not scored:
         raise UsageError(

@@ -137,7 +137,10 @@ class TorchEngine:
         await self._worker.run(load)
 
     async def export(self, folder: Path) -> None:
-        await asyncio.to_thread(self._source.export, folder)
+        await self.export_as(folder, None, adapter=False)
+
+    async def export_as(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
+        await asyncio.to_thread(self._source.export, folder, dtype, adapter=adapter)
 
     async def _sample(
         self, on_delta: OnDelta | None, prompt: Prompt, max_tokens: int

@@ -2,10 +2,12 @@
 
 import logging
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import peft
+import safetensors.torch
 import torch
 import transformers
 
@@ -89,10 +91,26 @@ class Source:
             model.save_pretrained(folder)
             self.chat.tokenizer.save_pretrained(folder)
 
-    def export(self, folder: Path) -> None:
-        """Merged in float32: rounding to bfloat16 would erase much of a small adapter."""
-        for name, adapter in (self.saved or {"default": None}).items():
-            self.save(self.merged(torch.float32, adapter), _folder_of(name, folder))
+    def export(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
+        """Merged in float32: rounding to bfloat16 first would erase much of a small adapter."""
+        if adapter and not self.saved:
+            raise UsageError(
+                "all weights were trained, so there is no adapter: leave --adapter out"
+            )
+        kind = getattr(torch, dtype or "float32")
+        for name, saved in (self.saved or {"default": None}).items():
+            out = _folder_of(name, folder)
+            if adapter and saved:
+                self.chat.tokenizer.save_pretrained(out)
+                shutil.copy(Path(saved, "adapter_config.json"), out)
+                weights = {
+                    k: v.to(kind) for k, v in peft.load_peft_weights(saved, device="cpu").items()
+                }
+                safetensors.torch.save_file(
+                    weights, out / "adapter_model.safetensors", {"format": "pt"}
+                )
+            else:
+                self.save(self.merged(torch.float32, saved).to(kind), out)
         self.policies.save(folder)
 
     def restore(self, model: Any, folder: Path) -> int:

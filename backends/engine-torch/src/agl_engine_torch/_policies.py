@@ -33,6 +33,8 @@ class Policies:
     def of(self, agent: str | None) -> str | None:
         if not self.patterns:
             return ""
+        if agent in self.patterns:  # `agl host` names a policy by its pattern
+            return agent
         return next((p for p in self.patterns if agent and re.search(p, agent)), None)
 
     def save(self, folder: Path) -> None:

@@ -114,6 +114,9 @@ class VLLMEngine:
     async def export(self, folder: Path) -> None:
         await self._trainer.export(folder)
 
+    async def export_as(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
+        await self._trainer.export_as(folder, dtype, adapter=adapter)
+
     async def _publish(self, *, check: bool = False) -> None:
         with tempfile.TemporaryDirectory(dir=self._scratch) as saved:
             await self._trainer.save(Path(saved))

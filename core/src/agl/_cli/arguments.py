@@ -45,7 +45,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         return sub
 
     train = command("train", "improve an agent's model from its reward")
-    train.add_argument("--train", required=True, metavar="FILE", help="the tasks to learn from")
+    train.add_argument("--train", metavar="FILE", help="the tasks to learn from")
     train.add_argument("--val", metavar="FILE", help="held-out tasks to measure on")
     train.add_argument(
         "--dry-run",
@@ -79,6 +79,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     for sub in (status, triplets, exporter):
         sub.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     exporter.add_argument("out", type=Path, metavar="OUT", help="a new folder")
+    exporter.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="default: float32; the others take half the room",
+    )
+    exporter.add_argument("--adapter", action="store_true", help="write the LoRA adapter alone")
     plugins = command("plugins", "list the installed plugins")
     doctor = command("doctor", "check the installation, and say how to mend it")
     for sub in (train, evaluate, status, plugins, doctor):

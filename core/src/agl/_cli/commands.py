@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from agl._cli import doctor, output
-from agl._cli.arguments import RUNNER_FLAGS, TRAIN_FLAGS, parse_arguments
+from agl._cli.arguments import TRAIN_FLAGS, parse_arguments
 from agl._cli.long_running import run_runners, until_stopped
 from agl._contracts import registry
 from agl._contracts.errors import AGLError, UsageError
@@ -26,24 +26,34 @@ from agl._storage.opening import is_server, without_password
 from agl._training.config import parse_assignment, read_config
 from agl._training.datasets import load_tasks
 from agl._training.export import export
+from agl._training.invocation import Invocation
 from agl._training.plan import Program
 from agl._training.trainer import Trainer
 
 
-def _trainer(args: argparse.Namespace) -> Trainer:
-    flags = {name: vars(args).get(name) for name in (*TRAIN_FLAGS, "config")}
-    given = {name: value for name, value in flags.items() if value is not None}
-    settings = dict(map(parse_assignment, args.set)) | given
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    """A flag comes before `--set`, and that before the config."""
+    flags = {name: value for name in TRAIN_FLAGS if (value := vars(args).get(name)) is not None}
+    settings = read_config(Path(args.config)) if args.config else {}
+    settings |= dict(map(parse_assignment, args.set)) | flags
     if "dry_run" in settings:
         raise UsageError("dry_run is a flag, and no setting: pass --dry-run to agl train")
-    return Trainer(**settings, dry_run=vars(args).get("dry_run", False))
+    return settings
 
 
 def _train(args: argparse.Namespace) -> int:
+    given = Invocation(args.agent, args.train, args.val, _settings(args)).after_earlier()
+    if not given.train:
+        raise UsageError(
+            "--train is required, unless --run names a run that remembers it (see agl train --help)"
+        )
+    args.agent, args.val = given.agent, given.val
     # Before the plugins are imported, which takes seconds.
-    train, val = load_tasks(args.train), load_tasks(args.val) if args.val else None
+    train, val = load_tasks(given.train), load_tasks(given.val) if given.val else None
     with contextlib.redirect_stdout(sys.stderr):
-        result = _trainer(args).fit(args.agent, train, val)
+        trainer = Trainer(**given.settings, dry_run=args.dry_run)
+        trainer._remember(given)
+        result = trainer.fit(given.agent, train, val)
     if result.dry_run:
         _show(args, dataclasses.asdict(result), output.rehearsed(result.dry_run))
         return 0
@@ -67,7 +77,7 @@ def _train(args: argparse.Namespace) -> int:
 def _eval(args: argparse.Namespace) -> int:
     tasks = load_tasks(args.data)
     with contextlib.redirect_stdout(sys.stderr):
-        result = _trainer(args).evaluate(args.agent, tasks, baseline=args.baseline)
+        result = Trainer(**_settings(args)).evaluate(args.agent, tasks, baseline=args.baseline)
     _show(args, dataclasses.asdict(result), output.evaluated(result))
     if result.error:
         raise AGLError(result.error)
@@ -75,9 +85,7 @@ def _eval(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    values = read_config(Path(args.config)) if args.config else {}
-    values |= dict(map(parse_assignment, args.set))
-    values |= {name: value for name in RUNNER_FLAGS if (value := getattr(args, name)) is not None}
+    values = _settings(args)
     program = Program(args.agent, values.pop("command", None), values.pop("reward", None))
     reject_unknown(values, [RunnerOptions])
     until_stopped(run_runners(program, args.server, parse(RunnerOptions, values)))
@@ -104,7 +112,7 @@ def _triplets(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> int:
-    asyncio.run(export(args.run, args.out))
+    asyncio.run(export(args.run, args.out, args.dtype, adapter=args.adapter))
     print(args.out)
     return 0
 

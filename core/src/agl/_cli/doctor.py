@@ -1,18 +1,12 @@
 """Finds what is installed, what is missing or broken, and the command that mends it."""
 
-import importlib.util
-import json
 import platform
-import shlex
-import sys
 from dataclasses import dataclass, field
 from importlib import metadata
-from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 from agl._contracts import registry
 from agl._contracts.errors import UsageError, describe
+from agl._contracts.installing import PACKAGES, install_command, pip, requirement
 
 _ADAPTERS = {
     "langgraph": "langgraph",
@@ -24,13 +18,9 @@ _ADAPTERS = {
     "semantic-kernel": "semantic-kernel",
     "metagpt": "metagpt",
 }
-# What needs each plugin, and the packages that bring it with their folders in the repository.
-_PARTS = {
-    ("engine", "torch"): (
-        "sampling and training a model here",
-        {"agl-renderer": "backends/renderer", "agl-engine-torch": "backends/engine-torch"},
-    ),
-    ("algorithm", "grpo"): ("GRPO", {"agl-algorithm-rl": "algorithms/rl"}),
+_PURPOSES = {
+    ("engine", "torch"): "sampling and training a model here",
+    ("algorithm", "grpo"): "GRPO",
 }
 
 
@@ -63,12 +53,14 @@ def examine() -> Report:
         report.frameworks[library] = (
             f"{version}, {f'adapter {adapter}' if present else 'no adapter'}"
         )
-        fix = _install({f"agl-adapter-{adapter}": f"adapters/{adapter}"})
+        fix = install_command(f"agl-adapter-{adapter}")
         if not present and all(gap.fix != fix for gap in report.gaps):
             report.gaps.append(Gap(f"{library} lacks its adapter, so its calls have no names", fix))
-    for (kind, name), (purpose, packages) in _PARTS.items():
+    for (kind, name), purpose in _PURPOSES.items():
         if name not in found.targets[kind]:
-            report.gaps.append(Gap(f"{purpose} needs the {name} {kind}", _install(packages)))
+            report.gaps.append(
+                Gap(f"{purpose} needs the {name} {kind}", install_command(*PACKAGES[kind, name]))
+            )
     for name, error in found.broken.items():
         owner = next(entry for entry in _entries() if entry.name == name)
         report.gaps.append(_broken(f"the plugin {name!r} is broken: {error}", owner))
@@ -107,33 +99,5 @@ def _version(name: str) -> str | None:
 def _broken(problem: str, entry: metadata.EntryPoint | None) -> Gap:
     """Installing again, from where it came from, brings back any dependency that is missing."""
     if not (entry and entry.dist):
-        return Gap(problem, _pip("check"), broken=True)
-    return Gap(problem, _pip("install", _requirement(entry.dist.name, entry.dist)), broken=True)
-
-
-def _install(packages: dict[str, str]) -> str:
-    core = metadata.distribution("agl-core")
-    return _pip("install", *(_requirement(n, core, folder) for n, folder in packages.items()))
-
-
-def _requirement(name: str, like: metadata.Distribution, folder: str | None = None) -> str:
-    """The package as `like` was installed: from its checkout, its git URL or an index.
-
-    `folder` is the package's own in AGL's repository, when it is a sibling of `like`.
-    """
-    origin = json.loads(like.read_text("direct_url.json") or "{}")
-    if "vcs_info" in origin:
-        inner = folder or origin.get("subdirectory")
-        commit = origin["vcs_info"]["commit_id"]
-        return f"git+{origin['url']}@{commit}" + (f"#subdirectory={inner}" if inner else "")
-    if "dir_info" in origin:
-        own = Path(url2pathname(urlsplit(origin["url"]).path))
-        if (path := own.parent / folder if folder else own).is_dir():
-            return str(path)
-    return name
-
-
-def _pip(*arguments: str) -> str:
-    if importlib.util.find_spec("pip"):
-        return shlex.join([sys.executable, "-m", "pip", *arguments])
-    return shlex.join(["uv", "pip", *arguments, "--python", sys.executable])
+        return Gap(problem, pip("check"), broken=True)
+    return Gap(problem, pip("install", requirement(entry.dist.name, entry.dist)), broken=True)

@@ -55,6 +55,7 @@ def trained(result: TrainResult, evaluate: list[str]) -> str:
     commands = [
         ["eval", *evaluate, "--model", run],
         ["ui", run],
+        ["host", run],
         ["export", run, f"{run}-model"],
     ]
     return "\n".join(

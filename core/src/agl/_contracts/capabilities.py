@@ -65,6 +65,13 @@ class Exports(Protocol):
 
 
 @runtime_checkable
+class ExportsVariants(Protocol):
+    async def export_as(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
+        """As `export`, in this torch dtype; with `adapter`, only LoRA's weights."""
+        ...
+
+
+@runtime_checkable
 class Streams(Protocol):
     async def stream(self, request: ChatRequest, on_delta: Callable[[Delta], None]) -> Completion:
         """As `complete`. Meanwhile it calls `on_delta` with each piece, on the event loop."""

@@ -13,6 +13,7 @@ import pluggy
 
 from agl._contracts.device import Device
 from agl._contracts.errors import UsageError, describe, suggest
+from agl._contracts.installing import PACKAGES, install_command
 from agl._contracts.loading import load_function
 
 KINDS = ("adapter", "store", "engine", "device", "algorithm", "executor", "chat_format")
@@ -22,22 +23,6 @@ _BUILT_IN = ("agl_server", "agl_dashboard", "agl_rewards", "agl_loggers")
 
 hookimpl = pluggy.HookimplMarker("agl")
 _hookspec = pluggy.HookspecMarker("agl")
-
-_PACKAGES = {
-    ("engine", "torch"): "agl-engine-torch",
-    ("engine", "vllm"): "agl-engine-vllm",
-    ("engine", "litellm"): "agl-engine-litellm",
-    ("device", "cuda"): "agl-device-cuda",
-    ("device", "ascend"): "agl-device-ascend",
-    **{("algorithm", name): "agl-algorithm-rl" for name in ("grpo", "ppo", "dpo", "sft")},
-    **{("algorithm", name): "agl-algorithm-apo" for name in ("apo", "gepa", "select")},
-    ("algorithm", "verl"): "agl-algorithm-verl",
-    ("store", "postgres"): "agl-store-postgres",
-    ("store", "postgresql"): "agl-store-postgres",
-    ("store", "mongodb"): "agl-store-mongo",
-    ("store", "mongodb+srv"): "agl-store-mongo",
-    ("executor", "ray"): "agl-executor-ray",
-}
 
 
 class _Hooks:
@@ -130,7 +115,7 @@ def plugin_names(kind: str) -> list[str]:
 
 def missing_package(kind: str, name: str) -> str | None:
     """The package of ours that would bring this plugin, if it is not installed."""
-    return None if name in registry().targets[kind] else _PACKAGES.get((kind, name))
+    return None if name in registry().targets[kind] else PACKAGES.get((kind, name), [None])[-1]
 
 
 def load_plugin(kind: str, name: str) -> Any:
@@ -138,7 +123,11 @@ def load_plugin(kind: str, name: str) -> Any:
     targets = registry().targets[kind]
     if name not in targets and ":" not in name:
         package = missing_package(kind, name)
-        fix = f"install {package}" if package else suggest(name, targets)
+        fix = (
+            f"install {package} with: {install_command(*PACKAGES[kind, name])}"
+            if package
+            else suggest(name, targets)
+        )
         raise UsageError(f"unknown {kind} {name!r}: {fix}")
     if name.rpartition(":")[0].endswith(".py"):
         return load_function(name)

@@ -16,6 +16,8 @@ SUSPECTED = ("runner_lost", "runner_unfit")
 ATTEMPTS = "agl.attempts"
 """A resource, by `max_attempts`: how many of them a rollout's own failures may use."""
 AWAITING_REVIEW = "awaiting_review"
+RECORDED = "agl.conversation"
+"""The only key in the task of a rollout that `agl host` recorded."""
 ABOUT = "agl.about"
 """The resource that holds a run's name and settings, as JSON, for readers without its folder."""
 
@@ -70,6 +72,11 @@ class Rollout:
     def exhausted(self) -> bool:
         """Whether the policy used up its calls or its context."""
         return self.reason in EXHAUSTED
+
+    @property
+    def is_from_use(self) -> bool:
+        """Whether `agl host` recorded it, so that it has no task from a dataset."""
+        return RECORDED in self.task
 
     def blended(self) -> "Rollout":
         """With the reward that the `rewards` setting gave it, in place of the agent's own."""

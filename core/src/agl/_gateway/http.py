@@ -46,6 +46,11 @@ def keys_of(request: web.Request) -> list[str]:
     return [key for key in (bearer, request.headers.get("X-Api-Key")) if key]
 
 
+def model_list(names: Iterable[str]) -> web.Response:
+    entries = [{"id": name, "object": "model", "created": 0, "owned_by": "agl"} for name in names]
+    return web.json_response({"object": "list", "data": entries})
+
+
 def no_attempt() -> RequestError:
     message = "this API key opens no running attempt: use llm.api_key, during its own rollout"
     return RequestError(message, "invalid_api_key", 401)

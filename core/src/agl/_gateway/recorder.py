@@ -70,7 +70,7 @@ class _Ledger:
 
 
 class Recorder:
-    def __init__(self, store: RunnerStore, options: CallOptions, meter: Meter) -> None:
+    def __init__(self, store: RunnerStore | None, options: CallOptions, meter: Meter) -> None:
         self.meter = meter
         self._engine: Engine | None = None
         self._queued: Callable[[str], float] | None = None
@@ -231,7 +231,8 @@ class Recorder:
             attributes={**attributes, "digest": call.digest},
             error=error,
         )
-        await self._store.add_spans(span.attempt_id, [span])
+        if self._store:  # `agl host` may keep nothing
+            await self._store.add_spans(span.attempt_id, [span])
 
 
 def _attributes(request: ChatRequest, completion: Completion) -> dict[str, Any]:

@@ -42,8 +42,7 @@ class Gateway:
     async def _models(self, request: web.Request) -> web.Response:
         rollout = (await http.authorize(self._store, http.keys_of(request))).rollout
         model = await self._store.resource(rollout.run, "llm", rollout.resources["llm"])
-        entry = {"id": model.value, "object": "model", "created": 0, "owned_by": "agl"}
-        return web.json_response({"object": "list", "data": [entry]})
+        return http.model_list([model.value])
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         claim = await http.authorize(self._store, http.keys_of(request))

@@ -22,6 +22,7 @@ class Checkpoints:
         self._path = path
         self.pinned: dict[str, str] = {}
         """What a model's name stood for when the run began."""
+        self.latest_kept = 1
 
     def folder(self, step: int) -> Path:
         return self._path / f"step-{step:06d}"
@@ -72,7 +73,8 @@ class Checkpoints:
             ) from error
 
     def keep_only(self, steps: set[int]) -> None:
-        for step in set(self.steps()) - steps:
+        older = self.steps()[: -self.latest_kept] if self.latest_kept > 1 else self.steps()
+        for step in set(older) - steps:
             shutil.rmtree(self.folder(step).rename(self._scratch()))
 
     def _scratch(self) -> Path:

@@ -22,7 +22,7 @@ _LINKS = {"adapter_config.json": "base_model_name_or_path", STATE: "model"}
 
 def resolve_model(model: str) -> str:
     """A run folder stands for its latest checkpoint, and that for its weights or its model."""
-    if not (located := _located(model)):
+    if not (located := locate(model)):
         return model
     check_files(located[1], needs_all=False)
     named = read_versioned(located[1] / STATE)["model"]
@@ -31,7 +31,7 @@ def resolve_model(model: str) -> str:
 
 def resolve_prompts(model: str) -> dict[str, str]:
     """Those that a run tuned, or was trained with."""
-    if not (located := _located(model)):
+    if not (located := locate(model)):
         return {}
     folder, checkpoint = located
     return folder.record.get("prompts", {}) | read_versioned(checkpoint / STATE)["prompts"]
@@ -39,7 +39,7 @@ def resolve_prompts(model: str) -> dict[str, str]:
 
 def trained_on(model: str) -> set[str]:
     """The fingerprints of the tasks that a run, and those that it started from, trained on."""
-    return located[0].trained_on if (located := _located(model)) else set()
+    return located[0].trained_on if (located := locate(model)) else set()
 
 
 def pin(folder: RunFolder, model: str) -> str:
@@ -52,7 +52,7 @@ def pin(folder: RunFolder, model: str) -> str:
                 "them, or start a new --run"
             )
         return start
-    if resumes and _located(model):
+    if resumes and locate(model):
         logger.warning(
             "%s began before starts were pinned: it goes on from %s as it is now.",
             folder.path,
@@ -87,9 +87,12 @@ def follow_move(folder: RunFolder) -> None:
     folder.update(home=new, start=moved(folder.record.get("start")))
 
 
-def _located(model: str) -> tuple[RunFolder, Path] | None:
+def locate(model: str) -> tuple[RunFolder, Path] | None:
     """The run and the checkpoint that a model stands for, if it is either."""
     path = Path(model)
+    run, _, wanted = model.rpartition("@")
+    if run and not os.path.exists(path) and os.path.isfile(Path(run, RECORD)):
+        path = _named_checkpoint(RunFolder(Path(run)), wanted)
     is_checkpoint = os.path.isfile(path / STATE)
     if not (is_checkpoint or os.path.isfile(path / RECORD)):
         return None
@@ -102,6 +105,28 @@ def _located(model: str) -> tuple[RunFolder, Path] | None:
     if not (steps := folder.checkpoints.steps()):
         raise UsageError(f"{model}: this run has saved no weights")
     return folder, folder.checkpoints.folder(steps[-1])
+
+
+def _named_checkpoint(folder: RunFolder, wanted: str) -> Path:
+    checkpoints, steps = folder.checkpoints, folder.checkpoints.steps()
+    if wanted == "best":
+        latest = checkpoints.state(steps[-1]) if steps else {}
+        if latest.get("best_score") is None:
+            raise UsageError(
+                f"{folder.path}@best: only GRPO, PPO, DPO and SFT name one, with --val"
+            )
+        if (wanted := str(latest["best_step"])) == "0" and 0 not in steps:
+            start = folder.record["settings"]["model"]
+            raise UsageError(
+                f"{folder.path}@best: no validation beat the model it began with, {start}"
+            )
+    if not (wanted.isdecimal() and int(wanted) in steps):
+        kept = ", ".join(map(str, steps)) or "none"
+        raise UsageError(
+            f"{folder.path}@{wanted}: the steps that it has kept are {kept}. The setting "
+            "keep_checkpoints keeps more"
+        )
+    return checkpoints.folder(int(wanted))
 
 
 def _copied(model: str, copy: Path) -> str:

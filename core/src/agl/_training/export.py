@@ -1,27 +1,32 @@
 """Writes a run's weights and prompts as a folder that needs nothing of AGL."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
 
-from agl._contracts import registry
-from agl._contracts.capabilities import Exports
+from agl._contracts.capabilities import Exports, ExportsVariants
 from agl._contracts.engine import EngineSpec
 from agl._contracts.errors import UsageError
 from agl._contracts.options import options_of
-from agl._storage.lineage import resolve_model, resolve_prompts
+from agl._contracts.registry import load_plugin
+from agl._reports.model_card import model_card
+from agl._storage.lineage import locate, resolve_model, resolve_prompts
 from agl._storage.run_folder import RunFolder
 
 
-async def export(source: Path, out: Path) -> None:
+async def export(
+    source: Path, out: Path, dtype: str | None = None, *, adapter: bool = False
+) -> None:
     """`source` is a run folder, or one checkpoint in it."""
-    is_checkpoint = source.parent.name == "checkpoints" and source.is_dir()
-    folder = RunFolder.existing(source.parent.parent if is_checkpoint else source)
+    if not (located := locate(str(source))):
+        RunFolder.existing(source)  # which says why not
+    assert located
+    folder, checkpoint = located
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} already exists: name a new or empty folder")
-    model = resolve_model(str(source))
+    model, prompts = resolve_model(str(checkpoint)), resolve_prompts(str(checkpoint))
     has_weights = Path(model).resolve().is_relative_to(folder.path.resolve())
-    prompts = resolve_prompts(str(source))
     if not (has_weights or prompts):
         raise UsageError(f"{source} changed no weights and no prompt: its model is {model}")
     out = out.resolve()
@@ -31,21 +36,35 @@ async def export(source: Path, out: Path) -> None:
     except OSError as error:
         raise UsageError(f"{out}: cannot be written ({error.strerror})") from None
     try:
+        (written := scratch / "model").mkdir()
+        mode = written.stat().st_mode  # what the umask allows
         if has_weights:
-            await _engine(folder, model).export(scratch / "model")
-        (scratch / "model").mkdir(exist_ok=True)
+            await _export_weights(folder, model, written, dtype, adapter)
+            card = await model_card(folder, checkpoint, is_adapter=adapter)
+            (written / "README.md").write_text(card, encoding="utf-8")
         for name, template in prompts.items():
-            (scratch / "model" / f"{name}.prompt.txt").write_text(template, encoding="utf-8")
+            (written / f"{name}.prompt.txt").write_text(template, encoding="utf-8")
+        for path in written.rglob("*"):  # safetensors writes files that only their owner can read
+            os.chmod(path, mode if path.is_dir() else mode & 0o666)
         if out.exists():
             out.rmdir()
-        (scratch / "model").rename(out)
+        written.rename(out)
     finally:
         shutil.rmtree(scratch)
 
 
-def _engine(folder: RunFolder, model: str) -> Exports:
-    engine_class = registry.load_plugin("engine", folder.record["settings"]["engine"] or "torch")
+async def _export_weights(
+    folder: RunFolder, model: str, out: Path, dtype: str | None, adapter: bool
+) -> None:
+    name = folder.record["settings"]["engine"] or "torch"
+    engine_class = load_plugin("engine", name)
     engine = engine_class(EngineSpec(model, device="cpu"), options_of(engine_class)())
-    if not isinstance(engine, Exports):
-        raise UsageError(f"the engine of {folder.path} cannot export its weights")
-    return engine
+    if isinstance(engine, ExportsVariants):
+        await engine.export_as(out, dtype, adapter=adapter)
+    elif isinstance(engine, Exports) and not (dtype or adapter):
+        out.rmdir()  # it is the engine's to make
+        await engine.export(out)
+        out.mkdir(exist_ok=True)
+    else:
+        how = " with --dtype or --adapter" * isinstance(engine, Exports)
+        raise UsageError(f"the {name} engine cannot export{how}")

@@ -89,6 +89,7 @@ async def training(
             folder.update(prompts=resolve_prompts(core.model))
             folder.note_trained_on(trained_on(core.model) | set(map(leaks.fingerprint, train)))
         plan.pinned = folder.checkpoints.pinned = {core.model: pin(folder, core.model)}
+        folder.checkpoints.latest_kept = core.keep_checkpoints
         engine = _engine_for(algorithm, plan)
 
     async with contextlib.AsyncExitStack() as stack:
@@ -103,7 +104,10 @@ async def training(
             logger.info("Resuming %s after step %d", path, saved)
             for key, (old, new) in resuming.changes(folder, wanted).items():
                 logger.info("The setting %s changes from %r to %r", key, old, new)
-        folder.update(**wanted)
+            resuming.warn_of_changed_code(folder, program)
+        folder.update(**wanted, code=resuming.code_digests(program))
+        if plan.invocation:
+            folder.update(invocation=plan.invocation.to_store(path))
         await session.describe(wanted["settings"])
         if leaked := leaks.leaked(val, folder.trained_on):
             logger.warning("%s", leaks.warning(leaked, len(val)))

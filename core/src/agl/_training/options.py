@@ -18,7 +18,8 @@ class CoreOptions(RunnerOptions, ReturnOptions, CallOptions):
     model: str = Field(
         min_length=1,
         frozen=True,
-        description="A hub name, a model or LoRA adapter folder, or a run folder.",
+        description="A hub name, a model or LoRA adapter folder, or a run folder. `RUN@best` and "
+        "`RUN@12` name a checkpoint.",
     )
     algorithm: str = Field(
         default="grpo",
@@ -50,6 +51,11 @@ class CoreOptions(RunnerOptions, ReturnOptions, CallOptions):
         description="Seeds the order of the data, the LoRA weights and sampling.",
     )
     steps: int = Field(default=100, ge=1, description="Training steps.")
+    keep_checkpoints: int = Field(
+        default=1,
+        ge=1,
+        description="How many of the latest checkpoints to keep. The best one is kept as well.",
+    )
     agent_match: str | None = Field(
         default=None,
         description="Train only the calls of agents whose name matches this regular expression.",

@@ -15,6 +15,7 @@ from agl._contracts.options import Options, options_of, parse, reject_unknown
 from agl._runner.options import RunnerOptions
 from agl._storage.lineage import resolve_model
 from agl._storage.opening import with_password
+from agl._training.invocation import Invocation
 from agl._training.options import CoreOptions
 from agl._training.reward_parts import choose_rewards
 
@@ -43,6 +44,8 @@ class Plan:
         self._values = values
         self.pinned: dict[str, str] = {}
         """What a model's name stood for when the run began."""
+        self.invocation: Invocation | None = None
+        """What `agl train` was given, for the run folder to remember."""
         core = self.core = parse(CoreOptions, values)
         self.rewards = choose_rewards(core.rewards)
         self.loggers: list[Logger] = [

@@ -12,6 +12,7 @@ from rich.text import Text
 
 logger = logging.getLogger("agl")
 
+_QUIET_SECONDS = 15  # between lines of progress, where there is no terminal for a bar
 _PHASES = {"train": "rollouts", "val": "validation", "eval": "evaluation"}
 
 
@@ -54,6 +55,7 @@ class Progress:
         )
         self._task = self._bar.add_task("starting", total=None)
         self._summary = ""
+        self._quiet_until = time.monotonic() + _QUIET_SECONDS
         self._validation = ""
         self.begin(0, 0)
 
@@ -81,6 +83,13 @@ class Progress:
 
     def rollouts(self, mode: str, done: int, total: int) -> None:
         text = f"{_PHASES[mode]} {done}/{total}  {self._summary}"
+        if (
+            mode != "train"
+            and not self._console.is_terminal
+            and time.monotonic() > self._quiet_until
+        ):
+            logger.info("%s %d/%d", _PHASES[mode], done, total)
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
         if self._steps:
             self._bar.update(self._task, description=text)
         else:
@@ -88,7 +97,7 @@ class Progress:
 
     def step_done(self, step: int, metrics: Mapping[str, float]) -> None:
         now, (tokens, since) = time.monotonic(), self._last
-        self._last = (self._tokens(), now)
+        self._last, self._quiet_until = (self._tokens(), now), now + _QUIET_SECONDS
         parts = [f"step {step}/{self._steps}"]
         if "reward" in metrics:
             parts.append(f"reward {metrics['reward']:.3f}")

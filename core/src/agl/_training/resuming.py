@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from agl._contracts.options import Options
 from agl._contracts.rollouts import Filter, Task
 from agl._contracts.store import TrainerStore
 from agl._storage.run_folder import RunFolder
+from agl._training.plan import Program
+
+logger = logging.getLogger("agl")
 
 _NOT_RECORDED = ("run", "store", "endpoint")  # the last two may hold a key
 _MOST_IN_FLIGHT = 10_000
@@ -44,7 +48,29 @@ def check_same_run(folder: RunFolder, wanted: dict[str, Any], options: Sequence[
             raise UsageError(f"{folder.path} was started with {key}={old!r}, not {new!r}. {fix}")
     for name, digest in wanted["data"].items():
         if folder.record["data"][name] != digest:
-            raise UsageError(f"{folder.path} was started on other {name} data. {fix}")
+            raise UsageError(
+                f"{folder.path} was started on other {name} data. "
+                f"To go on from its weights with new data, give --model {folder.path} and a new "
+                "--run"
+            )
+
+
+def code_digests(program: Program | None) -> dict[str, str]:
+    """Of the files that hold the agent and its reward, by name. What they import is not covered."""
+    targets = (program.agent, program.reward) if program else ()
+    paths = [Path(each.rpartition(":")[0]) for each in targets if isinstance(each, str)]
+    return {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()}
+
+
+def warn_of_changed_code(folder: RunFolder, program: Program | None) -> None:
+    before = folder.record.get("code", {})
+    for name, digest in code_digests(program).items():
+        if before and before.get(name) != digest:
+            logger.warning(
+                "%s has changed since this run last trained, so later scores may not compare "
+                "with earlier ones.",
+                name,
+            )
 
 
 def changes(folder: RunFolder, wanted: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -140,6 +140,8 @@ async def started(
         folder = stack.enter_context(_held(path))
         if folder.record.get("started"):
             folder.check_whole()
+        if folder.record.get("hosted"):
+            raise UsageError(f"{path} holds what agl host recorded: choose another --run")
         follow_move(folder)
         check(folder)
         recorded = options.store and without_password(options.store)

@@ -16,6 +16,7 @@ from agl._training.datasets import Dataset, load_tasks
 from agl._training.dry_run import DryRun
 from agl._training.evaluation import EvalResult, evaluate
 from agl._training.fitting import TrainResult, fit, training
+from agl._training.invocation import Invocation
 from agl._training.plan import Function, Plan, Program
 
 
@@ -72,6 +73,10 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
             return run_to_end(evaluate(self._plan, program, tasks, Path(path), baseline))
+
+    def _remember(self, invocation: Invocation) -> None:
+        if isinstance(self._chosen, Plan):
+            self._chosen.invocation = invocation
 
     def _program(self, agent: Function | None) -> Program | None:
         """None if every runner comes through a server."""

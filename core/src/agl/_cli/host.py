@@ -1,0 +1,117 @@
+"""`agl host`: serves a run's model to the unchanged agent."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from agl._contracts.errors import UsageError
+from agl._contracts.options import options_of
+from agl._contracts.registry import load_plugin
+from agl._contracts.rollouts import Resource
+from agl._contracts.store import Store
+from agl._gateway.budget import Meter
+from agl._gateway.conversations import Conversations
+from agl._gateway.hosting import Host, Hosted
+from agl._gateway.recorder import Recorder
+from agl._gateway.service import HTTPService
+from agl._storage.lineage import locate, resolve_prompts
+from agl._storage.opening import open_store
+from agl._storage.run_folder import RunFolder
+from agl._training.config import folded, parse_assignment
+from agl._training.options import CoreOptions
+from agl._training.plan import Plan
+
+logger = logging.getLogger("agl")
+
+# What a model must keep from its run, to answer as it did in validation.
+_INHERITED = ("engine", "chat_template_kwargs", "reasoning_effort", "max_tokens", "val_temperature")
+_INHERITED += ("context_length", "policies", "precision")
+
+
+class HostCommand:
+    """serve a trained model to its agent"""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        add = parser.add_argument
+        add("model", metavar="RUN", help="a run folder, RUN@best, RUN@12, or any other model")
+        add("--host", default="127.0.0.1", help="any but loopback needs AGL_TOKEN")
+        add("--port", type=int, default=4749, metavar="N", help="default: %(default)s")
+        add(
+            "--record",
+            type=Path,
+            metavar="DIR",
+            help="keep the calls here, to reward and learn from",
+        )
+        add("--set", action="append", default=[], metavar="KEY=VALUE", help="one setting")
+
+    async def run(self, args: argparse.Namespace) -> None:
+        service, given = (
+            HTTPService(args.host, args.port),
+            folded(dict(map(parse_assignment, args.set))),
+        )
+        values = _inherited(args.model, given) | given | {"model": args.model}
+        plan = Plan(values)
+        core, engine = plan.core, plan.engine(args.model, training=False)
+        policies = values.get("policies") or []
+        model = Hosted(
+            args.model, policies, resolve_prompts(args.model), core.val_temperature, core.max_tokens
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            store, run = (
+                await _recording(stack, args.record, core.engine_name, args.model)
+                if args.record
+                else (None, "")
+            )
+            unlimited = core.model_copy(update={"max_tokens": None, "max_calls": sys.maxsize})
+            recorder = Recorder(store, unlimited, Meter(core.budget, core.token_budget))
+            stack.push_async_callback(engine.close)
+            logger.info("Loading %s", args.model)
+            await engine.start()
+            recorder.use(engine)
+            routes = Host(model, recorder, Conversations(store, run, recorder.forget)).routes(
+                service
+            )
+            url = await stack.enter_async_context(service.serving(routes, args.port))
+            logger.info(
+                "Give the agent OPENAI_BASE_URL=%s/v1, or ANTHROPIC_BASE_URL=%s\n"
+                "For real load, write the model with `agl export %s OUT`. Then start "
+                "`vllm serve OUT`, or convert OUT with llama.cpp's convert_hf_to_gguf.py and "
+                "start `llama-server -m FILE`.",
+                *(url, url, args.model),
+            )
+            print(f"{url}/v1", flush=True)
+            await asyncio.Event().wait()
+
+
+def _inherited(model: str, given: dict[str, Any]) -> dict[str, Any]:
+    located = locate(model)
+    settings = located[0].record.get("settings", {}) if located else {}
+    if located and located[0].record.get("engine") == "endpoint" and not given.get("endpoint"):
+        raise UsageError(f"{model} used a model on a server: name it with --set endpoint=URL")
+    engine = (
+        given.get("engine")
+        or settings.get("engine")
+        or ("endpoint" if given.get("endpoint") else "torch")
+    )
+    known = (
+        CoreOptions.model_fields.keys()
+        | options_of(load_plugin("engine", engine)).model_fields.keys()
+    )
+    return {key: settings[key] for key in _INHERITED if key in settings and key in known}
+
+
+async def _recording(
+    stack: contextlib.AsyncExitStack, path: Path, engine: str, model: str
+) -> tuple[Store, str]:
+    folder = stack.enter_context(RunFolder.locked(path))
+    if folder.record.get("started") and not folder.record.get("hosted"):
+        raise UsageError(f"{path} holds a run: give --record a folder of its own")
+    store = await open_store(folder.store_url)
+    stack.push_async_callback(store.close)
+    await store.put_resource(folder.id, Resource("llm", "model", model))
+    folder.update(started=True, hosted=True, engine=engine)
+    return store, folder.id

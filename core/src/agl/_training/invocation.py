@@ -1,0 +1,75 @@
+"""What `agl train` was given. A run folder remembers it, so that `--run DIR` alone resumes."""
+
+import dataclasses
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from agl._storage.opening import without_password
+from agl._storage.run_folder import RunFolder
+
+_URL_KEYS = ("endpoint", "store", "server")
+
+
+@dataclass(frozen=True)
+class Invocation:
+    agent: str | None = None
+    train: str | None = None
+    val: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def after_earlier(self) -> "Invocation":
+        """With whatever its run was given before, and is not given now.
+
+        If it names no agent, this changes to the folder where that run was started.
+        """
+        run = Path(str(self.settings.get("run") or ""))
+        stored = dict(RunFolder(run).record.get("invocation", {}) if run.name else {})
+        if not stored:
+            return self
+        home = (run.resolve() / stored.pop("folder")).resolve()
+        earlier, given = Invocation(**stored), self
+        names_agent = self.agent or self.settings.get("command")
+        if names_agent:
+            kept = {k: v for k, v in earlier.settings.items() if k not in ("command", "reward")}
+            train, val = (
+                each and os.path.relpath(home / each) for each in (earlier.train, earlier.val)
+            )
+            earlier = Invocation(None, train, val, kept)
+        elif home != Path.cwd() and home.is_dir():
+            train, val = (each and os.path.abspath(each) for each in (self.train, self.val))
+            given = Invocation(None, train, val, self.settings | {"run": str(run.resolve())})
+            os.chdir(home)
+        if given.settings.keys() & {"store", "server"}:
+            for key in ("store", "server"):
+                earlier.settings.pop(key, None)
+        return Invocation(
+            given.agent or earlier.agent,
+            given.train or earlier.train,
+            given.val or earlier.val,
+            earlier.settings | given.settings,
+        )
+
+    def to_store(self, run: Path) -> dict[str, Any]:
+        """Its folder is relative to the run's, so that the two can move together."""
+        settings = {key: value for key, value in self.settings.items() if key != "run"}
+        fields = dataclasses.asdict(dataclasses.replace(self, settings=_without_secrets(settings)))
+        return json.loads(json.dumps(fields, default=str)) | {
+            "folder": os.path.relpath(Path.cwd(), run.resolve())
+        }
+
+
+def _without_secrets(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_secrets(each, str(name)) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    if isinstance(value, str) and key.endswith(_URL_KEYS):
+        return without_password(value.partition("?")[0] if key.endswith("endpoint") else value)
+    if isinstance(value, str) and key == "rewards":  # YAML, from --set
+        return _without_secrets(yaml.safe_load(value))
+    return value
