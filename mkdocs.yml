@@ -11,9 +11,35 @@ theme:
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default, primary: indigo}
     - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: indigo}
-markdown_extensions: [pymdownx.highlight, pymdownx.superfences, tables, toc]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.snippets: {check_paths: true}
+  - pymdownx.superfences:
+      custom_fences:
+        - {name: mermaid, class: mermaid, format: !!python/name:pymdownx.superfences.fence_code_format }
+  - tables
+  - toc
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [core/src, algorithms/rl/src, backends/renderer/src, environments/src]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_if_no_docstring: true
+            show_signature_annotations: true
+            members_order: source
+            filters: ["!^_"]
 nav:
-  - First run: index.md
+  - index.md
+  - Learn:
+      - tutorial.md
+      - concepts.md
+      - choosing.md
+      - examples.md
   - Train:
       - your-agent.md
       - frameworks.md
@@ -24,15 +50,23 @@ nav:
       - prompts.md
       - seeing.md
       - troubleshooting.md
+      - hosting.md
   - Scale:
       - scaling.md
       - clusters.md
+  - Extend:
+      - plugins.md
+      - plugins/algorithm.md
+      - plugins/engine.md
+      - plugins/adapter.md
+      - plugins/extras.md
+      - plugins/infrastructure.md
+      - architecture.md
   - Reference:
       - reference.md
       - settings.md
       - apis.md
-      - architecture.md
-      - plugins.md
+      - api.md
       - results.md
       - performance.md
       - agent-lightning.md

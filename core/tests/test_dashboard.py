@@ -234,6 +234,7 @@ def test_the_reader_keeps_their_place_while_two_runs_go_on(page, tmp_path):
             page.mouse.up()
             expect(main).to_contain_text("Steps 2 to 3")
 
+            page.set_viewport_size({"width": 1360, "height": 500})  # room to scroll past new rows
             click(page, "Rollouts", "live")
             search = page.get_by_role("searchbox")
             search.fill("question")  # a key, and no value

@@ -56,7 +56,7 @@ class HostCommand:
         values = _inherited(args.model, given) | given | {"model": args.model}
         plan = Plan(values)
         core, engine = plan.core, plan.engine(args.model, training=False)
-        policies = values.get("policies") or []
+        policies = plan.engine_options().model_dump().get("policies", [])
         model = Hosted(
             args.model, policies, resolve_prompts(args.model), core.val_temperature, core.max_tokens
         )
