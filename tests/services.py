@@ -8,6 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -140,6 +142,22 @@ def database(kind):
             command += ["--wiredTigerCacheSizeGB", 1, "--setParameter", "enableTestCommands=1"]
             with Process(command, log, port) as process:
                 yield f"mongodb://127.0.0.1:{port}/agl", process
+
+
+class _LlamaServer(Process):
+    def ready(self):
+        try:
+            return bool(urllib.request.urlopen(f"{self.url}/health"))
+        except urllib.error.URLError:
+            return False
+
+
+def llama_server(gguf, *flags):
+    command = [program("llama-server"), "--model", gguf, "--host", "127.0.0.1"]
+    command += ["--port", port := free_port(), "--ctx-size", 1024, "--parallel", 1, "--threads", 1]
+    return _LlamaServer(
+        [*command, "--offline", "--no-webui", *flags], gguf.with_suffix(".log"), port
+    )
 
 
 def agl_server(folder, store=None, *flags, token=None):

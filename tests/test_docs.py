@@ -1,16 +1,20 @@
 """The manual's samples run, its commands and settings are real, and it names every setting."""
 
 import json
+import os
 import re
 import runpy
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+import services
 import settings_tables
 from harness import APART, ROOT, Stored, python_of, run_agl, vllm_reply, write_jsonl
 
 import agl
-from agl._cli import main
 from agl._cli.arguments import parse_arguments
 from agl._cli.commands import _settings
 from agl._contracts.options import options_of
@@ -48,6 +52,7 @@ SAMPLES = [
         marks=[pytest.mark.apart] * (adapter_of(code) in APART),
     )
     for page in PAGES
+    if page.name != "tutorial.md"  # which runs whole, below
     for n, code in enumerate(blocks(page, "python"))
 ]
 
@@ -97,13 +102,39 @@ def test_a_python_sample_runs(page, code, folder, server, program, monkeypatch):
     assert not adapter or {call.agent for call in Stored("run").triplets} == {"answer"}
 
 
-def test_the_first_run_goes_as_it_is_written(folder, tiny):
-    page = ROOT / "docs/index.md"
-    (folder / "agent.py").write_text(blocks(page, "python")[0])
-    own = [each for each in commands(page) if {"agent.py:solve", "runs/first"} & set(each)]
-    own = [[tiny if word == RECOMMENDED else word for word in each] for each in own]
-    assert [main(command) for command in own] == [0] * 5
-    assert (folder / "my-model/config.json").exists()
+@pytest.mark.apart  # only for its time: it trains the real model
+def test_the_tutorial_goes_as_it_is_written(tmp_path):
+    page, port = ROOT / "docs/tutorial.md", services.free_port()
+    *files, from_python = blocks(page, "python")
+    for code in files:
+        (tmp_path / name_of(code)).write_text(code)
+    *training, hosting, asking = blocks(page, "sh")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    where = {"cwd": tmp_path, "env": os.environ | {"PATH": path}}
+
+    def run(*command):
+        done = subprocess.run(command, capture_output=True, text=True, **where)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    printed = run("bash", "-ec", "".join(training))
+    before, after = (
+        float(re.search(rf"{when} +(\S+) on 40", printed)[1]) for when in ("before", "after")
+    )
+    assert after > before + 0.3
+    assert blocks(page, "text")[0] in printed and "Hello from Boston, my parcel is late." in printed
+    with services.Process(
+        ["bash", "-c", f"{hosting.strip()} --port {port}"], tmp_path / "host.log", port, **where
+    ):
+        assert run("bash", "-c", asking.replace("4749", str(port))).startswith("Helsinki")
+    assert (
+        len(
+            run(
+                sys.executable, "-c", from_python.replace("steps=8", "steps=1, group_size=2")
+            ).split()
+        )
+        == 2
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,8 +1,6 @@
 """`--endpoint` on a real server: llama.cpp's, with the template that AGL would export."""
 
 import json
-import urllib.error
-import urllib.request
 
 import openai
 import pytest
@@ -30,21 +28,11 @@ def example(city):
     return [*question(city), {"role": "assistant", "tool_calls": [call]}]
 
 
-class LlamaServer(services.Process):
-    def ready(self):
-        try:
-            return bool(urllib.request.urlopen(f"{self.url}/health"))
-        except urllib.error.URLError:
-            return False
-
-
 @pytest.fixture
 def llama(program, tmp_path):
-    chat, port = Chat(SMOL), services.free_port()
-    path = write_gguf(SMOL, chat.tokenizer, tmp_path / "model.gguf")
-    command = [program("llama-server"), "--model", path, "--host", "127.0.0.1", "--port", port]
-    command += ["--ctx-size", 1024, "--parallel", 1, "--threads", 1, "--offline", "--no-webui"]
-    with LlamaServer(command, tmp_path / "llama.log", port) as server:
+    program("llama-server")
+    chat = Chat(SMOL)
+    with services.llama_server(write_gguf(SMOL, chat.tokenizer, tmp_path / "model.gguf")) as server:
         yield server, chat
 
 

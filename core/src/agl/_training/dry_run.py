@@ -59,7 +59,7 @@ class DryRun:
         with tempfile.TemporaryDirectory() as path:
             async with (
                 started(plan, program, Path(path)) as services,
-                services.session(engine, model, prompts) as session,
+                services.session(engine, "the scripted model", prompts) as session,
             ):
                 run = TrainingRun(session, train, val)
                 # Two of each at once, as in a group: state that rollouts share shows up here.

@@ -69,6 +69,7 @@ async def evaluate(
                 engine, model, resolve_prompts(model), first_version=len(runs)
             ) as session:
                 await session.describe(recorded_settings([core]))
+                session.progress.begin(0, 0)
                 sums.append(Counter())
                 # The baseline is step 1, and so draws other random numbers.
                 runs.append(await session.measure(tasks, "eval", len(runs), keep))

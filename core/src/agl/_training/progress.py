@@ -55,7 +55,6 @@ class Progress:
         )
         self._task = self._bar.add_task("starting", total=None)
         self._summary = ""
-        self._quiet_until = time.monotonic() + _QUIET_SECONDS
         self._validation = ""
         self.begin(0, 0)
 
@@ -77,7 +76,7 @@ class Progress:
             yield
 
     def begin(self, step: int, steps: int) -> None:
-        self._steps = steps
+        self._steps, self._quiet_until = steps, time.monotonic() + _QUIET_SECONDS
         self._first = (step, time.monotonic())
         self._last = (self._tokens(), time.monotonic())
 
