@@ -9,7 +9,8 @@ from pathlib import Path
 
 import jinja2
 import pytest
-from chat_templates import source, tokenizer_for
+import transformers
+from chat_templates import GRANITE, source, tokenizer_for
 from harness import ROOT, say
 
 from agl.plugin import ChatRequest, RequestError
@@ -233,6 +234,19 @@ def test_a_forced_call_or_a_schema_comes_after_the_thought_and_always_parses(nam
         assert json.loads(formed["content"]) in ({"rain": True}, {"rain": False})
         thoughts += [forced.get("reasoning_content"), formed.get("reasoning_content")]
     assert any(thoughts) == (name in THINKERS)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+def test_the_grammar_allows_what_the_template_writes_in_a_real_vocabulary(name):
+    """Granite's has `<think>` and `<tool_call>` as tokens that are not special, as Qwen's does."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    tokenizer.chat_template = source(name).replace("<|im_end|>", tokenizer.eos_token)
+    renderer = Renderer(tokenizer, [tokenizer.eos_token_id])
+    request = ChatRequest(say("Rain?"), TOOLS, "required")
+    _, ids = renderer.encode(request, assistant(name, ARGUMENTS))
+    grammars = Grammars(tokenizer, len(tokenizer), renderer.end_ids)
+    forbidden = grammars.replay(renderer.render(request).schema, ids)
+    assert [tokenizer.decode(id) for n, id in enumerate(ids) if forbidden[n, id]] == []
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think"])

@@ -71,15 +71,12 @@ async def comparison(run: ShownRun, chosen: int | None) -> Json:
     if not (found and found.before and found.before.step != found.after.step):
         return {"tasks": []}
     before, after = found.before, found.after
-    tasks: list[Json] = [
-        {"group": n, "task": each.task, "before": old, "after": new}
-        for n, (each, old, new) in enumerate(
-            zip(after.rollouts, before.returns, after.returns, strict=False)
+    tasks: list[Json] = []
+    for each, old, new in zip(after.rollouts, before.returns, after.returns, strict=False):
+        change = None if old is None or new is None else new - old
+        tasks.append(
+            {"group": len(tasks), "task": each.task, "before": old, "after": new, "change": change}
         )
-    ]
-    for task in tasks:
-        known = task["before"] is not None and task["after"] is not None
-        task["change"] = task["after"] - task["before"] if known else None
     if chosen is None or chosen >= len(tasks):
         chosen = max(range(len(tasks)), key=lambda n: tasks[n]["change"] or 0)
     tasks.sort(key=lambda task: (not task["change"], -(task["change"] or 0)))

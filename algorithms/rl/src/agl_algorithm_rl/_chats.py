@@ -66,12 +66,11 @@ def _objects(row: dict[str, Any], key: str) -> list[dict[str, Any]]:
 
 
 def _message(message: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
-    clean: dict[str, Any] = {"role": message["role"], "content": None} | _unpadded(message)
+    clean: dict[str, Any] = {"role": message["role"], "content": None, **_unpadded(message)}
     clean.pop("weight", None)
     schemas = {f["name"]: f.get("parameters", {}) for f in (t.get("function", t) for t in tools)}
-    for call, given in zip(
-        clean.get("tool_calls", ()), message.get("tool_calls") or (), strict=True
-    ):
+    calls: Any = clean.get("tool_calls") or []
+    for call, given in zip(calls, message.get("tool_calls") or (), strict=True):
         if isinstance(arguments := given["function"].get("arguments"), dict):
             # A null that the tool requires was meant.
             required = schemas.get(call["function"]["name"], {}).get("required", ())

@@ -82,7 +82,8 @@ class TaggedArguments:
         parts = []
         for key, schema in _properties(parameters).items():
             schema = _resolved(schema, parameters)
-            if choices := _choices(schema):
+            is_flag = _types(schema, parameters) == {"boolean"}
+            if choices := _choices(schema) or ["true", "false", "True", "False"] * is_flag:
                 written = [c if isinstance(c, str) else json.dumps(c) for c in choices]
                 value = either([lark.text(each + self._after) for each in written])
             elif _types(schema, parameters) - {"null"} in ({"string"}, set()):

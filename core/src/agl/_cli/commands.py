@@ -86,6 +86,7 @@ def _eval(args: argparse.Namespace) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     values = _settings(args)
+    del values["server"]
     program = Program(args.agent, values.pop("command", None), values.pop("reward", None))
     reject_unknown(values, [RunnerOptions])
     until_stopped(run_runners(program, args.server, parse(RunnerOptions, values)))

@@ -62,7 +62,7 @@ def examine() -> Report:
                 Gap(f"{purpose} needs the {name} {kind}", install_command(*PACKAGES[kind, name]))
             )
     for name, error in found.broken.items():
-        owner = next(entry for entry in _entries() if entry.name == name)
+        owner = next((entry for entry in _entries() if entry.name == name), None)
         report.gaps.append(_broken(f"the plugin {name!r} is broken: {error}", owner))
     for kind, targets in found.targets.items():
         for name in targets:

@@ -35,7 +35,7 @@ class Conversations:
                 key = _digest(name)
                 return self._keep(key, self._open.get(key) or await self._begin(key, name))
             replies = [n for n, each in enumerate(messages, 1) if each["role"] == "assistant"]
-            found = replies and self._open.pop(_digest_of(messages[: replies[-1]]), None)
+            found = self._open.pop(_digest_of(messages[: replies[-1]]), None) if replies else None
             return found or await self._begin(secrets.token_hex(ID_LENGTH // 2), None)
 
     def went_on(self, claim: Claim, messages: Sequence[Message]) -> None:
@@ -76,7 +76,10 @@ class Conversations:
         return Claim(rollout, attempt, "")
 
     def _keep(self, key: str, claim: Claim) -> Claim:
-        self._open[key] = self._open.pop(key, claim)
+        # Of two conversations that are the same so far, the later is the likelier to go on.
+        if (twin := self._open.pop(key, claim)) is not claim:
+            self._forget([twin.rollout.id])
+        self._open[key] = claim
         if len(self._open) > _MOST_OPEN:
             self._forget([self._open.popitem(last=False)[1].rollout.id])
         return claim

@@ -28,12 +28,13 @@ class Invocation:
         If it names no agent, this changes to the folder where that run was started.
         """
         run = Path(str(self.settings.get("run") or ""))
-        stored = dict(RunFolder(run).record.get("invocation", {}) if run.name else {})
-        if not stored:
+        folder, names_agent = RunFolder(run), self.agent or self.settings.get("command")
+        stored = dict(folder.record.get("invocation", {}) if run.name else {})
+        # A run that saved nothing may be started again in another way.
+        if not stored or (names_agent and not folder.checkpoints.steps()):
             return self
         home = (run.resolve() / stored.pop("folder")).resolve()
         earlier, given = Invocation(**stored), self
-        names_agent = self.agent or self.settings.get("command")
         if names_agent:
             kept = {k: v for k, v in earlier.settings.items() if k not in ("command", "reward")}
             train, val = (
