@@ -134,6 +134,7 @@ def test_a_run_that_cannot_be_written_to_is_read_and_left_as_it_was(tmp_path, mo
 def test_a_hook_that_would_never_be_called_is_reported(monkeypatch, name, mark, words):
     plugin = types.ModuleType("careless")
     setattr(plugin, name, mark(lambda: {}) if mark else lambda: {})
+    monkeypatch.setattr(registry, "_BUILT_IN", ())
     monkeypatch.setattr(EntryPoint, "load", lambda self: plugin)
     monkeypatch.setattr(registry, "entry_points", lambda group: [EntryPoint("careless", "", group)])
     assert words in registry.registry.__wrapped__().broken["careless"]
