@@ -57,7 +57,7 @@ def test_the_packages_install_elsewhere_and_train(source, tmp_path):
     assert status["metrics"]["grad_norm"] > 0
     command = [agl, "ui", "run", "--port", port := services.free_port()]
     with services.Process(command, tmp_path / "ui.log", port, cwd=tmp_path) as ui:
-        for name in ("", "app.js", "plotly.js"):
+        for name in ("", "app.js", "chart.js"):
             with urllib.request.urlopen(f"{ui.url}/ui/{name}") as response:
                 assert len(response.read()) > 100
     shutil.rmtree(tmp_path / "env")  # over a gigabyte
