@@ -24,7 +24,8 @@ def files_of(names):
 
 def test_it_needs_only_torch_and_transformers(tmp_path):
     (site := tmp_path / "site").mkdir()
-    for name in set(files_of(["torch", "transformers"])):
+    # Older releases of transformers come without pydantic.
+    for name in {n for n in files_of(["torch", "transformers"]) if not n.startswith("pydantic")}:
         (site / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
     report, python = tmp_path / "report.md", f"CHECK_PYTHON={sys.executable} -S"
     command = ["make", "gpu-check", "DEVICE=cpu", "SMALL=1", f"REPORT={report}", python]
@@ -34,4 +35,4 @@ def test_it_needs_only_torch_and_transformers(tmp_path):
     text = report.read_text()
     assert text.count("| yes |") == 11 and "**no**" not in text
     assert "grpo_step.py --dtype=bfloat16" in text and "share_of_limit" in text
-    assert "opentelemetry" in text and "peft is absent" in text
+    assert "pydantic" in text and "peft is absent" in text

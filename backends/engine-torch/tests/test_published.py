@@ -59,6 +59,29 @@ async def test_the_text_half_samples_trains_resumes_and_exports(architecture, lo
     assert logprobs == pytest.approx(trained.choices[0].logprobs, abs=3e-4)
 
 
+async def test_a_checkpoint_with_adapters_on_its_vision_encoder_resumes(tmp_path, monkeypatch):
+    """Release 0.1 wrote such ones, and numbered the optimizer's moments to match."""
+    model, saved = save_multimodal(tmp_path / "model", "gemma3"), tmp_path / "saved"
+    async with started(model) as new:
+        monkeypatch.setattr("agl_engine_torch._model.towers", lambda _: [])
+        async with started(model) as old:
+            assert len(old._learner.weights) > len(new._learner.weights)
+            await step(old)
+            await old.save(saved)
+            await new.load(saved)
+            await step(old)
+            await step(new)
+            assert await new.complete(HELLO) == await old.complete(HELLO)
+
+
+async def test_another_models_checkpoint_is_refused(tiny, tmp_path):
+    async with started(tiny) as engine:
+        await engine.save(tmp_path / "saved")
+    async with started(save_tiny_model(tmp_path / "deeper", "llama", num_hidden_layers=3)) as engine:
+        with pytest.raises(UsageError, match="is not this model's"):
+            await engine.load(tmp_path / "saved")
+
+
 @pytest.mark.parametrize("architecture", EXPERTS)
 async def test_training_one_policy_of_a_mixture_changes_no_other(architecture, tmp_path):
     model = save_tiny_model(tmp_path / "model", architecture, **EXPERTS[architecture])

@@ -11,7 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 
 from agl_engine_torch._native.kernels import Weight
-from agl_engine_torch._products import FEW_ROWS, packed, product
+from agl_engine_torch._products import FEW_ROWS, is_amd, packed, product
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Projection:
         return self._switch.joined[self, name](x)
 
     def frozen(self, x: Tensor) -> Tensor:
-        if self._native:
+        if self._native and _is_ours(x):
             output = self._native(x)
         elif self._packed and 0 < x.shape[0] <= FEW_ROWS:
             output = self._packed(x)
@@ -99,12 +99,22 @@ class Projection:
         parts = self._adapters[name]
         downs = torch.cat([down for _, down, _, _ in parts]).T.contiguous().to(self.weight.dtype)
         native, scaled = self._native, [up * scaling for _, _, up, scaling in parts]
-        if native and (adapter := native.adapter(downs, scaled)):
-            return lambda x: self._biased(native(x, adapter))
         ups, row = downs.new_zeros(downs.shape[1], len(self.weight)), 0
         for (columns, *_), up in zip(parts, scaled, strict=True):
             ups[row : (row := row + up.shape[1]), columns] = up.T
-        return lambda x: self.frozen(x).addmm_(torch.mm(x, downs), ups)
+        adapter = native and native.adapter(downs, scaled)
+
+        def project(x: Tensor) -> Tensor:
+            if native and adapter and _is_ours(x):
+                return self._biased(native(x, adapter))
+            return self.frozen(x).addmm_(torch.mm(x, downs), ups)
+
+        return project
+
+
+def _is_ours(x: Tensor) -> bool:
+    """Many rows are left to MKL on Intel's processors, for which it is tuned."""
+    return x.shape[0] <= FEW_ROWS or is_amd()
 
 
 class _Adapted(torch.autograd.Function):

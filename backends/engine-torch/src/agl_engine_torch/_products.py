@@ -45,8 +45,11 @@ def _halves_without_loss(weight: Tensor) -> bool:
 
 
 @functools.cache
+def is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
+
+
 def _mkl_is_slow() -> bool:
     """On AMD's processors MKL leaves AVX-512 unused, and oneDNN does not."""
-    info = Path("/proc/cpuinfo")
-    processor = info.read_text() if info.exists() else platform.processor()
-    return "AuthenticAMD" in processor and _CAPABILITY == "AVX512" and CAN_PACK
+    return is_amd() and _CAPABILITY == "AVX512" and CAN_PACK
