@@ -8,16 +8,37 @@ from agl.plugin import GroupOptions
 
 
 class VerlOptions(GroupOptions):
-    method: Literal["grpo", "ppo"] = Field(default="grpo", frozen=True)
-    epochs: int | None = Field(default=None, ge=1)
-    save_every: int = Field(default=20, ge=1)
-    learning_rate: float = Field(default=1e-6, gt=0)
-    kl_coef: float = Field(default=0.0, ge=0)
-    updates_per_step: int = Field(default=1, ge=1)
-    overlap: int = Field(default=0, ge=0)
-    max_staleness: int = Field(default=8, ge=1)
-    max_logprob_gap: float = Field(default=0.1, gt=0)
-    max_prompt_tokens: int = Field(default=4096, ge=1)
-    max_response_tokens: int = Field(default=2048, ge=1)
-    verl: dict[str, Any] = Field(default={})
-    """Any of verl's own settings, nested or by dotted key."""
+    method: Literal["grpo", "ppo"] = Field(
+        default="grpo", frozen=True, description="`grpo` or `ppo`."
+    )
+    epochs: int | None = Field(
+        default=None, ge=1, description="Passes over the training tasks, in place of `steps`."
+    )
+    save_every: int = Field(
+        default=20, ge=1, description="Steps between checkpoints. A validation does not save."
+    )
+    learning_rate: float = Field(default=1e-6, gt=0, description="The actor's learning rate.")
+    kl_coef: float = Field(
+        default=0.0,
+        ge=0,
+        description="The weight of the KL term against the weights that the run started from.",
+    )
+    updates_per_step: int = Field(
+        default=1, ge=1, description="Splits a step's rollouts among this many gradient steps."
+    )
+    overlap: int = Field(default=0, ge=0, description="Steps' rollouts to run ahead of training.")
+    max_staleness: int = Field(
+        default=8, ge=1, description="Steps that a group may take before it is dropped."
+    )
+    max_logprob_gap: float = Field(
+        default=0.1,
+        gt=0,
+        description="Stop if the trainer and the sampler differ by more nats a token, on average.",
+    )
+    max_prompt_tokens: int = Field(default=4096, ge=1, description="The most in one call's prompt.")
+    max_response_tokens: int = Field(default=2048, ge=1, description="The most in one reply.")
+    verl: dict[str, Any] = Field(
+        default={},
+        description="verl's own settings, nested or as `verl.trainer.nnodes`. A `+` before a key "
+        "adds a new one.",
+    )

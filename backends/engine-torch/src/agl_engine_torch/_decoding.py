@@ -98,7 +98,8 @@ def run(
         query = (
             query.reshape(-1, depth).index_select(0, into).view(shape.blocks, key_heads, -1, depth)
         )
-        output = _attend(query, *stored.split_with_sizes([depth, value.shape[-1]], -1), bias, style)
+        keys, values = stored.split_with_sizes([depth, value.shape[-1]], -1)
+        output = _attend(query, keys, values, bias, style)
         return output.transpose(1, 2).flatten(0, 2).index_select(0, back).view(count, heads, -1)
 
     return network.logits(network.states(tokens, positions, attend))

@@ -34,7 +34,10 @@ class Layout:
     """
 
     def __init__(
-        self, runs: Sequence[tuple[Sequence[int], int]], earlier: int, device: torch.device
+        self,
+        runs: Sequence[tuple[Sequence[int] | np.ndarray, int]],
+        earlier: int,
+        device: torch.device,
     ) -> None:
         self.earlier, self._device = earlier, device
         self._on_cpu = device.type == "cpu"

@@ -103,6 +103,8 @@ class Source:
             if adapter and saved:
                 self.chat.tokenizer.save_pretrained(out)
                 shutil.copy(Path(saved, "adapter_config.json"), out)
+                if self.quantize:
+                    _quantization.save(self.quantize, out)
                 weights = {
                     k: v.to(kind) for k, v in peft.load_peft_weights(saved, device="cpu").items()
                 }
@@ -123,7 +125,8 @@ class Source:
             saved = Source(str(folder), self._options)
             model.load_state_dict(saved.merged(torch.float32, None).state_dict())
             return 0
-        parts = [name for name, _ in model.get_base_model().base_model.named_children()]
+        body: Any = model.get_base_model().base_model
+        parts = [name for name, _ in body.named_children()]
         before = parts[: parts.index("language_model")] if "language_model" in parts else []
         skipped = 0
         for name in model.peft_config:

@@ -9,20 +9,72 @@ from agl.plugin import Options
 
 
 class TorchOptions(Options):
-    lora: bool = Field(default=True, frozen=True)
-    lora_rank: int = Field(default=16, ge=1, frozen=True)
-    lora_alpha: int = Field(default=32, ge=1, frozen=True)
-    policies: list[str] = Field(default=[], frozen=True)
-    quantize: Literal["4bit"] | None = Field(default=None, frozen=True)
-    learning_rate: float | None = Field(default=None, gt=0)
-    weight_decay: float = Field(default=0.0, ge=0)
-    max_grad_norm: float = Field(default=1.0, gt=0)
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    micro_batch_tokens: int | None = Field(default=None, ge=1)
-    gradient_checkpointing: bool | None = None
-    context_length: int | None = Field(default=None, ge=2)
-    cache_tokens: int | None = Field(default=None, ge=1)
-    compile: bool | None = None
+    lora: bool = Field(
+        default=True,
+        frozen=True,
+        description="Train a LoRA adapter. False trains all weights; raise `save_every` then.",
+    )
+    lora_rank: int = Field(
+        default=16,
+        ge=1,
+        frozen=True,
+        description="The adapter's rank, on every linear layer but the output.",
+    )
+    lora_alpha: int = Field(
+        default=32,
+        ge=1,
+        frozen=True,
+        description="The adapter's output is scaled by this over `lora_rank`.",
+    )
+    policies: list[str] = Field(
+        default=[],
+        frozen=True,
+        description="Regular expressions for agents' names. Each gets an adapter of its own.",
+    )
+    quantize: Literal["4bit"] | None = Field(
+        default=None,
+        frozen=True,
+        description="`4bit` keeps the frozen weights in NF4 (QLoRA). It needs bitsandbytes.",
+    )
+    learning_rate: float | None = Field(
+        default=None,
+        gt=0,
+        description="AdamW's, held constant. The default is 1e-4, or 1e-6 without LoRA.",
+    )
+    weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    max_grad_norm: float = Field(
+        default=1.0, gt=0, description="The gradient is clipped to this norm."
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        default="auto",
+        description="`float32` or `bfloat16`. On a CPU, `auto` is bfloat16 only with Intel AMX. "
+        "Trained weights stay float32.",
+    )
+    micro_batch_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="Distinct tokens in one training pass. The default is what free memory "
+        "allows, up to 512 on a CPU and 16,384 elsewhere.",
+    )
+    gradient_checkpointing: bool | None = Field(
+        default=None,
+        description="True or false forces it. By default, as many layers are recomputed as keep a"
+        " pass within free memory, or within `micro_batch_tokens` if that is set.",
+    )
+    context_length: int | None = Field(
+        default=None, ge=2, description="A lower limit than the model's own."
+    )
+    cache_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="The most in the sampler's prefix cache, which grows to fit one longer call. "
+        "The default is what free memory allows.",
+    )
+    compile: bool | None = Field(
+        default=None,
+        description="Compiled kernels and CUDA graphs, which by default are used where they work."
+        " False uses plain torch.",
+    )
 
     @field_validator("policies")
     @classmethod

@@ -182,9 +182,9 @@ def _resize(cache: Any, length: int) -> None:
         if padding:
             layer.keys = torch.nn.functional.pad(layer.keys, (0, 0, padding, 0))
             layer.values = torch.nn.functional.pad(layer.values, (0, 0, padding, 0))
-    for counts in map(vars, cache.layers):
-        for name in [name for name in counts if name.startswith("cumulative_length")]:
-            counts[name] = counts[name] * 0 + length  # a number or a tensor
+    for layer in cache.layers:
+        for name in [name for name in vars(layer) if name.startswith("cumulative_length")]:
+            setattr(layer, name, getattr(layer, name) * 0 + length)  # a number or a tensor
 
 
 def _states(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:

@@ -116,7 +116,7 @@ class TreeDecoder:
             over_tree(layout, remember, native=network.native),
             network.tensor(list(rows)),
         )
-        states = network.states(*network.tensor([tokens, positions]), attend, wanted)
+        states = network.states(network.tensor(tokens), network.tensor(positions), attend, wanted)
         self.tokens_computed += len(tokens)
         return Step(network.logits(states), {c: rows[query] for c, query in ready.items()}, served)
 

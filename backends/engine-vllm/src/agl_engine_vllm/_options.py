@@ -10,10 +10,26 @@ TorchEngine: Any = load_plugin("engine", "torch")
 
 
 class VLLMOptions(TorchEngine.Options):
-    vllm_servers: list[str] = Field(default=[], exclude=True)  # as with --endpoint, not recorded
-    vllm_program: str = "vllm"
-    vllm_flags: dict[str, Any] = Field(default={})
-    vllm_env: dict[str, str] = Field(default={}, exclude=True)
-    vllm_start_seconds: float = Field(default=900.0, gt=0)
-    adapter_folder: str | None = None
-    endpoint_retries: int = Field(default=3, ge=0)
+    # as with --endpoint, not recorded
+    vllm_servers: list[str] = Field(
+        default=[], exclude=True, description="URLs of servers to join, beside `endpoint`."
+    )
+    vllm_program: str = Field(
+        default="vllm", description="The program that starts a server of its own."
+    )
+    vllm_flags: dict[str, Any] = Field(
+        default={},
+        description="More flags for that server. In training it gets 40% of the GPU's memory, and"
+        " without `context_length` the longest context that fits.",
+    )
+    vllm_env: dict[str, str] = Field(
+        default={}, exclude=True, description="More environment variables for that server."
+    )
+    vllm_start_seconds: float = Field(
+        default=900.0, gt=0, description="How long that server may take to start."
+    )
+    adapter_folder: str | None = Field(
+        default=None,
+        description="Where servers read each adapter from. The default is a temporary folder.",
+    )
+    endpoint_retries: int = Field(default=3, ge=0, description="Retries of each call to a server.")

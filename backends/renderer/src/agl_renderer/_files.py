@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils.hub import cached_file
 
 from agl import UsageError
 
@@ -85,6 +86,6 @@ def _mistral_tokenizer(model: str, tekken: str) -> Any:
 
 def _file(model: str, name: str) -> str | None:
     try:
-        return transformers.utils.cached_file(model, name)
+        return cached_file(model, name)
     except OSError:
         return None

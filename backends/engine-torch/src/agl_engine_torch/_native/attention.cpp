@@ -84,7 +84,8 @@ static void forward(const Tile &tile, Heads query, const float *keys, long key_r
       for (long i = 0; i < width; i++) at(&sums[i * n + lane]) *= kept;
       at(&highest[lane]) = high, at(&totals[lane]) = total;
     }
-    multiply({values + start * value_row, 1, value_row}, &scores[0], &sums[0], n, width, count, n, 1);
+    multiply({values + start * value_row, 1, value_row}, &scores[0], &sums[0], n, width, count, n,
+             1);
   });
   for (long lane = 0; lane < tile.used(); lane++) {
     tile.scatter(sums, out, lane, totals[lane] ? 1 / totals[lane] : 0);
@@ -149,12 +150,12 @@ struct Tree {
   }
 };
 
-#define TREE_PARAMETERS                                                                          \
-  long threads, const long *table, long queries, long keys, long heads, long key_heads,          \
+#define TREE_PARAMETERS                                                                            \
+  long threads, const long *table, long queries, long keys, long heads, long key_heads,            \
       long width, long window, double scale, float *q, long q_row, float *k, long k_row, float *v, \
       long v_row, float *output, float *logs
-#define TREE_VIEWS                                                                             \
-  Tree tree{table, queries, keys, heads, key_heads, width, window};                            \
+#define TREE_VIEWS                                                  \
+  Tree tree{table, queries, keys, heads, key_heads, width, window}; \
   Heads query{q, q_row, width}, out{output, heads * width, width}, log{logs, heads, 1}
 
 extern "C" void tree_forward(TREE_PARAMETERS) {
@@ -162,7 +163,8 @@ extern "C" void tree_forward(TREE_PARAMETERS) {
 #pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic) if (queries > 32)
   for (long h = 0; h < key_heads; h++)
     for (long number = 0; number < tree.tiles(); number++)
-      forward(tree.tile(number, h), query, k + h * width, k_row, v + h * width, v_row, out, log, scale);
+      forward(tree.tile(number, h), query, k + h * width, k_row, v + h * width, v_row, out, log,
+              scale);
 }
 
 // Each stripe of tiles adds to its own [key head][key][width] of `of_k` and `of_v`.
@@ -185,13 +187,15 @@ extern "C" void tree_backward(TREE_PARAMETERS, float *of_output, float *of_q, fl
         for (long i = 0; i < width * n; i += LANES)
           at(&drift[i % n]) += at(&g_across[i]) * at(&out_across[i]);
         tile.each_chunk([&](long start, long count) {
-          const float *own_k = k + start * k_row + h * width, *own_v = v + start * v_row + h * width;
+          const float *own_k = k + start * k_row + h * width,
+                      *own_v = v + start * v_row + h * width;
           multiply({own_k, k_row, 1}, &q_across[0], &weights[0], n, count, width, n, 0);
           multiply({own_v, v_row, 1}, &g_across[0], &pulls[0], n, count, width, n, 0);
           for (long j = 0; j < count; j++)
             for (long lane = 0; lane < n; lane += LANES) {
               Floats &weight = at(&weights[j * n + lane]), &pull = at(&pulls[j * n + lane]);
-              weight = exponential(masked(weight, tile.seen[start + j], &bits[lane]) - at(&own_log[lane]));
+              weight = exponential(masked(weight, tile.seen[start + j], &bits[lane]) -
+                                   at(&own_log[lane]));
               pull = weight * (pull - at(&drift[lane]));
             }
           long place = ((stripe * key_heads + h) * keys + start) * width;
@@ -204,9 +208,15 @@ extern "C" void tree_backward(TREE_PARAMETERS, float *of_output, float *of_q, fl
 }
 
 // A decoding step's tables, as _decoding.py writes them.
-struct Query { long token, position, slot, block, rank; };
-struct Write { long query, block, seat, column; };
-struct Cell { long query, seat; };
+struct Query {
+  long token, position, slot, block, rank;
+};
+struct Write {
+  long query, block, seat, column;
+};
+struct Cell {
+  long query, seat;
+};
 
 // Stores the new keys and values, in the prefix cache and in the blocks, and then attends.
 extern "C" void decode(long threads, const Query *queries, long query_count, long write_count,
@@ -221,8 +231,9 @@ extern "C" void decode(long threads, const Query *queries, long query_count, lon
   Heads query{q, q_row, width}, out{output, heads * width, width}, log{&logs[0], heads, 1};
   for (auto write = writes; write < writes + write_count; write++)
     for (long h = 0, i = write->query; h < key_heads; h++)
-      for (float *place : {cache + (queries[i].slot * key_heads + h) * pair,
-                           stored + ((write->block * key_heads + h) * capacity + write->column) * pair}) {
+      for (float *place :
+           {cache + (queries[i].slot * key_heads + h) * pair,
+            stored + ((write->block * key_heads + h) * capacity + write->column) * pair}) {
         std::copy_n(k + i * k_row + h * width, width, place);
         std::copy_n(v + i * v_row + h * width, width, place + width);
       }
@@ -239,7 +250,8 @@ extern "C" void decode(long threads, const Query *queries, long query_count, lon
         const long *position = positions + block * capacity;
         long oldest = window ? own.position - window : -1;
 #pragma omp simd
-        for (long j = 0; j < columns; j++) tile.seen[j] |= (sees[j] & (position[j] > oldest)) << rank;
+        for (long j = 0; j < columns; j++)
+          tile.seen[j] |= (sees[j] & (position[j] > oldest)) << rank;
       }
       if (tile.tokens.empty()) continue;
       std::vector<std::vector<long>> own_columns(tile.tokens.size());

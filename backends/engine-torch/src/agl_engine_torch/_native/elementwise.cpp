@@ -1,8 +1,9 @@
 // Norms, rotary positions and the gate, each in one pass. Widths are multiples of LANES.
 #include "vectors.h"
 
-#define EACH_ROW _Pragma("omp parallel for num_threads(threads) if (rows > 32)") \
-  for (long row = 0; row < rows; row++)
+#define EACH_ROW                                                                                 \
+  _Pragma("omp parallel for num_threads(threads) if (rows > 32)") for (long row = 0; row < rows; \
+                                                                       row++)
 
 // With a `gradient`, `out` is that of x.
 extern "C" void norm(long threads, const float *x, const float *gradient, float *out, long rows,
@@ -19,8 +20,9 @@ extern "C" void norm(long threads, const float *x, const float *gradient, float 
     float pull = total(pulls) * scale * scale / width;
     for (long i = 0; i < width; i += LANES) {
       Floats own = at(x + start + i);
-      at(out + start + i) = gradient ? (at(gradient + start + i) * at(weight + i) - own * pull) * scale
-                                     : own * scale * at(weight + i);
+      at(out + start + i) = gradient
+                                ? (at(gradient + start + i) * at(weight + i) - own * pull) * scale
+                                : own * scale * at(weight + i);
     }
   }
 }

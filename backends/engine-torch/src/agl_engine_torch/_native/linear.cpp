@@ -21,11 +21,12 @@ void panel_tile(long rows, const Panel &p, const float *x, const float *inner, f
     __builtin_prefetch(p.ahead + k * p.stride, 0, 2);
     Words pair = *(const Words *)(p.weights + k * LANES);
     Floats low = (Floats)(pair << 16), high = (Floats)(pair & 0xffff0000);
-    UNROLL for (int i = 0; i < ROWS; i++) sums[i][0] += x[i] * low, sums[i][1] += x[i] * high;
-  }
-  for (long k = 0; k < p.rank; k++)
     UNROLL for (int i = 0; i < ROWS; i++)
-      UNROLL for (int j = 0; j < 2; j++)
+      sums[i][0] += x[i] * low, sums[i][1] += x[i] * high;
+  }
+  for (long k = 0; k < p.rank; k++) UNROLL
+    for (int i = 0; i < ROWS; i++) UNROLL
+      for (int j = 0; j < 2; j++)
         sums[i][j] += inner[i * p.inner_row + k] * at(p.ups + k * PANEL + j * LANES);
   UNROLL for (int i = 0; i < ROWS; i++)
     at(out + i * p.out_row) = sums[i][0], at(out + i * p.out_row + LANES) = sums[i][1];
@@ -53,7 +54,8 @@ extern "C" void project(long threads, const float *x, float *out, long m, long d
       float *own = turned + starts[tile] * depth;
       for (long k = 0; k < depth; k++)
         for (long i = 0; i < count; i++) own[k * count + i] = x[(row + i) * depth + k];
-      if (downs) multiply({own, 1, count}, downs, inner + row * ranks, ranks, count, depth, ranks, 0);
+      if (downs)
+        multiply({own, 1, count}, downs, inner + row * ranks, ranks, count, depth, ranks, 0);
     }
 #pragma omp for schedule(static)
     for (long panel = 0; panel < n / PANEL; panel++) {
@@ -63,7 +65,8 @@ extern "C" void project(long threads, const float *x, float *out, long m, long d
       for (long tile = 0; tile < tiles; tile++) {
         long row = first + starts[tile], stride = (LANES * 4 + tiles - 1) / tiles;
         const char *ahead = (const char *)own + bytes + tile * depth * stride;
-        panel_tile(starts[tile + 1] - starts[tile], {own, ahead, stride, depth, own_ups, rank, ranks, n},
+        panel_tile(starts[tile + 1] - starts[tile],
+                   {own, ahead, stride, depth, own_ups, rank, ranks, n},
                    turned + starts[tile] * depth, inner + row * ranks + (rank ? offsets[panel] : 0),
                    out + row * n + panel * PANEL);
       }
