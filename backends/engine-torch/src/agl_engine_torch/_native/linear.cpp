@@ -24,9 +24,9 @@ void panel_tile(long rows, const Panel &p, const float *x, const float *inner, f
     UNROLL for (int i = 0; i < ROWS; i++)
       sums[i][0] += x[i] * low, sums[i][1] += x[i] * high;
   }
-  for (long k = 0; k < p.rank; k++) UNROLL
-    for (int i = 0; i < ROWS; i++) UNROLL
-      for (int j = 0; j < 2; j++)
+  for (long k = 0; k < p.rank; k++)
+    UNROLL for (int i = 0; i < ROWS; i++)
+      UNROLL for (int j = 0; j < 2; j++)
         sums[i][j] += inner[i * p.inner_row + k] * at(p.ups + k * PANEL + j * LANES);
   UNROLL for (int i = 0; i < ROWS; i++)
     at(out + i * p.out_row) = sums[i][0], at(out + i * p.out_row + LANES) = sums[i][1];
