@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SKYRL_PYTHON ?= python3.12
 SEED ?= 0
 WORKERS ?= 2
 RUN ?= runs/demo-$(SEED)
@@ -50,6 +51,14 @@ endef
 	$(BIN)/uv pip install --quiet --python $(@D) --no-deps vllm==0.35.0
 	@touch $@
 
+# An open Tinker server. It needs Python 3.12, and its flax fails to import under jax 0.12.2.
+.envs/skyrl/installed: | setup
+	$(BIN)/uv venv --quiet --clear --no-python-downloads --python $(SKYRL_PYTHON) $(@D)
+	$(BIN)/python -m pip --python $(@D) install --quiet --no-deps --no-compile $(TORCH)
+	$(BIN)/uv pip install --quiet --python $(@D) $(TORCH) 'skyrl[tinker,jax]==0.5.0' \
+		flax==0.12.12 jax==0.11.2
+	@touch $@
+
 .envs/%/installed: $(addsuffix /pyproject.toml,$(ALL)) | setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .envs/$*
 	$(BIN)/uv pip install --quiet --python .envs/$* -e core -e conformance -e $(call source,$*) \
@@ -73,7 +82,7 @@ test: setup
 	$(PYTEST) -m "not install and not apart"
 
 # MetaGPT needs Python 3.11.
-test-apart: envs
+test-apart: envs .envs/skyrl/installed
 	$(PYTEST) -m apart
 
 test-verl: .envs/verl/installed

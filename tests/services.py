@@ -1,6 +1,7 @@
 """Real servers on loopback, which a test or a benchmark can kill and start again."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -194,6 +195,27 @@ def ray_cluster(python=sys.executable, cpus=2):
             while "Ray runtime started" not in log.read_text():
                 time.sleep(0.1)
             yield os.environ | env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+
+
+def tinker_server(folder, model):
+    """SkyRL's, on a CPU. It starts its own engine by repeating the `uv run` that started it."""
+    environment = Path(__file__).parents[1] / ".envs/skyrl"
+    if not (environment / "installed").exists():
+        raise Missing("there is no open Tinker server: run `make .envs/skyrl/installed`")
+    port, programs = free_port(), Path(sys.executable).parent
+    # Batches of one size, since JAX compiles each shape anew.
+    sizes = {"sample_max_num_sequences": 8, "train_micro_batch_size": 1}
+    sizes |= {"max_lora_adapters": 48, "max_lora_rank": 4}
+    command = [programs / "uv", "run", "--no-project", "-m", "skyrl.tinker.api"]
+    command += ["--base-model", model, "--backend", "jax", "--backend-config", json.dumps(sizes)]
+    command += ["--host", "127.0.0.1", "--port", port, "--checkpoints-base", folder / "weights"]
+    command += ["--database-url", f"sqlite:///{folder}/tinker.db"]
+    env = {"VIRTUAL_ENV": str(environment), "PATH": f"{programs}:{os.environ['PATH']}"}
+    env |= {"UV_OFFLINE": "1", "HF_HUB_OFFLINE": "1", "TINKER_TELEMETRY": "0", "DO_NOT_TRACK": "1"}
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    env |= {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+    env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    return Process(command, folder / "tinker.log", port, env=os.environ | env, cwd=folder)
 
 
 @contextlib.contextmanager

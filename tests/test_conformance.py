@@ -19,7 +19,7 @@ OTHERS = [
     if kind in ("store", "engine", "device", "algorithm", "executor")
     for name in sorted(names)
     if name not in ("https", "postgres", "mongodb+srv")  # the same classes under other schemes
-    and name != "vllm"  # its own tests start a server for it
+    and name not in ("vllm", "tinker")  # their own tests start a server for them
 ]
 
 

@@ -13,6 +13,7 @@ _TORCH = ("agl-renderer", "agl-engine-torch")
 PACKAGES = {
     ("engine", "torch"): _TORCH,
     ("engine", "vllm"): (*_TORCH, "agl-engine-vllm"),
+    ("engine", "tinker"): (*_TORCH, "agl-engine-tinker"),
     ("engine", "litellm"): ("agl-engine-litellm",),
     ("device", "cuda"): ("agl-device-cuda",),
     ("device", "ascend"): ("agl-device-ascend",),

@@ -1,0 +1,218 @@
+"""The engine's refusals, and its steps on a server that sums losses as the hosted one does."""
+
+import asyncio
+import json
+import tarfile
+from types import SimpleNamespace
+
+import pytest
+import safetensors.torch
+import services
+import torch
+import transformers
+from harness import say
+from tinker import types
+
+from agl import AGLError, UsageError
+from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError, Triplet
+from agl_engine_tinker import _adapter
+from agl_engine_tinker._checkpoint import Checkpoint
+from agl_engine_tinker._engine import TinkerEngine
+from agl_engine_tinker._learner import Learner
+from agl_engine_tinker._options import TinkerOptions
+from agl_engine_tinker._sampler import Sampler
+from agl_engine_tinker._service import Service
+from agl_renderer import Chat
+
+KEY = "tml-s3cret"
+TRIPLETS = [Triplet([1, 2, 3], [4, 5]), Triplet([1], [6, 7, 8])]
+GRADIENTS = [[0.5, -2.0], [1.0, 0.0, -0.25]]
+
+
+@pytest.fixture(autouse=True)
+def nowhere(monkeypatch):
+    url = f"http://127.0.0.1:{services.free_port()}"
+    monkeypatch.setenv("TINKER_BASE_URL", url)
+    monkeypatch.setenv("TINKER_API_KEY", KEY)
+    monkeypatch.setenv("TINKER_TELEMETRY", "0")
+    return url
+
+
+def engine_of(model, endpoint=None):
+    spec = EngineSpec(str(model), endpoint, training=True)
+    return TinkerEngine(spec, TinkerOptions(tinker_outage_seconds=0.2))
+
+
+class SummingClient:
+    """A training client whose model gives token `n` the log-probability `-n`."""
+
+    def __init__(self, fails=False):
+        self.fails, self.gradient, self.steps = fails, {}, 0
+
+    async def forward(self, data, loss):
+        rows = [[-float(n) for n in each.loss_fn_inputs["target_tokens"].data] for each in data]
+        outputs = [{"logprobs": types.TensorData(data=row, dtype="float32")} for row in rows]
+        return types.ForwardBackwardOutput(
+            loss_fn_output_type="scalar", loss_fn_outputs=outputs, metrics={"loss:sum": 0.0}
+        )
+
+    async def forward_backward(self, data, loss):
+        assert loss == "cross_entropy"
+        for datum in data:
+            targets, weights = (datum.loss_fn_inputs[k].data for k in ("target_tokens", "weights"))
+            for pair, weight in zip(
+                zip(datum.model_input.to_ints(), targets, strict=True), weights, strict=True
+            ):
+                self.gradient[pair] = self.gradient.get(pair, 0) - weight
+        if self.fails:
+            raise ValueError(f"lost the second chunk for {KEY}")
+
+    async def optim_step(self, adam):
+        self.steps += 1
+        return types.OptimStepResponse()
+
+
+async def test_each_gradient_reaches_its_own_token_and_none_the_prompt():
+    learner = Learner(Service(None, 1), client := SummingClient())
+    assert await learner.logprobs(TRIPLETS) == [[-4, -5], [-6, -7, -8]]
+    await learner.step(TRIPLETS, GRADIENTS, types.AdamParams())
+    moved = {pair: value for pair, value in client.gradient.items() if value}
+    assert (moved, client.steps) == ({(3, 4): 0.5, (4, 5): -2, (1, 6): 1, (7, 8): -0.25}, 1)
+
+
+async def test_a_failed_backward_pass_is_neither_applied_nor_repeated():
+    learner = Learner(Service(None, 1), client := SummingClient(fails=True))
+    with pytest.raises(EngineError, match=r"compute gradients.*chunk for \*\*\*"):
+        await learner.step(TRIPLETS, GRADIENTS, types.AdamParams())
+    client.fails = False
+    with pytest.raises(EngineError, match="could count twice"):
+        await learner.step(TRIPLETS, GRADIENTS, types.AdamParams())
+    assert (client.gradient[3, 4], client.steps) == (0.5, 0)
+
+
+@pytest.mark.parametrize(
+    ("gradients", "problem"), [([[1.0], [1.0]], "each token"), ([[0, 1e999], [0] * 3], "finite")]
+)
+async def test_malformed_gradients_are_not_sent(gradients, problem):
+    learner = Learner(Service(None, 1), client := SummingClient())
+    with pytest.raises(AGLError, match=problem):
+        await learner.step(TRIPLETS, gradients, types.AdamParams())
+    assert not client.gradient
+
+
+async def test_a_step_waits_for_a_call_even_if_its_agent_hung_up(tiny):
+    arrived, finish, events = asyncio.Event(), asyncio.Event(), []
+
+    async def sample_async(*_):
+        arrived.set()
+        await finish.wait()
+        events.append("sampled")
+        return SimpleNamespace(sequences=[SimpleNamespace(tokens=[1], logprobs=[-1.0])])
+
+    async def publish():
+        events.append("published")
+        return SimpleNamespace(sample_async=sample_async)
+
+    async def step():
+        async with sampler.paused():
+            events.append("stepped")
+            sampler.version += 1
+
+    sampler = Sampler(Service(None, 60), [0], publish)
+    prompt = Chat(tiny).renderer.render(ChatRequest(say("Hi")))
+    abandoned = asyncio.create_task(sampler.sample(prompt, 1))
+    await arrived.wait()
+    abandoned.cancel()
+    stepping, later = asyncio.create_task(step()), asyncio.create_task(sampler.sample(prompt, 1))
+    await asyncio.sleep(0.05)
+    finish.set()
+    await stepping
+    assert (await later)[0].version == 1
+    assert events == ["published", "sampled", "stepped", "published", "sampled"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "fix"), [({"temperature": 0.7}, "temperature=1"), ({"schema": {}}, "torch engine")]
+)
+async def test_a_reply_from_another_distribution_is_not_trained_on(tiny, fields, fix):
+    engine, triplets = engine_of(tiny), [Triplet([1], [2], **fields)]
+    with pytest.raises(UsageError, match=fix):
+        await engine.logprobs(triplets)
+    with pytest.raises(UsageError, match=fix):
+        await engine.apply_gradients(triplets, [[1.0]])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "json_object"}},
+        {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"},
+    ],
+)
+async def test_a_constraint_is_refused_and_not_ignored(tiny, fields):
+    with pytest.raises(RequestError, match="cannot hold a reply"):
+        await engine_of(tiny).complete(ChatRequest(say("Hi"), **fields))
+
+
+@pytest.mark.parametrize(("key", "problem"), [("", "is not set"), ("sk-x1", "is not a Tinker key")])
+async def test_a_missing_or_malformed_key_is_named(tiny, monkeypatch, key, problem):
+    monkeypatch.setenv("TINKER_API_KEY", key)
+    with pytest.raises(UsageError, match=f"TINKER_API_KEY {problem}") as caught:
+        await engine_of(tiny).start()
+    assert "sk-x1" not in str(caught.value)
+
+
+async def test_a_key_that_the_server_refuses_is_named_and_not_shown(tiny, server, monkeypatch):
+    server.script = lambda body: (401, {"detail": f"unknown key {KEY}"})
+    monkeypatch.setattr(
+        server.RequestHandlerClass, "do_GET", lambda self: self.send_error(401), raising=False
+    )
+    with pytest.raises(UsageError, match=r"refused the key.*check TINKER_API_KEY") as caught:
+        await engine_of(tiny, server.url).start()
+    assert server.bodies and KEY not in str(caught.value)
+
+
+async def test_a_server_that_is_down_ends_the_start_and_a_call_in_flight(tiny, nowhere):
+    with pytest.raises(EngineError, match=f"{nowhere} does not answer"):
+        await engine_of(tiny).start()
+    with pytest.raises(EngineError, match="does not answer"):
+        await Service(None, 0.2).result("sample", asyncio.Event().wait())
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "http://me:s3cret@127.0.0.1:1"])
+def test_a_malformed_address_is_refused_and_not_shown(url):
+    with pytest.raises(UsageError, match="is a URL such as") as caught:
+        Service(url, 1)
+    assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("text", "problem"), [('{"format": 2}', "upgrade"), ("{", "damaged")])
+def test_a_checkpoint_that_cannot_be_read_is_named(tmp_path, text, problem):
+    (tmp_path / "tinker.json").write_text(text)
+    with pytest.raises(UsageError, match=problem):
+        engine_of(tmp_path)
+
+
+async def test_weights_of_another_engine_are_not_taken_for_the_base_model(tiny, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": tiny}))
+    with pytest.raises(UsageError, match="takes no uploads"):
+        engine_of(tmp_path)
+    with pytest.raises(UsageError, match="the engine that saved it"):
+        await engine_of(tiny).load(tmp_path)
+
+
+async def test_an_adapter_that_peft_would_read_in_part_is_never_merged(tiny, tmp_path):
+    layers = ("self_attn.q_proj", "mlp.experts.w1")
+    weights = {f"base_model.model.model.layers.0.{n}.lora_A.weight": torch.ones(1) for n in layers}
+    safetensors.torch.save_file(weights, tmp_path / _adapter.WEIGHTS)
+    (tmp_path / _adapter.CONFIG).write_text("{}")
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name in (_adapter.WEIGHTS, _adapter.CONFIG):
+            archive.add(tmp_path / name, name)
+    (saved := tmp_path / "saved").mkdir()
+    _adapter.unpack(tmp_path / "a.tar", saved, tiny, transformers.AutoConfig.from_pretrained(tiny))
+    Checkpoint(base_model=tiny, state="tinker://a/weights/b", policy_version=1).save(saved)
+    with pytest.raises(UsageError, match="cannot be converted"):
+        await engine_of(saved).export(tmp_path / "merged")
+    await engine_of(saved).export_as(tmp_path / "out", None, adapter=True)
+    assert safetensors.torch.load_file(tmp_path / "out" / _adapter.WEIGHTS).keys() == weights.keys()
