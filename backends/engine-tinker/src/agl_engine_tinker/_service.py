@@ -138,7 +138,8 @@ def _checked(url: str) -> str:
         valid = False
     if not valid:
         raise UsageError(
-            f"a Tinker server is a URL such as http://localhost:8000, with its key in {KEY_VARIABLE}"
+            "a Tinker server is a URL such as http://localhost:8000, with its key in "
+            f"{KEY_VARIABLE}"
         )
     return url.rstrip("/")
 
