@@ -54,6 +54,7 @@ nav:
   - Scale:
       - scaling.md
       - clusters.md
+      - tinker.md
   - Extend:
       - plugins.md
       - plugins/algorithm.md

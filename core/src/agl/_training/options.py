@@ -76,7 +76,7 @@ class CoreOptions(RunnerOptions, ReturnOptions, CallOptions):
     success_reward: float = Field(default=1.0, description="What `agl eval` counts as a success.")
     rewards: list[RewardPart] = Field(
         default=[],
-        description="Session whose weighted sum takes the place of the agent's own reward.",
+        description="Reward parts whose weighted sum takes the place of the agent's own reward.",
     )
     log_to: list[str] = Field(
         default=[],
