@@ -48,7 +48,7 @@ async def test_dpo_takes_the_true_gradient_though_a_pair_spans_several_passes(ti
         )
 
         dpo = DPO(DPOOptions(beta=0.3))
-        dpo.engine = engine
+        dpo.engine = dpo._scorer = engine
         rollouts = [calls[:2], calls[2:3], calls[3:4], calls[4:]]
         metrics = await dpo.learn(Batch([[(call, 0.0) for call in each] for each in rollouts]))
     assert metrics["loss"] == pytest.approx(wanted.item(), rel=1e-4)

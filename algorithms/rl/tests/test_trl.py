@@ -21,7 +21,7 @@ async def test_dpo_agrees_with_trl(tiny, tmp_path):
         await engine.update(calls[:1], lambda _, logprobs, __: -logprobs.sum())
         await engine.save(tmp_path)
         dpo = DPO(DPOOptions(beta=0.3))
-        dpo.engine = engine
+        dpo.engine = dpo._scorer = engine
         ours = await dpo.learn(Batch([[(call, 0.0)] for call in calls]))
 
     load = transformers.AutoModelForCausalLM.from_pretrained
