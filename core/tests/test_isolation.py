@@ -49,7 +49,7 @@ def test_a_runner_that_leaks_is_replaced_and_no_task_pays(server, tmp_path):
     source = """
 import resource, psutil
 limit, kept = psutil.Process().memory_info().vms + 2**33, []
-resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))  # a child sets its own
 def solve(task):
     kept.append(bytes(2**31))  # never touched, so it takes addresses and no memory
     return 1
