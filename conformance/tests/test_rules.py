@@ -12,9 +12,11 @@ RULES = {f"{kind} {rule.name}": (kind, rule) for kind in KINDS for rule in rules
 @pytest.mark.parametrize(("kind", "rule"), RULES.values(), ids=RULES)
 def test_a_broken_plugin_is_caught_by_its_rule(kind, rule, tmp_path):
     name = f"broken.{kind}:{rule.name.title().replace('-', '')}"
-    settings = {"executor": {"patience": 5}, "store": {"url": "sqlite:///{folder}/s.db"}}.get(
-        kind, {}
-    )
+    settings = {
+        "executor": {"patience": 5},
+        "store": {"url": "sqlite:///{folder}/s.db"},
+        "device": {"compile": False},  # compiled kernels would bypass the broken ones
+    }.get(kind, {})
     (subject,) = subjects(kind, name, settings, None)
     try:
         result = check(kind, rule, subject)

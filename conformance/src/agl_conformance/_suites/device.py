@@ -56,14 +56,17 @@ def arithmetic(subject: Subject) -> None:
 
 @contextlib.asynccontextmanager
 async def _engines(subject: Subject) -> AsyncIterator[list[Any]]:
-    """The torch engine on the device in its own type, and on the CPU in float32."""
+    """The torch engine on the device in its own type, and in plain torch on the CPU in float32."""
     kind, engines = load_plugin("engine", "torch"), []
     kit = importlib.import_module(kind.conformance)
     model = subject.settings.get("model") or kit.model(subject.folder / "model")
     async with contextlib.AsyncExitStack() as stack:
-        for device, precision in ((subject.name, "auto"), ("cpu", "float32")):
+        for device, settings in (
+            (subject.name, {"compile": subject.settings.get("compile")}),
+            ("cpu", {"precision": "float32", "compile": False}),
+        ):
             lora = subject.settings.get("lora", True)
-            options = kind.Options(precision=precision, learning_rate=3e-3, lora=lora)
+            options = kind.Options(learning_rate=3e-3, lora=lora, **settings)
             engines.append(kind(EngineSpec(model, device=device, training=True), options))
             stack.push_async_callback(engines[-1].close)
             await engines[-1].start()
