@@ -144,6 +144,10 @@ def test_its_commands_and_configs_are_accepted(page, tmp_path, monkeypatch):
         args = parse_arguments(command)
         if command[0] in ("train", "eval") and args.__dict__.get("algorithm") != "verl":
             agl.Trainer(**{"model": "remembered"} | _settings(args))
+    monkeypatch.chdir(tmp_path)
+    for text in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", text):  # a config may name it
+            (tmp_path / named[1]).write_text(text)
     for text in blocks(page, "yaml"):
         (tmp_path / "config.yaml").write_text(text)
         agl.Trainer(config=tmp_path / "config.yaml", model="m")
