@@ -41,8 +41,9 @@ def test_a_tool_calling_agent_runs_through_it(llama, tmp_path):
 
     def agent(task):
         create = openai.OpenAI().chat.completions.create
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError) as refused:
             create(model="m", messages=say("rain " * 2000))
+        assert refused.value.code == "context_length_exceeded"
         asked = {"model": "m", "tools": TOOLS, "max_tokens": 60}
         # So small a model calls a tool only when it is shown how.
         messages = [*example("Lima"), *example("Rome"), *example("Pune"), *question("Oslo")]
