@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import psycopg
 import pymongo
@@ -68,7 +69,7 @@ def test_an_agent_never_sees_the_server_restart_nor_a_clock_that_differs(
     server, tmp_path, monkeypatch
 ):
     (tmp_path / "agent.py").write_text(AGENT)
-    an_hour_ahead = type("Clock", (), {"time": staticmethod(lambda: time.time() + 3600)})
+    an_hour_ahead = SimpleNamespace(time=lambda: time.time() + 3600, monotonic=time.monotonic)
     monkeypatch.setattr("agl._gateway.recorder.time", an_hour_ahead)
     with (
         services.agl_server(tmp_path) as served,

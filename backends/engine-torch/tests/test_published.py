@@ -77,7 +77,9 @@ async def test_a_checkpoint_with_adapters_on_its_vision_encoder_resumes(tmp_path
 async def test_another_models_checkpoint_is_refused(tiny, tmp_path):
     async with started(tiny) as engine:
         await engine.save(tmp_path / "saved")
-    async with started(save_tiny_model(tmp_path / "deeper", "llama", num_hidden_layers=3)) as engine:
+    async with started(
+        save_tiny_model(tmp_path / "deeper", "llama", num_hidden_layers=3)
+    ) as engine:
         with pytest.raises(UsageError, match="is not this model's"):
             await engine.load(tmp_path / "saved")
 

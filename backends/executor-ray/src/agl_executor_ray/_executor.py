@@ -117,6 +117,6 @@ class _Handle:
             ray.kill(actor)
 
     async def _state(self, seconds: float) -> Any:
-        return await asyncio.wait_for(
-            asyncio.wrap_future(self._actor.state.remote().future()), seconds
-        )
+        # Python 3.11's wait_for loses a cancellation that comes with the result.
+        async with asyncio.timeout(seconds):
+            return await asyncio.wrap_future(self._actor.state.remote().future())

@@ -73,7 +73,9 @@ class RunnerProcess:
     async def receive(self, seconds: float | None) -> dict[str, Any] | None:
         """Its next report, or None once it has ended. Raises TimeoutError."""
         assert self._process and self._process.stdout
-        line = await asyncio.wait_for(self._process.stdout.readline(), seconds)
+        # Python 3.11's wait_for loses a cancellation that comes with the result.
+        async with asyncio.timeout(seconds):
+            line = await self._process.stdout.readline()
         return json.loads(line) if line.endswith(b"\n") else None
 
     async def ending(self) -> str:
