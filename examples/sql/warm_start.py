@@ -16,7 +16,7 @@ from langchain_core.messages import convert_to_openai_messages
 from sql_tasks import Task, read_spider
 from transformers import AutoTokenizer
 
-from agl.plugin import ChatRequest, EngineSpec, TrainableEngine, Triplet, load_plugin
+from agl.plugin import ChatRequest, EngineSpec, Triplet, load_plugin
 from agl_renderer import Renderer
 
 # The questions of one database share its schema, which the engine then computes once.
@@ -46,7 +46,7 @@ async def warm_start(args: argparse.Namespace) -> None:
     databases = examples_by_database(args.model, read_spider(args.data)[0])
     engine_class = load_plugin("engine", "torch")
     spec = EngineSpec(args.model, seed=args.seed, training=True)
-    engine: TrainableEngine = engine_class(spec, engine_class.Options(learning_rate=5e-4))
+    engine = engine_class(spec, engine_class.Options(learning_rate=5e-4))
     await engine.start()
     draw = random.Random(args.seed)
     for step in range(1, args.steps + 1):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from agl._contracts import capabilities
 from agl._contracts.adapter import Adapter, OpenSpan
-from agl._contracts.algorithm import Algorithm, Run
+from agl._contracts.algorithm import Algorithm, Run, SavedSteps
 from agl._contracts.background import background_tasks
 from agl._contracts.capabilities import TokenLoss
 from agl._contracts.chat import ChatRequest, Choice, Completion, Delta, Message, ModelCall
@@ -97,6 +97,7 @@ __all__ = [
     "RunnerSpec",
     "RunnerStore",
     "Sampling",
+    "SavedSteps",
     "Scored",
     "ScoringError",
     "ScriptedEngine",

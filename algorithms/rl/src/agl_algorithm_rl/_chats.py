@@ -69,8 +69,9 @@ def _message(message: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, 
     clean: dict[str, Any] = {"role": message["role"], "content": None, **_unpadded(message)}
     clean.pop("weight", None)
     schemas = {f["name"]: f.get("parameters", {}) for f in (t.get("function", t) for t in tools)}
-    calls: Any = clean.get("tool_calls") or []
-    for call, given in zip(calls, message.get("tool_calls") or (), strict=True):
+    calls: list[Any] = clean.get("tool_calls") or []
+    originals: list[Any] = message.get("tool_calls") or []
+    for call, given in zip(calls, originals, strict=True):
         if isinstance(arguments := given["function"].get("arguments"), dict):
             # A null that the tool requires was meant.
             required = schemas.get(call["function"]["name"], {}).get("required", ())

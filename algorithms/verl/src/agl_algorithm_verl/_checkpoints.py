@@ -6,20 +6,20 @@ from pathlib import Path
 
 import safetensors.torch
 
-from agl.plugin import Checkpoints
+from agl.plugin import SavedSteps
 
 _LORA = "lora_train_meta.json"
 _INNER = "global_step_{}"  # verl reads the step from this name
 
 
-def resume_point(checkpoints: Checkpoints) -> tuple[int, Path | None]:
+def resume_point(checkpoints: SavedSteps) -> tuple[int, Path | None]:
     if not (steps := checkpoints.steps()):
         return 0, None
     return steps[-1], (checkpoints.folder(steps[-1]) / _INNER.format(steps[-1])).resolve()
 
 
 def adopt(
-    checkpoints: Checkpoints, scratch: Path, step: int, base: str, score: float | None
+    checkpoints: SavedSteps, scratch: Path, step: int, base: str, score: float | None
 ) -> None:
     """Keeps this checkpoint, and the one whose validation `score` is best."""
     if not (saved := scratch / _INNER.format(step)).is_dir():

@@ -45,7 +45,8 @@ class Manager:
     def create(cls, config: Any, llm_client: Any, **_: Any) -> "Manager":
         cls.config = config
         # No setting adds a metric, and this is where verl holds both sets of log-probabilities.
-        vars(trainer_base)["calculate_debug_metrics"] = _with_gap
+        trainer: Any = trainer_base
+        trainer.calculate_debug_metrics = _with_gap
         _send(Ready(llm_client))
         return cls()
 
