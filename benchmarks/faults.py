@@ -78,10 +78,12 @@ def fault_run(
         with ThreadPoolExecutor(1) as pool:
             wreaking = pool.submit(wreak)
             try:
-                trainer.evaluate(None, tasks)
+                stopped_by = trainer.evaluate(None, tasks).error
             finally:
                 done.set()
             wreaking.result()
+        if stopped_by:
+            raise RuntimeError(f"the evaluation stopped early: {stopped_by}")
         report = {"seconds": round(time.monotonic() - started), "kills": dict(killed)}
         return report | asyncio.run(_audit(url, folder, rollouts))
 

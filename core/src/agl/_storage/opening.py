@@ -1,5 +1,6 @@
 """Opens a store by its URL, keeps its password out of sight, and waits out its outages."""
 
+import asyncio
 import logging
 import os
 import re
@@ -7,7 +8,7 @@ import time
 from typing import Any, cast
 from urllib.parse import quote
 
-from agl._contracts.errors import StoreUnavailableError, UsageError
+from agl._contracts.errors import AGLError, StoreUnavailableError, UsageError
 from agl._contracts.registry import load_plugin
 from agl._contracts.retries import retrying
 from agl._contracts.store import Store
@@ -18,6 +19,7 @@ TOKEN_VARIABLE = "AGL_TOKEN"
 PASSWORD_VARIABLE = "AGL_STORE_PASSWORD"
 SECRET_VARIABLES = (TOKEN_VARIABLE, PASSWORD_VARIABLE, "AGL_ENDPOINT_KEY", "TINKER_API_KEY")
 PATIENCE_SECONDS = 600.0
+_SECOND_CHANCES = (0.05, 0.25, None)
 
 # Greedy, since people forget to escape an @ in a password.
 _CREDENTIALS = re.compile(r"^(?P<scheme>[\w+]+://)(?P<user>[^:/@]*)(?P<password>:[^/]*)?@")
@@ -72,7 +74,19 @@ class _Patient:
 
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._store, name)
-        return lambda *args, **kwargs: _patiently(lambda: method(*args, **kwargs), PATIENCE_SECONDS)
+
+        async def call(*args: Any, **kwargs: Any) -> Any:
+            # A database that is dying or recovering may give errors that its store does not know.
+            for pause in _SECOND_CHANCES:
+                try:
+                    return await _patiently(lambda: method(*args, **kwargs), PATIENCE_SECONDS)
+                except AGLError as error:
+                    if type(error) is not AGLError or pause is None:
+                        raise
+                    logger.debug("Trying %s again, after: %s", name, error)
+                    await asyncio.sleep(pause)
+
+        return call
 
 
 _last_warning = -float("inf")
