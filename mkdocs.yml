@@ -47,6 +47,7 @@ nav:
       - rewards.md
       - environments.md
       - algorithms.md
+      - signal.md
       - prompts.md
       - seeing.md
       - troubleshooting.md

@@ -7,6 +7,7 @@ import sys
 
 from harness import ask, fit_bandit, wants_b
 
+from agl._cli.output import trained
 from agl._reports.reading import status
 from agl_conformance._suites.bandit import Bandit
 
@@ -38,6 +39,38 @@ def test_none_fires_on_a_run_that_learns(tmp_path):
 def test_equal_rewards(tmp_path):
     fit_bandit(wants_b, tmp_path, [{"wanted": "z"}] * 4, steps=3)
     assert diagnosed(tmp_path) == {"equal_rewards"}
+
+
+def test_wasted(tmp_path):
+    """One task in five has anything to teach, and those want opposite things."""
+    tasks = [{"id": n, "wanted": "z" if n % 5 else "abcd"[n % 4]} for n in range(20)]
+    fit_bandit(wants_b, tmp_path, tasks, tasks_per_step=20, group_size=4)
+    assert diagnosed(tmp_path) == {"wasted"}
+
+
+class Wordy(Bandit):
+    """In place of "a" it names every letter, until it is cut off."""
+
+    async def complete(self, request):
+        completion = await super().complete(request)
+        if (choice := completion.choices[0]).message["content"] == "a":
+            message = {"role": "assistant", "content": "a or b or c or d or \x1b"}
+            completion.choices[0] = dataclasses.replace(
+                choice, message=message, finish_reason="length"
+            )
+        return completion
+
+
+def test_stalled_quotes_the_reply_that_games_partial_credit(tmp_path, monkeypatch):
+    def lenient(task, llm):
+        return 0.5 * (" or " in ask(llm, "Pick a letter."))
+
+    monkeypatch.setitem(sys.modules, "wordy", sys.modules[__name__])
+    fit_bandit(lenient, tmp_path, engine="wordy:Wordy", steps=10, temperature=0.4, group_size=4)
+    assert diagnosed(tmp_path) == {"stalled"}
+    (finding,) = asyncio.run(status(tmp_path / "run"))["diagnosis"]
+    assert "stalled at 0.5" in finding["evidence"]
+    assert "'a or b or c or d or \\x1b'" in finding["evidence"]
 
 
 def test_cut_off(tiny, tmp_path):
@@ -75,5 +108,16 @@ def test_disagreement(tmp_path, monkeypatch):
 
 def test_overfitting(tmp_path):
     val = [{"wanted": "a", "id": n} for n in range(60)]
-    fit_bandit(wants_b, tmp_path, val=val, steps=8, val_temperature=1.0)
+    stored = fit_bandit(wants_b, tmp_path, val=val, steps=8, val_temperature=1.0)
     assert diagnosed(tmp_path) == {"overfitting"}
+    assert "no better than the start. No checkpoint beat" in trained(stored.result, [])
+
+
+def test_the_summary_points_to_the_best_checkpoint(tmp_path):
+    scores = iter([0.5, 0.9, 0.5])
+
+    def agent(task, llm):
+        return wants_b(task, llm) if task else next(scores)
+
+    summary = trained(fit_bandit(agent, tmp_path, val=[{}], val_every=1).result, [])
+    assert "no better than the start" in summary and f"--model {tmp_path}/run@1" in summary

@@ -5,13 +5,21 @@ import math
 
 import pytest
 import torch
+import transformers
 
 from agl.plugin import Rollout, Trajectory, Triplet
-from agl_algorithm_rl._advantages import assemble, call_advantages, group_relative
+from agl_algorithm_rl._advantages import (
+    assemble,
+    call_advantages,
+    group_relative,
+    leave_one_out,
+    max_likelihood,
+)
 from agl_algorithm_rl._credit import discounted
 from agl_algorithm_rl._loss import PolicyLoss
 from agl_algorithm_rl._options import GRPOOptions
 from agl_algorithm_rl._position import Position
+from agl_algorithm_rl._schedule import rate_factor
 
 UNSCALED = functools.partial(group_relative, scale=False)
 
@@ -159,3 +167,20 @@ def test_every_task_is_drawn_once_an_epoch_whatever_the_step_size():
     assert [sorted(drawn[start : start + 7]) for start in (0, 7, 14)] == [list(range(7))] * 3
     assert drawn[:7] != drawn[7:14]
     assert Position(tasks_drawn=7).draw(5, 7, seed=1) == drawn[7:12]
+
+
+def test_rloo_and_maxrl():
+    assert leave_one_out([1.0, 0.0, 0.0, 0.0]) == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3])
+    assert max_likelihood([1.0, 0.0, 0.0, 0.0]) == pytest.approx([3, -1, -1, -1], rel=1e-4)
+    # A mean below zero would turn the order upside down.
+    assert max_likelihood([0.0, -1.0, -1.0, -1.0]) == pytest.approx([3, -1, -1, -1], rel=1e-4)
+
+
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+@pytest.mark.parametrize("warmup", [0, 3])
+def test_schedules_are_those_of_trls_trainer_less_their_steps_at_zero(schedule, warmup):
+    name = schedule.replace("constant", "constant_with_warmup")
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    (theirs,) = transformers.get_scheduler(name, optimizer, warmup, 11).lr_lambdas
+    ours = [rate_factor(step, 10, warmup, schedule) for step in range(1, 11)]
+    assert ours == pytest.approx([theirs(step) for step in range(1, 11)]) and min(ours) > 0

@@ -114,7 +114,7 @@ def test_with_overlap_one_slow_rollout_holds_up_no_step_and_is_dropped_as_stale(
         return reward
 
     settings = {"overlap": 1, "max_staleness": 2, "tasks_per_step": 2, "timeout": 60, "attempts": 1}
-    stored = fit_bandit(agent, tmp_path, steps=10, **settings)
+    stored = fit_bandit(agent, tmp_path, steps=10, probe_size=8, **settings)
     assert released.is_set()
     assert [r.step for r in stored.rollouts if r.dropped == "stale"][:8] == [1] * 8
     assert all(r.trained != bool(r.dropped) for r in stored.rollouts)

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from verl import DataProto
 from verl.trainer.ppo.core_algos import (
     compute_gae_advantage_return,
+    compute_rloo_outcome_advantage,
     compute_value_loss,
     get_policy_loss_fn,
 )
@@ -18,7 +19,7 @@ from verl.workers.config import ActorConfig
 
 from agl import AGLError
 from agl.plugin import Checkpoints, Rollout, Trajectory, Triplet, sift
-from agl_algorithm_rl import _ppo
+from agl_algorithm_rl import GRPO, _ppo
 from agl_algorithm_rl._advantages import assemble
 from agl_algorithm_rl._loss import PolicyLoss
 from agl_algorithm_rl._options import GRPOOptions, PPOOptions
@@ -101,6 +102,38 @@ def test_advantages_and_loss_agree():
     assert by_token[0] == pytest.approx(0.5**0.5, abs=1e-5)  # the nine calls have one vote
     assert loss.means()["clipped"] > 0.2
     assert their_loss.item() == pytest.approx(our_loss.item(), abs=1e-6)
+
+
+def test_rloo_agrees():
+    returns = [1.0, 0.25, 0.0, -2.0, 1.0]
+    scores = torch.tensor(returns)[:, None]
+    theirs, _ = compute_rloo_outcome_advantage(scores, torch.ones(5, 1), np.zeros(5))
+    ours = GRPO(GRPOOptions(advantages="rloo")).advantages(returns)
+    assert ours == pytest.approx(theirs[:, 0].tolist(), abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["gspo", "cispo"])
+def test_the_other_losses_and_their_gradients_agree(name):
+    calls = [trajectory(str(n), 0.0, 1).triplets[0] for n in range(12)]
+    options = GRPOOptions(loss=name, clip=0.1, clip_high=0.15)
+    credited = [[(call, (-1.0) ** n * (n + 1))] for n, call in enumerate(calls)]
+    loss = PolicyLoss(credited, options, surrogate=GRPO(options).loss)
+    tokens, old = (
+        pad_sequence([torch.tensor(getattr(call, field)) for call in calls], batch_first=True)
+        for field in ("response_ids", "logprobs")
+    )
+    now, mask = (old + drift(tokens)).requires_grad_(), tokens > 0
+    ours = sum(loss(n, now[n][mask[n]], torch.zeros(1)) for n in range(12))
+
+    clips = {"clip_ratio_low": 0.1, "clip_ratio_high": 0.15}
+    config = ActorConfig(strategy="fsdp2", rollout_n=2, use_dynamic_bsz=True, **clips)
+    advantages = torch.tensor([each for ((_, each),) in credited])[:, None].expand_as(old)
+    theirs, logged = get_policy_loss_fn(name)(old, now, advantages, mask, "token-mean", config)
+    assert logged["actor/pg_clipfrac"] > 0.1
+    assert ours.item() == pytest.approx(theirs.item(), abs=1e-5)
+    assert torch.allclose(
+        *(torch.autograd.grad(each, now)[0] for each in (ours, theirs)), atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("rewrites", [False, True])

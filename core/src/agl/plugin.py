@@ -25,7 +25,7 @@ from agl._contracts.logger import Logger, LoggerSpec
 from agl._contracts.options import Options
 from agl._contracts.registry import find_device, hookimpl, load_plugin, plugin_names
 from agl._contracts.retries import TransientError, retrying
-from agl._contracts.returns import are_equal, return_of, worst_case
+from agl._contracts.returns import are_equal, return_of, returns, worst_case
 from agl._contracts.reward import Reward, RewardPart, ScoringError
 from agl._contracts.rollouts import (
     Attempt,
@@ -128,6 +128,7 @@ __all__ = [
     "read_run",
     "retrying",
     "return_of",
+    "returns",
     "run_runner",
     "sides",
     "sift",

@@ -25,7 +25,7 @@ async def overview(run: ShownRun) -> Json:
     return {
         "step": max(history, default=0),
         "series": _series(history),
-        "diagnosis": [vars(each) for each in run.diagnose(history)],
+        "diagnosis": [vars(each) for each in await run.diagnose(history)],
         "rollouts": await run.store.count(run.id, "status"),
         "scores": _scores(await run.compare()),
     }

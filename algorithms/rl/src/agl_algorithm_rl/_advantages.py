@@ -19,6 +19,17 @@ def group_relative(returns: list[float], *, scale: bool = True) -> list[float]:
     return [(each - mean) / spread for each in returns]
 
 
+def leave_one_out(returns: list[float]) -> list[float]:
+    """RLOO: each return less the mean of the others."""
+    return [each - (sum(returns) - each) / (len(returns) - 1) for each in returns]
+
+
+def max_likelihood(returns: list[float]) -> list[float]:
+    """MaxRL divides by the mean, so that a rare success counts most. That needs returns from 0."""
+    mean = fmean(returns)
+    return [(each - mean) / (mean - min(0.0, *returns) + _EPSILON) for each in returns]
+
+
 def call_advantages(
     outcomes: Sequence[float],
     steps: Sequence[Sequence[float]],
@@ -50,9 +61,12 @@ def assemble(
         outcomes = [each.reward for each in rivals]
         steps = [smoothed(each.step_rewards, options.reward_smoothing) for each in rivals]
         if reason := why_incomparable(rivals):
-            batch.leave(rivals, reason)
-            continue
-        shares = call_advantages(outcomes, steps, credit, advantages)
+            if not options.teacher:
+                batch.leave(rivals, reason)
+                continue
+            shares = [[0.0] * len(own) for own in steps]
+        else:
+            shares = call_advantages(outcomes, steps, credit, advantages)
         for rollout, own in zip(rivals, shares, strict=True):
             batch.take(rollout, own)
     return batch

@@ -16,6 +16,12 @@ class Batch:
     rollouts: list[Credited] = field(default_factory=list)
     verdicts: dict[str, str | None] = field(default_factory=dict)
     """For every rollout, why it is left out, or None."""
+    _tokens: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def wasted_tokens(self) -> int:
+        """Those that were sampled in groups of equal reward, and left out."""
+        return sum(n for id, n in self._tokens.items() if self.verdicts.get(id) == "equal_rewards")
 
     @property
     def triplets(self) -> list[Triplet]:
@@ -27,6 +33,8 @@ class Batch:
         """For each group and each side in it, the usable rollouts with that side's calls."""
         for group in groups:
             self.verdicts |= sift(group, selects, options)[1]
+            for each in group:
+                self._tokens[each.rollout.id] = sum(len(c.response_ids) for c in each.triplets)
             yield from sides(group, selects, options)
 
     def take(self, rollout: Scored, advantages: Sequence[float | list[float]]) -> None:

@@ -5,6 +5,7 @@ Arrow pads each object with the keys of all the others, as nulls. To avoid that,
 """
 
 import json
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,17 @@ def read_chat(row: dict[str, Any], number: int) -> Chat:
         return _read(row)
     except ValueError as error:
         raise UsageError(f"training row {number}: {error}") from None
+
+
+def read_reply(message: dict[str, Any]) -> dict[str, Any]:
+    """An assistant's message, as the chat API would send it. A tool call may lack its id."""
+    reply = _message(message | {"role": "assistant"}, [])
+    for call in reply.get("tool_calls", ()):
+        function, arguments = call["function"], call["function"].get("arguments", {})
+        function["arguments"] = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        call.setdefault("type", "function")
+        call.setdefault("id", secrets.token_hex(5)[:9])  # Mistral's templates insist on nine
+    return reply
 
 
 def _read(row: dict[str, Any]) -> Chat:

@@ -5,7 +5,7 @@ import torch
 from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
 from agl_algorithm_rl._engines import gradient_step
 from agl_algorithm_rl._loop import Loop
-from agl_algorithm_rl._options import DPOOptions
+from agl_algorithm_rl._options import DPOOptions, SignalOptions
 
 
 def preference_loss(gains: torch.Tensor, beta: float) -> torch.Tensor:
@@ -15,6 +15,9 @@ def preference_loss(gains: torch.Tensor, beta: float) -> torch.Tensor:
 
 class DPO(Loop[DPOOptions]):
     Options = DPOOptions
+
+    def signal(self) -> SignalOptions | None:
+        return self.options
 
     async def prepare(self) -> None:
         self._scorer = await self.keep_reference("DPO")

@@ -1,5 +1,6 @@
 """GRPO: a rollout's advantage is how far it beat the others on its task."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,11 +9,12 @@ import torch
 from agl import AGLError
 from agl.plugin import load_function
 from agl_algorithm_rl import _credit
-from agl_algorithm_rl._advantages import assemble, group_relative
+from agl_algorithm_rl._advantages import assemble, group_relative, leave_one_out, max_likelihood
 from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._loop import Loop
-from agl_algorithm_rl._loss import clipped_surrogate
-from agl_algorithm_rl._options import GRPOOptions
+from agl_algorithm_rl._loss import LOSSES
+from agl_algorithm_rl._options import GRPOOptions, SignalOptions
+from agl_algorithm_rl._teacher import Teacher
 from agl_algorithm_rl._updates import improve
 
 
@@ -26,33 +28,46 @@ class GRPO(Loop[GRPOOptions]):
 
     def __init__(self, options: GRPOOptions) -> None:
         super().__init__(options)
-        self._own_advantages = load_function(options.advantages) if options.advantages else None
-        self._own_loss = load_function(options.loss) if options.loss else None
+        relative = functools.partial(group_relative, scale=options.scale_advantages)
+        known = {"grpo": relative, "rloo": leave_one_out, "maxrl": max_likelihood}
+        name = options.advantages or "grpo"
+        self._advantages = known.get(name) or load_function(name)
+        name, (low, high) = options.loss or "clipped", options.clips
+        self._loss = (
+            functools.partial(LOSSES[name], low=low, high=high)
+            if name in LOSSES
+            else load_function(name)
+        )
+        self._teacher: Teacher | None = None
 
     def advantages(self, returns: list[float]) -> Sequence[float]:
         """From the returns of one task's rollouts, which are not all equal, to one for each."""
-        if self._own_advantages:
-            return self._own_advantages(returns)
-        return group_relative(returns, scale=self.options.scale_advantages)
+        return self._advantages(returns)
 
     def loss(
         self, logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor
     ) -> torch.Tensor:
         """The loss of each token of one reply. Only `logprobs` has a gradient."""
-        if self._own_loss:
-            return self._own_loss(logprobs, old_logprobs, advantages)
-        return clipped_surrogate((logprobs - old_logprobs).exp(), advantages, *self.options.clips)
+        return self._loss(logprobs, old_logprobs, advantages)
+
+    def signal(self) -> SignalOptions | None:
+        return None if self.options.teacher else self.options
 
     async def prepare(self) -> None:
-        self._credit = _credit.choose(self.options)
-        if self.options.kl_coef:
+        options = self.options
+        self._credit = _credit.choose(options)
+        if options.kl_coef:
             await self.keep_reference("kl_coef")
+        if options.teacher:
+            engine = await self.run.scorer(options.teacher, options.teacher_engine)
+            self._teacher = Teacher(options.teacher, engine, self.engine, options.teacher_share)
 
     async def assemble(self, groups: Groups) -> Batch:
         return assemble(groups, self.run.selects, self.options, self._credit, self._checked)
 
     async def learn(self, batch: Batch) -> dict[str, float]:
-        return await improve(self.engine, batch, self.options, self.loss)
+        metrics = {"teacher_kl": await self._teacher.advise(batch)} if self._teacher else {}
+        return metrics | await improve(self.engine, batch, self.options, self.loss)
 
     def _checked(self, returns: list[float]) -> list[float]:
         found = [float(each) for each in self.advantages(list(returns))]

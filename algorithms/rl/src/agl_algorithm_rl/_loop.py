@@ -1,6 +1,7 @@
 """The training loop that all four algorithms share: sample, score, step, validate, save."""
 
 import abc
+import itertools
 import logging
 import time
 from collections import Counter
@@ -15,9 +16,12 @@ from agl import AGLError, UsageError
 from agl.plugin import Resource, Run, TrainableEngine, Triplet, capabilities
 from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._engines import needing
+from agl_algorithm_rl._imitation import imitate
 from agl_algorithm_rl._loss import kl_estimate
-from agl_algorithm_rl._options import LoopOptions
+from agl_algorithm_rl._options import LoopOptions, SignalOptions
 from agl_algorithm_rl._position import Position
+from agl_algorithm_rl._reference import References
+from agl_algorithm_rl._schedule import reference_steps, staged_rate_factor
 from agl_algorithm_rl._supply import Supply
 
 logger = logging.getLogger("agl")
@@ -33,6 +37,7 @@ _ADVICE = {
     "call_limit_exceeded": "No rollout ends within max_calls: raise it, or start with SFT.",
     "not_best": "No rollout reaches min_reward: lower it, or learn from a teacher.",
     "unpaired": "No two rollouts differ by more than min_margin: lower it.",
+    "reference_failed": "The references do not earn success_reward: mend them, or lower it.",
     "awaiting_review": "Score the waiting rollouts in `agl ui`, or lower the human part's share.",
 }
 
@@ -40,20 +45,33 @@ _ADVICE = {
 class Loop(abc.ABC, Generic[Settings]):
     needs = "gradients"
     takes_reviews = True
+    reference_share = 1 / 3
+    """Of the steps, unless `reference_steps` is set."""
     run: Run
     engine: TrainableEngine
     position: Position
 
     def __init__(self, options: Settings) -> None:
         self.options = options
+        self._references = References(options.reference) if options.reference else None
+        self._keeper: capabilities.KeepsReference | None = None
 
     async def train(self, run: Run) -> None:
         self.run, self.engine = run, cast(TrainableEngine, run.engine)
+        if self.options.warmup_steps or self.options.lr_schedule != "constant":
+            needing(self.engine, capabilities.ScalesLearningRate, "a learning rate that changes")
         await self.prepare()
         saved = run.checkpoints.steps()
         position = Position(**run.checkpoints.state(saved[-1])) if saved else Position()
-        self.position, self._supply = position, Supply(run, position, self.options)
+        self.position = position
+        self._supply = Supply(run, position, self.options, self.signal())
+        position.reference_steps = reference_steps(
+            self.options, position, run.steps, self.reference_share
+        )
         if saved:
+            if self._keeper and 0 < position.reference_steps <= position.step:
+                await self.load(run.checkpoints.folder(position.reference_steps))
+                await self._keeper.keep_reference()
             await self.load(run.checkpoints.folder(position.step))
             await run.publish(Resource("llm", "model", run.model, position.step))
         else:
@@ -69,19 +87,30 @@ class Loop(abc.ABC, Generic[Settings]):
             logger.info(
                 "Stopped early: no gain in %d validations.", position.validations_since_best
             )
-        if 0 < position.best_step < position.step:
-            logger.info("The best validation was at %s", run.checkpoints.folder(position.best_step))
 
     async def _step(self) -> dict[str, float]:
         run, position, started = self.run, self.position, time.monotonic()
-        batch = await self.next_batch()
-        metrics = {"trained": len(batch.rollouts), "rollout_seconds": time.monotonic() - started}
+        if imitating := position.step <= position.reference_steps:
+            batch = await self._reference_batch()
+            metrics = {"reference_success": len(batch.rollouts) / max(len(batch.verdicts), 1)}
+        else:
+            batch = await self.next_batch()
+            metrics = self._supply.metrics() | {"wasted_tokens": batch.wasted_tokens}
+        metrics |= {"trained": len(batch.rollouts), "rollout_seconds": time.monotonic() - started}
         if batch.rollouts:
             position.idle_steps, started, version = 0, time.monotonic(), self.engine.version()
-            metrics |= await self.learn(batch) | await self._movement(batch.triplets, version)
+            if isinstance(self.engine, capabilities.ScalesLearningRate):
+                metrics["rate_factor"] = staged_rate_factor(self.options, position, run.steps)
+                self.engine.scale_learning_rate(metrics["rate_factor"])
+            if imitating:
+                metrics["reference_loss"] = (await imitate(self.engine, batch.triplets))["loss"]
+            else:
+                metrics |= await self.learn(batch) | await self._movement(batch.triplets, version)
             metrics["trained_tokens"] = sum(len(call.response_ids) for call in batch.triplets)
             metrics["update_seconds"] = time.monotonic() - started
             await run.publish(Resource("llm", "model", run.model, position.step))
+        if self._keeper and position.step == position.reference_steps:
+            await self._keeper.keep_reference()  # else the KL term would undo the stage
         credit = [
             (call, fmean(advantage) if isinstance(advantage, list) else advantage)
             for calls in batch.rollouts
@@ -91,6 +120,15 @@ class Loop(abc.ABC, Generic[Settings]):
         if not batch.rollouts:
             await self._idle(batch, metrics)
         return metrics
+
+    async def _reference_batch(self) -> Batch:
+        run, options, references = self.run, self.options, self._references
+        assert references
+        size = len(run.train_tasks)
+        drawn = (self.position.draw(1, size, run.seed, options.neighbours) for _ in range(size))
+        known = filter(references.replies, (run.train_tasks[index] for (index,) in drawn))
+        tasks = itertools.islice(known, options.reference_tasks)
+        return await references.batch(run, self.position.step, enumerate(tasks))
 
     async def _movement(self, triplets: list[Triplet], version: int) -> dict[str, float]:
         """How far the step moved the policy, on a few of the calls that it sampled just before."""
@@ -121,7 +159,7 @@ class Loop(abc.ABC, Generic[Settings]):
 
     async def _end_step(self, metrics: dict[str, float], *, last: bool = False) -> None:
         run, position, step = self.run, self.position, self.position.step
-        last = last or step == run.steps
+        last = last or step in (run.steps, position.reference_steps)
         validating = run.val_tasks and (last or step % self.options.val_every == 0)
         if validating:
             metrics |= await run.validate(step)
@@ -131,7 +169,9 @@ class Loop(abc.ABC, Generic[Settings]):
             state = vars(position) | {"unfinished": self._supply.unfinished()}
             with run.checkpoints.writing(step, state) as folder:
                 await self.save(folder)
-            run.checkpoints.keep_only({step, position.best_step or step})
+            run.checkpoints.keep_only(
+                {step, position.best_step or step, position.reference_steps or step}
+            )
 
     def _out_of_patience(self) -> bool:
         patience = self.options.patience
@@ -148,6 +188,10 @@ class Loop(abc.ABC, Generic[Settings]):
     async def prepare(self) -> None:
         """Runs on the weights that the run started from, before any checkpoint is loaded."""
 
+    def signal(self) -> SignalOptions | None:
+        """How to look for groups whose rewards differ, if others teach it nothing."""
+        return None
+
     async def next_batch(self) -> Batch:
         return await self.assemble([*await self._supply.take(), *await self.run.reviewed()])
 
@@ -160,8 +204,10 @@ class Loop(abc.ABC, Generic[Settings]):
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
         if self.options.patience and not val_tasks:
             raise UsageError("patience stops on the validation score: pass --val")
+        if self._references:
+            self._references.check(train_tasks)
 
     async def keep_reference(self, purpose: str) -> capabilities.KeepsReference:
-        keeper = needing(self.engine, capabilities.KeepsReference, purpose)
+        keeper = self._keeper = needing(self.engine, capabilities.KeepsReference, purpose)
         await keeper.keep_reference()
         return keeper

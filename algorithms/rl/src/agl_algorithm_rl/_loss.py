@@ -1,5 +1,6 @@
 """The policy loss of GRPO and PPO: a clipped ratio, with optional KL and entropy terms."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
@@ -18,6 +19,30 @@ def clipped_surrogate(
 
 Surrogate = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """(log-probabilities, the old ones, advantages) to the loss of each token."""
+
+
+def token_clipped(
+    logprobs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, low: float, high: float
+) -> torch.Tensor:
+    return clipped_surrogate((logprobs - old).exp(), advantages, low, high)
+
+
+def gspo(
+    logprobs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, low: float, high: float
+) -> torch.Tensor:
+    """Clips a whole reply, by the geometric mean of its tokens' ratios."""
+    log_ratio = logprobs - logprobs.detach() + (logprobs - old).mean().detach()
+    return clipped_surrogate(log_ratio.exp(), advantages, low, high)
+
+
+def cispo(
+    logprobs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor, low: float, high: float
+) -> torch.Tensor:
+    """Clips a token's weight and not its update, so that every token keeps a gradient."""
+    return -(logprobs - old).exp().clamp(1 - low, 1 + high).detach() * advantages * logprobs
+
+
+LOSSES = {"clipped": token_clipped, "gspo": gspo, "cispo": cispo}
 
 
 def kl_estimate(logprobs: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
@@ -59,7 +84,8 @@ class PolicyLoss:
         self._weights = [w for calls, w in zip(rollouts, weights, strict=True) for _ in calls]
         self._options = options
         self._version = version
-        self._surrogate = surrogate or self._clipped
+        low, high = options.clips
+        self._surrogate = surrogate or functools.partial(token_clipped, low=low, high=high)
         self._sums: dict[str, float] = defaultdict(float)
         self._tokens: Counter[str] = Counter()
 
@@ -90,11 +116,6 @@ class PolicyLoss:
             self._sums[name] += values.detach().sum().item()
             self._tokens[name] += len(values)
         return loss.sum() * self._weights[index]
-
-    def _clipped(
-        self, logprobs: torch.Tensor, old: torch.Tensor, advantages: torch.Tensor
-    ) -> torch.Tensor:
-        return clipped_surrogate((logprobs - old).exp(), advantages, *self._options.clips)
 
     def means(self) -> dict[str, float]:
         return {name: total / self._tokens[name] for name, total in self._sums.items()}

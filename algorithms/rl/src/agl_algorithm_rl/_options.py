@@ -27,12 +27,76 @@ class LoopOptions(GroupOptions):
         description="Calls that are scored again after each step, for the metric `step_kl`. 0 "
         "saves that pass.",
     )
+    warmup_steps: int | None = Field(
+        default=None,
+        ge=0,
+        description="Steps over which the learning rate rises to its peak. By default a tenth of "
+        "them, up to 10.",
+    )
+    lr_schedule: Literal["constant", "linear", "cosine"] = Field(
+        default="constant",
+        description="After the warm-up the learning rate stays `constant`, or falls to zero by the "
+        "end of the run: `linear` or `cosine`.",
+    )
+    neighbours: int = Field(
+        default=1,
+        ge=1,
+        frozen=True,
+        description="Draw this many tasks at a time from nearby rows of the data. A context that "
+        "they share is then computed once.",
+    )
+    reference: str | None = Field(
+        default=None,
+        min_length=1,
+        frozen=True,
+        description="A column, or `file.py:function`, that gives a training task's right reply. "
+        "The run begins by imitating these.",
+    )
+    reference_steps: int | None = Field(
+        default=None,
+        ge=0,
+        description="How many of the `steps` imitate the reference. By default a third, or with "
+        "SFT all.",
+    )
+    reference_tasks: int = Field(
+        default=16, ge=1, description="Tasks in each step that imitates the reference."
+    )
+    reference_rate: float = Field(
+        default=3.0,
+        gt=0,
+        description="Those steps multiply the learning rate by this, if the engine can.",
+    )
 
     @model_validator(mode="after")
-    def _can_keep_up(self) -> Self:
+    def _fit_together(self) -> Self:
+        if self.reference_steps and not self.reference:
+            raise ValueError("reference_steps needs the setting reference")
         if self.overlap > self.max_staleness:
             raise ValueError("overlap is above max_staleness, so most rollouts would be dropped")
         return self
+
+
+class SignalOptions(LoopOptions):
+    """For the methods that learn nothing from a group whose rewards are equal."""
+
+    group_size: int = Field(default=8, ge=2, description="Rollouts of each task.")
+    refill: int = Field(
+        default=4,
+        ge=1,
+        description="A group of equal rewards is replaced with another task's, until the step has "
+        "tried this many times `tasks_per_step`. 1 replaces none.",
+    )
+    probe_size: int | None = Field(
+        default=None,
+        ge=2,
+        description="A group ends after this many rollouts if their rewards are equal. By default "
+        "a quarter of the group, and at least 4, if a step can try twice its tasks.",
+    )
+    choose_tasks: bool = Field(
+        default=True,
+        description="Often skip a task if it, or tasks with the same words, gave equal rewards "
+        "before.",
+    )
 
 
 class PolicyOptions(LoopOptions):
@@ -79,16 +143,31 @@ class PolicyOptions(LoopOptions):
         return self.clip, self.clip_high or self.clip
 
 
-class GRPOOptions(PolicyOptions):
-    group_size: int = Field(default=8, ge=2, description="Rollouts of each task.")
+class GRPOOptions(SignalOptions, PolicyOptions):
     advantages: str | None = Field(
-        default=None, description="`file.py:function`, from a group's returns to its advantages."
+        default=None,
+        pattern=r"^(grpo|rloo|maxrl|.+:\w+)$",
+        description="From a group's returns to its advantages: `grpo` (the default), `rloo`, "
+        "`maxrl` or `file.py:function`.",
     )
     loss: str | None = Field(
         default=None,
-        description="`file.py:function`, from (logprobs, old_logprobs, advantages) to each token's "
-        "loss.",
+        pattern=r"^(clipped|gspo|cispo|.+:\w+)$",
+        description="From (logprobs, old_logprobs, advantages) to each token's loss: `clipped` "
+        "(the default), `gspo`, `cispo` or `file.py:function`.",
     )
+    teacher: str | None = Field(
+        default=None,
+        frozen=True,
+        description="A model with the same tokenizer, which scores each sampled token.",
+    )
+    teacher_share: float = Field(
+        default=0.5,
+        gt=0,
+        le=1,
+        description="The teacher's share of a token's advantage. At 1 the reward has none.",
+    )
+    teacher_engine: str = Field(default="torch", description="What runs the teacher.")
     scale_advantages: bool = Field(
         default=True, description="Divide advantages by the group's sample standard deviation."
     )
@@ -124,8 +203,7 @@ class PPOOptions(PolicyOptions):
     )
 
 
-class DPOOptions(LoopOptions):
-    group_size: int = Field(default=8, ge=2, description="Rollouts of each task.")
+class DPOOptions(SignalOptions):
     beta: float = Field(
         default=0.1, gt=0, description="DPO's temperature: a higher one stays closer to the start."
     )
@@ -150,4 +228,6 @@ class SFTOptions(LoopOptions):
     def _has_one_source(self) -> Self:
         if self.teacher and self.chats:
             raise ValueError("set teacher or chats, and not both")
+        if self.reference and (self.teacher or self.chats):
+            raise ValueError("SFT imitates one source: with reference, leave out teacher and chats")
         return self

@@ -4,10 +4,18 @@ import functools
 import random
 from dataclasses import dataclass, field
 
+_NEARBY = 8  # neighbours come from this many times as many rows: the very next may be a paraphrase
+
 
 @functools.lru_cache(maxsize=1)
-def _shuffled(size: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(f"{seed}/{epoch}").sample(range(size), size)
+def _shuffled(size: int, seed: int, epoch: int, neighbours: int) -> list[int]:
+    draws = random.Random(f"{seed}/{epoch}")
+    order = draws.sample(range(size), size)
+    if neighbours == 1:
+        return order
+    order.sort(key=lambda index: index // (_NEARBY * neighbours))
+    runs = [order[start : start + neighbours] for start in range(0, size, neighbours)]
+    return [index for run in draws.sample(runs, len(runs)) for index in run]
 
 
 @dataclass
@@ -20,13 +28,19 @@ class Position:
     validations_since_best: int = 0
     unfinished: list[int] = field(default_factory=list)
     """Tasks that were drawn ahead, and come first."""
+    reference_steps: int = 0
+    """The run's first steps, which imitate the reference."""
+    recent: list[tuple[int, bool]] = field(default_factory=list)
+    """The tasks that were tried last, and whether the rewards of each differed."""
+    equal_streaks: dict[str, int] = field(default_factory=dict)
+    """By a task's index, how many times in a row its rewards were equal."""
 
-    def draw(self, count: int, size: int, seed: int) -> list[int]:
+    def draw(self, count: int, size: int, seed: int, neighbours: int = 1) -> list[int]:
         """The next tasks' indices. Each epoch is one shuffle, and a step may span two."""
         indices: list[int] = []
         while len(indices) < count:
             epoch, offset = divmod(self.tasks_drawn, size)
-            taken = _shuffled(size, seed, epoch)[offset : offset + count - len(indices)]
+            taken = _shuffled(size, seed, epoch, neighbours)[offset : offset + count - len(indices)]
             indices += taken
             self.tasks_drawn += len(taken)
         return indices

@@ -1,23 +1,22 @@
 """SFT: imitate the policy's own best rollouts, a teacher's, or a file of chats."""
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from agl.plugin import capabilities
 from agl_algorithm_rl import _demonstrations
 from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
 from agl_algorithm_rl._chats import read_chat
-from agl_algorithm_rl._engines import gradient_step, needing
+from agl_algorithm_rl._engines import needing
+from agl_algorithm_rl._imitation import imitate
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import SFTOptions
 
 
 class SFT(Loop[SFTOptions]):
     Options = SFTOptions
+    reference_share = 1.0
 
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
         super().check(train_tasks, val_tasks)
@@ -42,7 +41,8 @@ class SFT(Loop[SFTOptions]):
     async def next_batch(self) -> Batch:
         if not (size := len(self._examples)):
             return await super().next_batch()
-        drawn = self.position.draw(min(self.options.tasks_per_step, size), size, self.run.seed)
+        count, neighbours = min(self.options.tasks_per_step, size), self.options.neighbours
+        drawn = self.position.draw(count, size, self.run.seed, neighbours)
         return Batch([[(call, 1.0) for call in self._examples[index]] for index in drawn])
 
     async def assemble(self, groups: Groups) -> Batch:
@@ -59,14 +59,4 @@ class SFT(Loop[SFTOptions]):
         return batch
 
     async def learn(self, batch: Batch) -> dict[str, float]:
-        triplets = [dataclasses.replace(call, temperature=1.0) for call in batch.triplets]
-        tokens, entropy = sum(len(call.response_ids) for call in triplets), 0.0
-
-        def likelihood(_: int, logprobs: torch.Tensor, entropies: torch.Tensor) -> torch.Tensor:
-            nonlocal entropy
-            entropy += entropies.detach().sum().item()
-            return -logprobs.sum() / tokens
-
-        return await gradient_step(self.engine, triplets, likelihood) | {
-            "entropy": entropy / tokens
-        }
+        return await imitate(self.engine, batch.triplets)

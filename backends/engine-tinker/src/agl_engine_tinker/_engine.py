@@ -27,6 +27,7 @@ class TinkerEngine:
     def __init__(self, spec: EngineSpec, options: TinkerOptions) -> None:
         self._spec = spec
         self._options = options
+        self._rate_factor = 1.0
         self._origin = Checkpoint.saved_in(Path(spec.model))
         base = self._origin.base_model if self._origin else spec.model
         self._chat = Chat(base, options.context_length)
@@ -87,7 +88,7 @@ class TinkerEngine:
     ) -> dict[str, float]:
         self._check_scorable(triplets)
         adam = tinker.types.AdamParams(
-            learning_rate=self._options.learning_rate,
+            learning_rate=self._options.learning_rate * self._rate_factor,
             weight_decay=self._options.weight_decay,
             grad_clip_norm=self._options.max_grad_norm,
         )
@@ -95,6 +96,9 @@ class TinkerEngine:
             metrics = await self._policy().step(triplets, gradients, adam)
             self._sampler.version += 1
         return metrics
+
+    def scale_learning_rate(self, factor: float) -> None:
+        self._rate_factor = factor
 
     async def keep_reference(self) -> None:
         """As a second adapter, so that the same kernels score it and the policy."""

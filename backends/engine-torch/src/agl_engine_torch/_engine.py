@@ -101,6 +101,9 @@ class TorchEngine:
 
         return await self._worker.compute(update)
 
+    def scale_learning_rate(self, factor: float) -> None:
+        self._learner.rate_factor = factor
+
     async def keep_reference(self) -> None:
         await self._worker.run(self._learner.keep_reference)
 
@@ -187,8 +190,7 @@ class TorchEngine:
                 if network.takes_trees
                 else RowDecoder(network, policy, budgets)
             )
-        if training:
-            self._learner = Learner(network, self._grammars, options, budgets)
+        self._learner = Learner(network, self._grammars, options, budgets)
 
     def _drop_cache(self) -> None:
         """Its keys and values came from the old weights, and training can use their memory."""

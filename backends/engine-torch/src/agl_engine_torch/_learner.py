@@ -1,6 +1,7 @@
 """Scores responses and takes gradient steps, one packed micro-batch at a time."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -29,7 +30,13 @@ class Learner:
         self._options = options
         self.weights = [p for p in network.model.parameters() if p.requires_grad]
         self._reference: list[torch.Tensor] | None = None
-        self._optimizer = torch.optim.AdamW(
+        self.rate_factor = 1.0
+
+    @functools.cached_property
+    def _optimizer(self) -> torch.optim.AdamW:
+        """Made at the first step, since a model that only scores has no weights to train."""
+        options = self._options
+        return torch.optim.AdamW(
             self.weights, options.rate, weight_decay=options.weight_decay, foreach=options.lora
         )
 
@@ -46,6 +53,7 @@ class Learner:
             raise EngineError(
                 "the gradient is not finite, so no step was taken: lower learning_rate"
             )
+        self._optimizer.param_groups[0]["lr"] = self._options.rate * self.rate_factor
         self._optimizer.step()
         self._optimizer.zero_grad()
         return norm.item()
@@ -95,7 +103,7 @@ class Learner:
                 if not is_out_of_memory(error):
                     raise
             # Out here, where the error no longer holds the pass's tensors.
-            self._optimizer.zero_grad()
+            self._network.model.zero_grad()
             if not self._budgets.shrink_training():
                 raise EngineError(
                     "one call is too long to train on in this device's memory: lower "

@@ -39,7 +39,7 @@ class TorchOptions(Options):
     learning_rate: float | None = Field(
         default=None,
         gt=0,
-        description="AdamW's, held constant. The default is 1e-4, or 1e-6 without LoRA.",
+        description="AdamW's, at its peak. The default is 1e-4, or 1e-6 without LoRA.",
     )
     weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
     max_grad_norm: float = Field(

@@ -93,6 +93,9 @@ class VLLMEngine:
         await self._publish()
         return metrics
 
+    def scale_learning_rate(self, factor: float) -> None:
+        self._trainer.scale_learning_rate(factor)
+
     async def keep_reference(self) -> None:
         await self._trainer.keep_reference()
 

@@ -46,6 +46,22 @@ def _program() -> str:
     return str(ours).removeprefix(os.getcwd() + os.sep)
 
 
+def _verdict(result: TrainResult) -> list[str]:
+    if not (result.before and result.after):
+        return []
+    said, change = [], result.change
+    if (result.after.mean_reward or 0) <= (result.before.mean_reward or 0):
+        said.append("The result is no better than the start.")
+    elif change and change.low <= 0:
+        said.append("The gain may be chance: its interval reaches zero.")
+    if result.best_step == 0:
+        said.append("No checkpoint beat the model that the run began with.")
+    elif result.best_step not in (None, result.step):
+        best = shlex.quote(f"{result.run}@{result.best_step}")
+        said.append(f"The best checkpoint is step {result.best_step}: use --model {best}")
+    return ["\n" + " ".join(said)] if said else []
+
+
 def trained(result: TrainResult, evaluate: list[str]) -> str:
     """`evaluate` holds the arguments of `agl eval` for the same agent, but for the model."""
     run = str(result.run)
@@ -62,6 +78,7 @@ def trained(result: TrainResult, evaluate: list[str]) -> str:
         [
             f"\nTrained to step {result.step} in {duration(result.seconds)}.\n",
             table([*rows, *_change(result.change), ("model", result.model or run)]),
+            *_verdict(result),
             *(f"\n{name}:\n{_printable(text)}" for name, text in result.prompts.items()),
             "\nNext:",
             *(f"  {shlex.join([_program(), *command])}" for command in commands),

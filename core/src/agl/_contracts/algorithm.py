@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
+from agl._contracts.chat import Message
 from agl._contracts.engine import Engine, Helper
 from agl._contracts.rollouts import Resource, Task
 from agl._contracts.trajectories import Trajectory, Triplet
@@ -45,6 +46,7 @@ class Run(Protocol):
     model: str
     steps: int
     seed: int
+    success_reward: float
     folder: Path
     checkpoints: SavedSteps
     prompts: dict[str, str]
@@ -59,11 +61,25 @@ class Run(Protocol):
         group_size: int,
         temperature: float | None,
         resources: Mapping[str, int] | None = None,
+        *,
+        probe: int | None = None,
     ) -> list[list[Trajectory]]:
         """Run each task `group_size` times, and return one group for each.
 
         Several calls may be under way at once: give each its tasks by group number, which with
         the step seeds the sampling. `resources` picks versions other than the published ones.
+        A group ends after `probe` rollouts if their rewards are equal, unless the setting
+        `rewards` is in use: its parts may need the whole group.
+        """
+        ...
+
+    async def demonstrate(
+        self, step: int, tasks: Mapping[int, tuple[Task, Sequence[Message]]]
+    ) -> list[Trajectory]:
+        """Run each task once, with these replies in turn for the calls that the run `selects`.
+
+        Their triplets have no `logprobs`. The model answers any other call, greedily. It needs an
+        engine that `Encodes`. These rollouts count in none of the step's metrics.
         """
         ...
 
@@ -110,6 +126,10 @@ class Run(Protocol):
         self, model: str | None = None, engine: str | None = None, endpoint: str | None = None
     ) -> Helper:
         """A model to `complete` the algorithm's own requests. By default it is the run's."""
+        ...
+
+    async def scorer(self, model: str, engine: str) -> Engine:
+        """Another model's own engine, started and not for training. The run closes it."""
         ...
 
     def answering_with(self, model: Resource) -> AbstractAsyncContextManager[None]:

@@ -33,6 +33,13 @@ class TakesLosses(Protocol):
 
 
 @runtime_checkable
+class ScalesLearningRate(Protocol):
+    def scale_learning_rate(self, factor: float) -> None:
+        """From now on, steps use its learning rate times this."""
+        ...
+
+
+@runtime_checkable
 class KeepsReference(Protocol):
     async def keep_reference(self) -> None:
         """Keep a copy of the weights as they are now, for DPO and the KL term to score against."""

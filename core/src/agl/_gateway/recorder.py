@@ -31,6 +31,7 @@ from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
 from agl._gateway import rules
 from agl._gateway.budget import BudgetError, Meter
+from agl._gateway.given_replies import GivenReplies
 from agl._gateway.notices import Notices
 from agl._gateway.options import CallOptions
 from agl._gateway.responding import OnDelta
@@ -78,6 +79,8 @@ class Recorder:
         self.failure: AGLError | None = None
         """Set when no further call can be of use: the run should stop."""
         self.tokens = 0
+        self.given: dict[str, GivenReplies] = {}
+        """By rollout."""
         self._store = store
         self._options = options
         self._defaults = options.request_defaults
@@ -97,6 +100,7 @@ class Recorder:
     def forget(self, rollout_ids: Iterable[str]) -> None:
         for id in rollout_ids:
             self._ledgers.pop(id, None)
+            self.given.pop(id, None)
         if not self._ledgers:
             self._notices.rollouts_ended()
 
@@ -119,8 +123,10 @@ class Recorder:
                 message = f"this rollout has used its {most} model calls (max_calls)"
                 raise RequestError(message, "call_limit_exceeded")
             request = self._under_rules(call, ledger.repeats[call.digest])
-            async with self._noting_queue(call, ledger):
-                completion = await self._complete(request, on_delta)
+            given = self.given.get(call.claim.rollout.id)
+            if not (completion := given and given.answer(request, call.id, replaces)):
+                async with self._noting_queue(call, ledger):
+                    completion = await self._complete(request, on_delta)
         except RequestError as error:
             await self._record(call, "refusal", {"code": error.code}, str(error))
             raise

@@ -1,10 +1,13 @@
-"""Why a run is not learning, from its metrics alone."""
+"""Why a run is not learning, from its metrics."""
 
 import logging
 import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+from agl._contracts.store import StoreReader
+from agl._reports.typical_replies import typical_replies
 
 logger = logging.getLogger("agl")
 
@@ -45,6 +48,36 @@ def _has_improved(history: History) -> bool:
     first, last = _ends(rewards)
     spreads = zip(_values(history, "reward_p10"), _values(history, "reward_p90"), strict=True)
     return last - first > 0.2 * max((high - low for low, high in spreads), default=0)
+
+
+def _stalled(history: History) -> tuple[str, str] | None:
+    """The policy has settled for part of the reward: more than nothing, or than it once got."""
+    recent = [metrics for metrics in history.values() if "groups" in metrics][-_RECENT:]
+    unsolved, groups = (sum(m.get(n, 0) for m in recent) for n in ("unsolved_groups", "groups"))
+    if groups < 10 or unsolved < 0.7 * groups:
+        return None
+    level = statistics.median(m["unsolved_reward"] for m in recent if "unsolved_reward" in m)
+    if level <= min([0.0, *_values(history, "reward_p10")]):
+        return None
+    return (
+        f"the reward has stalled at {level:.3g}, below success_reward: in {unsolved:.0f} of the "
+        f"last {groups:.0f} groups every rollout got the same",
+        "if such replies game the reward, make it stricter, and start again; else give a "
+        "reference, or raise temperature",
+    )
+
+
+def _wasted(history: History) -> tuple[str, str] | None:
+    wasted, tokens = _recent(history, "wasted_tokens", "response_tokens")
+    if sum(_values(history, "groups")[-_RECENT:]) < 30 or wasted < 0.6 * tokens or not wasted:
+        return None
+    if _has_improved(history):
+        return None
+    return (
+        f"{min(wasted, tokens)} of the last {tokens} sampled tokens were in groups of equal "
+        "reward, which teach nothing",
+        "give a reference or partial credit, raise refill, or mix in easier or harder tasks",
+    )
 
 
 def _equal_rewards(history: History) -> tuple[str, str] | None:
@@ -122,29 +155,42 @@ def _overfitting(history: History) -> tuple[str, str] | None:
 
 
 _CHECKS: dict[str, Callable[[History], tuple[str, str] | None]] = {
+    "stalled": _stalled,
     "equal_rewards": _equal_rewards,
+    "wasted": _wasted,
     "cut_off": _cut_off,
     "entropy_collapse": _entropy_collapse,
     "kl_spike": _kl_spike,
     "disagreement": _disagreement,
     "overfitting": _overfitting,
 }
+# A cause hides its symptoms, whose advice would mislead.
+_EXPLAINS = {"stalled": ("equal_rewards", "wasted", "cut_off"), "equal_rewards": ("wasted",)}
 
 
-def diagnose(history: History) -> list[Finding]:
-    return [Finding(name, *found) for name, check in _CHECKS.items() if (found := check(history))]
+async def diagnose(store: StoreReader, run: str, history: History) -> list[Finding]:
+    found = {name: each for name, check in _CHECKS.items() if (each := check(history))}
+    if "stalled" in found:
+        (evidence, advice), step = found["stalled"], _series(history, "unsolved_groups")[-1][0]
+        if quotes := await typical_replies(store, run, step):
+            found["stalled"] = f"{evidence}, with replies such as {' and '.join(quotes)}", advice
+    hidden = {symptom for name in found for symptom in _EXPLAINS.get(name, ())}
+    return [Finding(name, *each) for name, each in found.items() if name not in hidden]
 
 
 class Watch:
     """Logs each finding when it first holds."""
 
-    def __init__(self, history: History) -> None:
-        self._history = dict(history)
+    def __init__(self, store: StoreReader, run: str) -> None:
+        self._store = store
+        self._run = run
+        self._history: dict[int, Mapping[str, float]] = {}
         self._holding: set[str] = set()
 
-    def __call__(self, step: int, metrics: Mapping[str, float]) -> None:
+    async def note(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._history = self._history or dict(await self._store.metrics(self._run))
         self._history[step] = metrics
-        findings = diagnose(self._history)
+        findings = await diagnose(self._store, self._run, self._history)
         for each in findings:
             if each.name not in self._holding:
                 logger.warning("Diagnosis %s: %s. Try: %s.", each.name, each.evidence, each.advice)

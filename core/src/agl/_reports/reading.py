@@ -71,7 +71,7 @@ async def status(path: Path) -> dict[str, Any]:
             "exact_continuation": exact / turns if turns else None,
             "checkpoints": [str(folder.checkpoints.folder(n)) for n in folder.checkpoints.steps()],
             "metrics": metrics.get(step, {}),
-            "diagnosis": [vars(finding) for finding in diagnose(metrics)],
+            "diagnosis": [vars(each) for each in await diagnose(store, folder.id, metrics)],
         }
 
 

@@ -51,5 +51,6 @@ class StoredRun:
         """Its first validation and its last, or an evaluation's baseline and model."""
         return await comparison.compare(self.store, self.id, self.settings)
 
-    diagnose = staticmethod(diagnosis.diagnose)
-    """Why a run with these metrics, by step, is not learning."""
+    async def diagnose(self, history: diagnosis.History) -> list[diagnosis.Finding]:
+        """Why it is not learning, given its metrics by step."""
+        return await diagnosis.diagnose(self.store, self.id, history)

@@ -13,11 +13,10 @@ from agl._contracts.algorithm import Algorithm, Run
 from agl._contracts.capabilities import BringsEngine, TakesGradients, TakesLosses, TakesReviews
 from agl._contracts.engine import Engine, TrainableEngine
 from agl._contracts.errors import UsageError
-from agl._contracts.logger import Listener, LoggerSpec
+from agl._contracts.logger import LoggerSpec
 from agl._contracts.rollouts import Task
 from agl._reports import leaks
 from agl._reports.comparison import compare
-from agl._reports.diagnosis import Watch
 from agl._reports.scores import Change, Score
 from agl._storage.lineage import pin, resolve_model, resolve_prompts, trained_on
 from agl._storage.run_folder import RunFolder
@@ -45,6 +44,8 @@ class TrainResult:
     """The tuned templates, by parameter."""
     model: str | None = None
     """The model to use, if the run changed no weights."""
+    best_step: int | None = None
+    """Of the kept checkpoint that validated best. 0 is the model that the run began with."""
 
 
 async def fit(
@@ -117,8 +118,7 @@ async def training(
         session.recorder.needs_tokens = bool(algorithm and algorithm.needs != "text")
         session.progress.begin(max(saved, 0), core.steps)
         spec = LoggerSpec(folder.id, folder.path, wanted["settings"], saved + 1)
-        listeners: list[Listener] = [Watch(await store.metrics(folder.id))]
-        listeners += [stack.enter_context(each.logging(spec)) for each in plan.loggers]
+        listeners = [stack.enter_context(each.logging(spec)) for each in plan.loggers]
         yield TrainingRun(session, train, val, listeners), session
 
 
@@ -138,8 +138,14 @@ def _engine_for(algorithm: Algorithm | None, plan: Plan) -> Engine:
 
 async def _result(session: Session, seconds: float) -> TrainResult:
     folder, store, path = session.folder, session.store, str(session.folder.path)
-    step = max(await store.metrics(folder.id), default=0)
-    result = TrainResult(folder.path, step, seconds, None, None, None)
+    history, kept = await store.metrics(folder.id), {0, *folder.checkpoints.steps()}
+    scores = {
+        n: m["val_worst_case"] for n, m in history.items() if n in kept and "val_worst_case" in m
+    }
+    best = max(scores, key=scores.__getitem__, default=None)
+    result = TrainResult(
+        folder.path, max(history, default=0), seconds, None, None, None, best_step=best
+    )
     if folder.checkpoints.steps():
         model = resolve_model(path)
         other = None if Path(model).resolve().is_relative_to(folder.path.resolve()) else model

@@ -100,6 +100,8 @@ class Progress:
         parts = [f"step {step}/{self._steps}"]
         if "reward" in metrics:
             parts.append(f"reward {metrics['reward']:.3f}")
+        if "reference_loss" in metrics:
+            parts.append(f"imitating, loss {metrics['reference_loss']:.3f}")
         if "val_reward" in metrics:
             self._validation = f"val {metrics['val_reward']:.3f}"
         parts += [

@@ -14,6 +14,7 @@ from agl._contracts.rollouts import ABOUT, Mode, Resource, Rollout, Sampling, Ta
 from agl._contracts.store import TrainerStore
 from agl._contracts.trajectories import Trajectory
 from agl._contracts.triplets import read_trajectory
+from agl._gateway.given_replies import GivenReplies
 from agl._gateway.helper_models import Models
 from agl._gateway.recorder import Recorder
 from agl._reports.scores import commonest_failure
@@ -48,20 +49,24 @@ class Session:
         self,
         tasks: Mapping[int, Task],
         step: int,
-        repeats: int,
+        repeats: range,
         temperature: float | None,
         resources: Mapping[str, int] | None = None,
+        given: Mapping[int, GivenReplies] | None = None,
     ) -> list[list[Trajectory]]:
-        """Training rollouts. `tasks` are by group number. Returns one group for each."""
-        ended = await self._run(tasks, "train", step, repeats, temperature, resources)
-        return await self._read(_batched(ended, repeats))
+        """Training rollouts. `tasks` and `given` are by group number. Returns a group for each."""
+        ended = await self._run(tasks, "train", step, repeats, temperature, resources, given)
+        groups = await self._read(_batched(ended, len(repeats)))
+        if self.recorder.failure:
+            raise self.recorder.failure
+        return groups
 
     async def measure(
         self, tasks: Sequence[Task], mode: Mode, step: int, keep: Callable[[Trajectory], T]
     ) -> list[T]:
         """Run each task once. Only what `keep` takes from a trajectory stays in memory."""
         numbered, kept = dict(enumerate(tasks)), []
-        ended = await self._run(numbered, mode, step, 1, self.options.val_temperature, None)
+        ended = await self._run(numbered, mode, step, range(1), self.options.val_temperature)
         # A part of `rewards` may wait for a model, so a few are scored at once.
         for batch in _batched(ended, 8 if self.options.rewards else 1):
             read = [each for (each,) in await self._read(_batched(batch, 1))]
@@ -91,9 +96,10 @@ class Session:
         tasks: Mapping[int, Task],
         mode: Mode,
         step: int,
-        repeats: int,
+        repeats: range,
         temperature: float | None,
-        resources: Mapping[str, int] | None,
+        resources: Mapping[str, int] | None = None,
+        given: Mapping[int, GivenReplies] | None = None,
     ) -> list[Rollout]:
         options, run = self.options, self.folder.id
         # Validation draws the same random numbers each time, so that its scores pair up.
@@ -112,9 +118,11 @@ class Session:
                 max_attempts=self.max_attempts,
             )
             for group, task in tasks.items()
-            for repeat in range(repeats)
+            for repeat in repeats
         ]
         ids = [rollout.id for rollout in rollouts]
+        if given:
+            self.recorder.given |= {rollout.id: given[rollout.group] for rollout in rollouts}
         await self.store.enqueue(rollouts)
         try:
             ended = await self.waiter.wait(

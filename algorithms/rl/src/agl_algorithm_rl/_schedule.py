@@ -1,0 +1,43 @@
+"""A run's two stages, supervised and then its own method's, and the learning rate in each."""
+
+import math
+
+from agl import UsageError
+from agl_algorithm_rl._options import LoopOptions
+from agl_algorithm_rl._position import Position
+
+
+def reference_steps(options: LoopOptions, position: Position, steps: int, share: float) -> int:
+    """The first stage's length. Steps that are added on resuming go to the last stage."""
+    if not options.reference or (options.reference_steps == 0 and not position.reference_steps):
+        return 0
+    if position.step and not position.reference_steps:
+        raise UsageError("this run began with no supervised stage: for one, start a new --run")
+    if position.step > position.reference_steps:
+        return position.reference_steps
+    if options.reference_steps is not None:
+        return max(options.reference_steps, position.step)
+    return (share < 1 and position.reference_steps) or math.ceil(share * steps)
+
+
+def rate_factor(step: int, steps: int, warmup: int, schedule: str) -> float:
+    """What the peak is multiplied by at `step`, which counts from 1 to `steps`.
+
+    It would be zero at step 0, and with decay one step after the last, so no step is wasted.
+    """
+    if step <= warmup:
+        return step / warmup
+    done = (step - warmup) / (steps + 1 - warmup)
+    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return factors[schedule]
+
+
+def staged_rate_factor(options: LoopOptions, position: Position, steps: int) -> float:
+    """Each stage warms up and decays on its own."""
+    step, first = position.step, position.reference_steps
+    if step <= first:
+        peak, steps = options.reference_rate, first
+    else:
+        peak, step, steps = 1.0, step - first, steps - first
+    warmup = min(steps // 10, 10) if options.warmup_steps is None else options.warmup_steps
+    return peak * rate_factor(step, steps, warmup, options.lr_schedule)

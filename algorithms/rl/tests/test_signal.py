@@ -1,0 +1,82 @@
+"""Probing, refilling and choosing tasks, on a model that says a, b, c or d."""
+
+from collections import Counter, defaultdict
+from statistics import fmean
+
+import pytest
+from harness import fit_bandit, wants_b
+
+import agl
+from agl_algorithm_rl._choice import Chooser
+from agl_algorithm_rl._position import Position
+
+# No reply earns anything on three tasks in four.
+TASKS = [{"id": n, "wanted": "z" if n % 4 else "abcd"[n // 4 % 4]} for n in range(96)]
+SETTINGS = {"tasks_per_step": 2, "group_size": 12, "probe_size": 6, "refill": 16}
+
+
+def groups_of(stored):
+    groups = defaultdict(list)
+    for each in stored.rollouts:
+        groups[each.step, each.group].append(each)
+    return groups
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_each_step_is_refilled_and_an_equal_probe_ends_its_group(tmp_path, overlap):
+    stored = fit_bandit(wants_b, tmp_path, TASKS, steps=3, overlap=overlap, **SETTINGS)
+    trained = Counter()
+    for group in groups_of(stored).values():
+        assert len({each.task["id"] for each in group}) == 1
+        assert len({each.sampling.seed for each in group}) == len(group)
+        assert len(group) == (12 if len({each.reward for each in group[:6]}) > 1 else 6)
+        assert all(each.trained != bool(each.dropped) for each in group)
+        trained[group[0].notes.get("trained_at")] += 1
+    assert min(trained[step] for step in (1, 2, 3)) >= 2
+    wasted = sum(metrics.get("wasted_tokens", 0) for metrics in stored.metrics.values())
+    assert wasted == sum(each.dropped == "equal_rewards" for each in stored.rollouts) > 0
+
+
+def test_the_reward_counts_each_task_once_however_long_its_group(tmp_path):
+    stored = fit_bandit(wants_b, tmp_path, TASKS, steps=1, **SETTINGS)
+    by_task = fmean(fmean(each.reward for each in group) for group in groups_of(stored).values())
+    assert stored.metrics[1]["reward"] == pytest.approx(by_task)
+    assert by_task < fmean(each.reward for each in stored.rollouts)
+
+
+def test_refilling_stops_at_its_cap_and_does_not_replace_crashes(tmp_path):
+    hopeless, settings = [{"id": n, "wanted": "z"} for n in range(40)], SETTINGS | {"refill": 3}
+    assert len(groups_of(fit_bandit(wants_b, tmp_path / "a", hopeless, steps=1, **settings))) == 6
+
+    with pytest.raises(agl.AGLError, match="24 agent_error"):
+        fit_bandit(lambda task: 1 / 0, tmp_path / "b", hopeless, steps=1, attempts=1, **settings)
+
+
+def test_a_resumed_run_chooses_the_same_tasks_and_skips_most_hopeless_ones(tmp_path):
+    def tried(stored):
+        return [(key, group[0].task["id"], len(group)) for key, group in groups_of(stored).items()]
+
+    settings = SETTINGS | {"choose_tasks": True, "group_size": 8}
+    whole = tried(fit_bandit(wants_b, tmp_path / "whole", TASKS, steps=6, **settings))
+    fit_bandit(wants_b, tmp_path / "parts", TASKS, steps=3, **settings)
+    assert tried(fit_bandit(wants_b, tmp_path / "parts", TASKS, steps=6, **settings)) == whole
+    assert fmean(id % 4 == 0 for (step, _), id, _ in whole if step > 3) > 0.4
+
+
+def test_a_task_is_judged_by_its_own_record_and_by_its_words_and_never_given_up():
+    tasks = [{"q": f"{'join tables' if n % 2 else 'count rows'} {n}"} for n in range(60)]
+    chooser = Chooser(tasks, Position())
+    assert chooser.chance(51) == 1
+    for index in range(40):
+        chooser.note(index, varied=index % 2 == 0)
+    assert (chooser.chance(50), chooser.chance(51)) == (1, 0.1)
+    chooser.note(50, varied=False)
+    assert chooser.chance(50) <= 0.5
+    chooser.note(50, varied=True)
+    assert chooser.chance(50) > 0.5
+
+
+def test_neighbours_come_from_nearby_rows_and_each_epoch_is_whole():
+    drawn = Position().draw(256, 256, 0, neighbours=4)
+    assert sorted(drawn) == list(range(256)) != drawn
+    assert all(max(drawn[n : n + 4]) - min(drawn[n : n + 4]) < 32 for n in range(0, 256, 4))
