@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -114,3 +115,10 @@ def read_spider(folder: Path) -> tuple[list[Task], list[Task]]:
         return tasks
 
     return read("train_spider.json"), read("dev.json")
+
+
+def reference(task: Task) -> str:
+    """The gold query, spaced and quoted as a model would write it."""
+    query = re.sub(r'"([^"\']*)"', r"'\1'", " ".join(task["query"].split()))
+    query = re.sub(r"\b(count|avg|sum|min|max)\s*\(", lambda call: f"{call[1].upper()}(", query)
+    return query.replace(" ,", ",").rstrip("; ")

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import evaluate, vllm_reply
+from harness import Stored, evaluate, vllm_reply
 from sql_agent import extract_query, solve
 from sql_database import QueryError, execute, same_result
 from sql_tasks import generate, read_spider
@@ -95,6 +95,7 @@ def test_spiders_layout_warm_starts_and_trains(tasks, tiny, tmp_path):
         command = [sys.executable, example / script, "--data", spider, "--steps", "1", *arguments]
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 
-    run("warm_start.py", "--model", tiny, "--out", "warm")
+    run("warm_start.py", "--model", tiny, "--out", "warm", "--set", "max_tokens=4")
     result = json.loads(run("train.py", "--model", "warm", "--set", "max_tokens=4", "--json"))
     assert (result["step"], result["after"]["succeeded"]) == (1, 2)
+    assert Stored(tmp_path / "warm").metrics[1]["reference_success"] == 1
