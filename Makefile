@@ -16,7 +16,7 @@ source = $(if $(filter pydantic-ai,$1),examples/plugin-template,adapters/$1)
 # The environments under .envs compile a module when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup envs demo gpu-check test test-apart test-verl test-install docs lint
+.PHONY: setup envs demo gpu-check test test-slow test-apart test-verl test-install docs lint
 
 setup: .venv/installed
 
@@ -32,7 +32,7 @@ setup: .venv/installed
 envs: $(ENVS:%=.envs/%/installed) .envs/verl/installed .envs/vllm/installed
 
 define with-torch
-$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+$(BIN)/uv venv --quiet --clear --no-python-downloads --python $(or $1,$(BIN)/python) $(@D)
 $(BIN)/python -m pip --python $(@D) install --quiet --no-deps --no-compile $(TORCH)
 endef
 
@@ -53,8 +53,7 @@ endef
 
 # An open Tinker server. It needs Python 3.12, and its flax fails to import under jax 0.12.2.
 .envs/skyrl/installed: | setup
-	$(BIN)/uv venv --quiet --clear --no-python-downloads --python $(SKYRL_PYTHON) $(@D)
-	$(BIN)/python -m pip --python $(@D) install --quiet --no-deps --no-compile $(TORCH)
+	$(call with-torch,$(SKYRL_PYTHON))
 	$(BIN)/uv pip install --quiet --python $(@D) $(TORCH) 'skyrl[tinker,jax]==0.5.0' \
 		flax==0.12.12 jax==0.11.2
 	@touch $@
@@ -79,7 +78,10 @@ gpu-check:
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 test: setup
-	$(PYTEST) -m "not install and not apart"
+	$(PYTEST) -m "not slow and not install and not apart"
+
+test-slow: setup
+	$(PYTEST) -m slow
 
 # MetaGPT needs Python 3.11.
 test-apart: envs .envs/skyrl/installed

@@ -2,6 +2,7 @@ import pytest
 from faults import STORES, fault_run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STORES)
 def test_no_kill_loses_or_doubles_anything(kind, database):
     url, process = database(kind)

@@ -65,6 +65,7 @@ def test_a_runner_with_no_torch_trains_a_real_model_through_a_server(tmp_path):
     assert status["metrics"]["grad_norm"] > 0 and status["metrics"]["logprob_gap"] < 0.05
 
 
+@pytest.mark.slow
 def test_an_agent_never_sees_the_server_restart_nor_a_clock_that_differs(
     server, tmp_path, monkeypatch
 ):
@@ -92,6 +93,7 @@ def test_an_agent_never_sees_the_server_restart_nor_a_clock_that_differs(
     assert calls == [("re: first", 0.5), ("re: second", 0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through_a_server", [False, True])
 def test_a_ray_cluster_runs_the_sql_examples_rollouts(tmp_path, through_a_server):
     from sql_tasks import generate

@@ -10,6 +10,8 @@ import torch
 from harness import AGL, Stored, run_agl, wait_until, write_jsonl
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.slow
+
 AGENT = """
 import os, time
 from pathlib import Path

@@ -312,6 +312,7 @@ def use_algorithm(monkeypatch):
     monkeypatch.setitem(registry().targets["algorithm"], "collect", f"{__name__}:Collect")
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_from_step_to_step(server, tmp_path, monkeypatch):
     used = {}
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sys
 import threading
 import time
@@ -9,7 +10,7 @@ import time
 from agl import AGLError
 from agl.plugin import RunnerSpec, run_runner
 
-_LOG_BYTES = 16 * 2**20
+_LOG_BYTES = 8 * 2**20
 
 
 class Runner:
@@ -41,6 +42,8 @@ class Runner:
         def alive() -> None:
             self._alive_at = time.monotonic()
             if self._log and os.fstat(self._log.fileno()).st_size > _LOG_BYTES:
+                # Copied, since the other actors hold the same file open.
+                shutil.copyfile(self._log.name, f"{self._log.name}.1")
                 self._log.truncate(0)
 
         try:
