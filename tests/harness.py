@@ -1,8 +1,11 @@
 """What the tests share: a scripted model server, tiny models, and the command line."""
 
 import asyncio
+import base64
 import inspect
+import io
 import json
+import random
 import subprocess
 import sys
 import threading
@@ -99,6 +102,19 @@ def post(llm, body, headers=(), path="/chat/completions"):
 
 def say(text):
     return [{"role": "user", "content": text}]
+
+
+def picture(seed=0, size=(24, 16), kind="png"):
+    """A data URL of noise."""
+    from PIL import Image
+
+    pixels, file = random.Random(seed).randbytes(3 * size[0] * size[1]), io.BytesIO()
+    Image.frombytes("RGB", size, pixels).save(file, kind)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def showing(url, text="What is this?"):
+    return [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
 
 
 def ask(llm, text, **fields):

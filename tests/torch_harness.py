@@ -1,6 +1,7 @@
 """Helpers for tests that drive the torch engine directly."""
 
 import contextlib
+import json
 import shutil
 import sys
 
@@ -8,6 +9,7 @@ import transformers
 from harness import save_tiny_model
 
 from agl.plugin import EngineSpec, Triplet
+from agl_engine_torch._conformance_vision import ENCODER, add_encoder, add_tokens, save_weights
 from agl_engine_torch._engine import TorchEngine
 from agl_engine_torch._options import TorchOptions
 from agl_engine_torch._products import CAN_PACK
@@ -40,6 +42,45 @@ def save_multimodal(folder, architecture):
         architecture, text_config=text_config, vision_config=dict(vision)
     )
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def save_seeing(folder, architecture):
+    """A vision-language model with its processor's files."""
+    if architecture == "idefics3":
+        save_tiny_model(folder, "llama")
+        return add_encoder(folder)
+    if architecture == "gemma3":
+        layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+        save_tiny_model(folder, "gemma3_text", head_dim=8, **layers)
+        marks = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+        tokenizer, text = add_tokens(folder, "<boi>", **marks)
+        config = {"vision_config": dict(ENCODER), "mm_tokens_per_image": 16}
+        pixels = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+        (folder / "processor_config.json").write_text(json.dumps({"image_seq_length": 16}))
+    else:
+        save_tiny_model(folder, "qwen3", head_dim=8)
+        marks = {
+            "image_token": "<|image_pad|>",
+            "start": "<|vision_start|>",
+            "end": "<|vision_end|>",
+        }
+        tokenizer, text = add_tokens(folder, "<|vision_start|><|image_pad|><|vision_end|>", **marks)
+        text = {k: v for k, v in text.items() if k not in ("model_type", "architectures")}
+        text["rope_parameters"] = {"rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+        text |= LINEAR_ATTENTION if architecture == "qwen3_5" else {}
+        text["rope_parameters"] |= (
+            {"partial_rotary_factor": 1.0} if architecture == "qwen3_5" else {}
+        )
+        sizes = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        sizes |= {"patch_size": 4, "out_hidden_size": 32, "num_position_embeddings": 16}
+        sizes |= {"deepstack_visual_indexes": [0], "window_size": 16, "fullatt_block_indexes": [1]}
+        config = {"vision_config": sizes}
+        area = {"shortest_edge": 64, "longest_edge": 1024}
+        pixels = transformers.Qwen2VLImageProcessorPil(patch_size=4, size=area)
+    config |= {"text_config": text, "image_token_id": tokenizer.image_token_id}
+    save_weights(folder, architecture, **config)
+    pixels.save_pretrained(folder)
     return str(folder)
 
 

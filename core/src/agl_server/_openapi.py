@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from agl.plugin import ServerProtocol, Store, capabilities
+from agl.plugin import ServerProtocol, capabilities
 
 Json = dict[str, Any]
 
@@ -48,8 +48,8 @@ def document(extensions: Sequence[capabilities.AddsRoutes]) -> Json:
     }
     for path, about, body in added:
         paths[path] = paths.get(path, {}) | _operation(about, "token", body and schemas[path])
-    for method in ServerProtocol.store_methods:
-        about = inspect.getdoc(getattr(Store, method)) or f"The store's {method}."
+    for method, function in ServerProtocol.store_methods.items():
+        about = inspect.getdoc(function) or f"The store's {method}."
         result = _object(result=schemas[f"{method} result"])
         paths[ServerProtocol.store_prefix + method] = _operation(
             about, "token", schemas[method], result

@@ -1,6 +1,6 @@
 """Attention over a prefix tree, to read prompts and to train, and the hook that a model calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,15 @@ class UnsupportedError(Exception):
     """The architecture needs something that a faster path cannot give."""
 
 
-def over_tree(layout: Layout, remember: Remember | None = None, *, native: bool = False) -> Attend:
+def over_tree(
+    layout: Layout,
+    remember: Remember | None = None,
+    *,
+    native: bool = False,
+    together: Sequence[range] = (),
+) -> Attend:
+    """The queries in each of `together` see one another, the later ones too."""
+
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Any:
         if remember:
             key, value = remember(layer, key, value)
@@ -35,9 +43,29 @@ def over_tree(layout: Layout, remember: Remember | None = None, *, native: bool 
         else:
             with torch.autocast(query.device.type, enabled=False):
                 output = _TreeAttention.apply(query, key, value, style.sinks, layout, style)
+        if together:
+            rows = torch.tensor([row for run in together for row in run], device=query.device)
+            own = [_both_ways(query, key, value, layout, style, run) for run in together]
+            output = output.index_copy(0, rows, torch.cat(own).to(output.dtype))
         return output.to(dtype)
 
     return attend
+
+
+def _both_ways(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, style: Style, run: range
+) -> Tensor:
+    """Each query of the run sees the keys that its last one does, within its own window."""
+    first, end, positions = layout.table
+    keys = ((first <= run[-1]) & (run[-1] < end)).nonzero()[:, 0]
+    own, visible = slice(run.start, run.stop), None
+    if style.window:
+        visible = positions[layout.earlier :][own, None] - positions[keys] < style.window
+    tensors = (each.transpose(0, 1) for each in (query[own], key[keys], value[keys]))
+    with torch.autocast(query.device.type, enabled=False):
+        return torch.nn.functional.scaled_dot_product_attention(
+            *tensors, attn_mask=visible, scale=style.scale, enable_gqa=True
+        ).transpose(0, 1)
 
 
 class _TreeAttention(torch.autograd.Function):

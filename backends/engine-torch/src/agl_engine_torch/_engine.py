@@ -27,6 +27,7 @@ from agl_engine_torch._queue import QueueTimes
 from agl_engine_torch._reward_model import RewardModel
 from agl_engine_torch._row_decoder import RowDecoder
 from agl_engine_torch._sampler import Reply
+from agl_engine_torch._sight import Sight
 from agl_engine_torch._tree_decoder import TreeDecoder
 from agl_engine_torch._worker import Worker
 from agl_renderer import Prompt, Sampled
@@ -65,7 +66,7 @@ class TorchEngine:
                 "The model worked for %.1f s, and read %d tokens to sample", worker.seconds, tokens
             )
             await worker.close()
-        for name in ("_network", "_learner"):
+        for name in ("_network", "_sight", "_learner"):
             vars(self).pop(name, None)
 
     async def complete(self, request: ChatRequest) -> Completion:
@@ -93,8 +94,9 @@ class TorchEngine:
 
     async def update(self, triplets: Sequence[Triplet], loss: TokenLoss) -> dict[str, float]:
         def update() -> dict[str, float]:
-            self._drop_cache()
-            metrics = self._learner.accumulate(triplets, loss) | {"grad_norm": self._learner.step()}
+            with self._sight.showing(triplets) as seen:
+                self._drop_cache()
+                metrics = self._learner.accumulate(seen, loss) | {"grad_norm": self._learner.step()}
             self._worker.version += 1
             _release_memory()
             return metrics
@@ -110,12 +112,18 @@ class TorchEngine:
     async def logprobs(
         self, triplets: Sequence[Triplet], *, reference: bool = False
     ) -> list[list[float]]:
-        return await self._worker.compute(
-            lambda: self._learner.logprobs(triplets, reference=reference)
-        )
+        def score() -> list[list[float]]:
+            with self._sight.showing(triplets) as seen:
+                return self._learner.logprobs(seen, reference=reference)
+
+        return await self._worker.compute(score)
 
     async def states(self, triplets: Sequence[Triplet]) -> list[Any]:
-        return await self._worker.compute(lambda: self._learner.states(triplets))
+        def read() -> list[Any]:
+            with self._sight.showing(triplets) as seen:
+                return self._learner.states(seen)
+
+        return await self._worker.compute(read)
 
     async def save(self, folder: Path) -> None:
         def save() -> None:
@@ -149,6 +157,7 @@ class TorchEngine:
         self, on_delta: OnDelta | None, prompt: Prompt, max_tokens: int
     ) -> list[Sampled]:
         request, schema = prompt.request, prompt.schema
+        look = functools.cache(lambda: self._sight.look(prompt.ids, prompt.images))
         replies = [
             Reply(
                 Cursor(list(prompt.ids)),
@@ -159,6 +168,7 @@ class TorchEngine:
                 draws=random.Random(f"{request.seed}/{index}"),
                 stopped=self._chat.watcher(prompt, index, on_delta),
                 constraint=None if schema is None else self._grammars.constraint(schema),
+                look=look if prompt.images else None,
             )
             for index in range(request.n)
         ]
@@ -182,6 +192,7 @@ class TorchEngine:
             options, network.config, dtype, self._device.memory, on_cpu=device.type == "cpu"
         )
         self._network, self._worker.budgets = network, budgets
+        self._sight = Sight(network, self._source.vision)
         # Each policy gives the same tokens other keys and values, and so has its own cache.
         for policy in ("",) if "" in adapters else (*adapters, None):
             graphs = Graphs(network, wanted=device.type == "cuda" and options.compile is not False)

@@ -34,11 +34,11 @@ class Fused:
         ]
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None, again: int
+        self, x: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None, again: int
     ) -> Tensor:
-        """The first `again` layers are computed again in the backward pass."""
+        """`x` are the embeddings. The first `again` layers are computed again in the backward pass."""
         body = self._body
-        x = body.embed_tokens(tokens).float() * getattr(body, "embedding_multiplier", 1)
+        x = x.float() * getattr(body, "embedding_multiplier", 1)
         cos, sin = (each[0, :, None] for each in body.rotary_emb(x, positions[None]))
         first, second = sin.chunk(2, -1)
         turn = cos, torch.cat([-first, second], -1)

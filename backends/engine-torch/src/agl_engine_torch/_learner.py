@@ -10,6 +10,7 @@ import torch
 from agl.plugin import EngineError, TokenLoss, Triplet
 from agl_engine_torch._budgets import Budgets, is_out_of_memory
 from agl_engine_torch._grammar import Grammars
+from agl_engine_torch._image_tokens import joined
 from agl_engine_torch._network import Network
 from agl_engine_torch._options import TorchOptions
 from agl_engine_torch._packing import Pack, stems
@@ -154,7 +155,7 @@ class Learner:
             self._network.use(policy)
             own = {index: each for index, each in enumerate(triplets) if each.policy == policy}
             prompts = {index: each.prompt_ids[:-1] for index, each in own.items()}
-            rows = {i: (each.prompt_ids + each.response_ids)[:-1] for i, each in own.items()}
+            rows = {i: joined(each.prompt_ids, each.response_ids)[:-1] for i, each in own.items()}
             budget, in_trees = self._pass_tokens, self._network.takes_trees
             for stem, indices in stems(prompts, rows, budget) if in_trees else [([], list(own))]:
                 yield stem, self._network.packs({i: rows[i][len(stem) :] for i in indices}, budget)

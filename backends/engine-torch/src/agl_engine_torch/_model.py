@@ -15,7 +15,7 @@ from agl import UsageError
 from agl_engine_torch import _quantization
 from agl_engine_torch._options import TorchOptions
 from agl_engine_torch._policies import Policies
-from agl_renderer import Chat
+from agl_renderer import Chat, Vision
 
 logger = logging.getLogger("agl")
 
@@ -32,6 +32,7 @@ class Source:
         self.saved = {name: str(Path(model, name)) for name in saved.adapters.values()}
         """The folder of each adapter that the model has already."""
         self.chat = Chat(next(iter(self.saved.values()), model), options.context_length)
+        self.vision = self.chat.renderer.vision = _vision(self.chat, options)
         self.policies = Policies(options.policies or saved.patterns)
         if self.saved and not self.chat.adapter:
             raise UsageError(f"{model} holds a model for each policy: name one of its folders")
@@ -87,8 +88,13 @@ class Source:
             self.policies.save(folder)
             for name in model.peft_config if self.quantize else ():
                 _quantization.save(self.quantize or "", _folder_of(name, folder))
+            for name in model.peft_config:
+                if self.vision:
+                    self.vision.save_settings(_folder_of(name, folder))
         else:
             model.save_pretrained(folder)
+            if self.vision:
+                self.vision.save_processor(folder)
             self.chat.tokenizer.save_pretrained(folder)
 
     def export(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
@@ -103,6 +109,9 @@ class Source:
             if adapter and saved:
                 self.chat.tokenizer.save_pretrained(out)
                 shutil.copy(Path(saved, "adapter_config.json"), out)
+                if self.vision:
+                    self.vision.save_processor(out)
+                    self.vision.save_settings(out)
                 if self.quantize:
                     _quantization.save(self.quantize, out)
                 weights = {
@@ -191,13 +200,26 @@ class Source:
         return model
 
 
+def _vision(chat: Chat, options: TorchOptions) -> Vision | None:
+    kind = type(chat.config)
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, None)
+    if Vision.fits(chat) and whole:
+        if transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole) is whole:
+            return Vision(chat, options.image_processor)
+        chat.renderer.why_blind = f"the torch engine loads only the text half of {kind.model_type}"
+    if options.image_processor:
+        raise UsageError(f"image_processor is set, and {chat.renderer.why_blind}")
+    return None
+
+
 def towers(model: Any) -> list[str]:
     """The names of the parts that text never passes through, such as a vision encoder."""
     body = model.base_model
-    if not hasattr(body, "language_model"):
+    text = getattr(body, "language_model", None) or getattr(body, "text_model", None)
+    if text is None:
         return []
     prefix = "" if body is model else f"{model.base_model_prefix}."
-    kept = (body.language_model, model.get_output_embeddings())
+    kept = (text, model.get_output_embeddings())
     return [prefix + name for name, part in body.named_children() if part not in kept]
 
 

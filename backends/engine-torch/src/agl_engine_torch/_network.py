@@ -17,8 +17,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from agl.plugin import EngineError
 from agl_engine_torch import _attention
 from agl_engine_torch._attention import Attend, Remember, UnsupportedError, over_tree
+from agl_engine_torch._features import Shown, Substitution
 from agl_engine_torch._fused import Fused
 from agl_engine_torch._head import Head
+from agl_engine_torch._image_tokens import image_runs
 from agl_engine_torch._kernels import Style
 from agl_engine_torch._layout import Layout
 from agl_engine_torch._linear import Projection, Switch, streamline
@@ -53,12 +55,14 @@ class Network:
         """Whether the compiled CPU kernels are in use."""
         self.passes = 0
         """Forward, so far."""
+        self.shown = Shown()
         self._again = 0
         self._switch = Switch()
         self._projections = streamline(self.model, self._switch)
         self.use(next(iter(adapters)))
         if getattr(self.config, "attn_logit_softcapping", None):
             self.plain.set_attn_implementation("eager")  # the others leave the cap out
+        self._own_attention = self.config._attn_implementation
         with torch.no_grad():
             with self._head_inputs(slice(None)) as seen:
                 expected = self([_PROBE], use_cache=False).logits[0, -1].float()
@@ -70,10 +74,43 @@ class Network:
                 self._fuse(styles, expected)
         self._expected = expected
 
-    def __call__(self, rows: Sequence[Sequence[int]], **inputs: Any) -> Any:
+    def __call__(self, rows: Sequence[Sequence[int]], start: int = 0, **inputs: Any) -> Any:
+        """`start` tokens come before each row, unless `position_ids` say otherwise."""
         self.passes += 1
-        with self.autocast():
-            return self.plain(input_ids=self.tensor(rows), **inputs)
+        tokens = self.tensor(rows)
+        positions = inputs.get("position_ids", self.tensor([range(start, start + len(rows[0]))]))
+        with self.autocast(), self._with_images(tokens, positions) as ids:
+            return self.plain(input_ids=ids, **inputs)
+
+    def as_published(self, ids: list[int], **inputs: Any) -> Any:
+        """The model's own pass, through its vision encoder too."""
+        self.plain.set_attn_implementation(self._own_attention)
+        try:
+            with self.autocast(), self._head_inputs(slice(-1, None)):
+                return self.plain(input_ids=self.tensor([ids]), **inputs)
+        finally:
+            if self.takes_trees:
+                self.plain.set_attn_implementation(_attention.NAME)
+            if hasattr(self.plain.base_model, "rope_deltas"):  # it would shift the next row
+                self.plain.base_model.rope_deltas = None
+
+    def attention(self, layout: Layout, tokens: list[int], remember: Remember | None) -> Attend:
+        together = image_runs(tokens) if self.shown.bidirectional else ()
+        return over_tree(layout, remember, native=self.native, together=together)
+
+    @contextlib.contextmanager
+    def _with_images(self, tokens: Tensor, positions: Tensor) -> Iterator[Tensor]:
+        """Yields the ids to give the model."""
+        if not self.shown.any:
+            yield tokens
+            return
+        substitution = Substitution(self.shown, tokens, positions)
+        with substitution.entering(self._decoder):
+            yield substitution.ids
+
+    @functools.cached_property
+    def _decoder(self) -> Any:
+        return self.plain.get_decoder()
 
     def autocast(self) -> torch.autocast:
         mixed = self.dtype != torch.float32
@@ -136,9 +173,18 @@ class Network:
         self.passes += 1
         with self.autocast():
             if self.fused:
-                return self.fused(tokens, positions, attend, wanted, self._again)
-            with self._head_inputs(slice(0)) as seen:
-                inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+                # A decoding step, which wants every token, reads no image and must not wait.
+                if self.shown.any and wanted is not None:
+                    images = Substitution(self.shown, tokens[None], positions[None])
+                    x = images.embedded(self._decoder.embed_tokens(images.ids[0]))
+                else:
+                    x = self._decoder.embed_tokens(tokens)
+                return self.fused(x, positions, attend, wanted, self._again)
+            with (
+                self._head_inputs(slice(0)) as seen,
+                self._with_images(tokens[None], positions[None]) as ids,
+            ):
+                inputs = {"input_ids": ids, "position_ids": positions[None]}
                 self.plain(**inputs, use_cache=False, agl_attend=attend)
         return seen[0] if wanted is None else seen[0][wanted]
 
@@ -161,7 +207,7 @@ class Network:
             return seen[0][self.tensor(wanted)]
         stem = np.arange(offset)
         runs = [(np.append(stem, np.add(path, offset)), new) for path, new in packed.runs if new]
-        attend = over_tree(Layout(runs, offset, self.device), remember, native=self.native)
+        attend = self.attention(Layout(runs, offset, self.device), packed.tokens, remember)
         tokens, positions = self.tensor([packed.tokens, packed.positions])
         return self.states(tokens, positions + offset, attend, self.tensor(wanted))
 
@@ -227,7 +273,6 @@ class Network:
         return styles
 
     def _adopt_tree_attention(self, expected: Tensor) -> dict[int, Style]:
-        original = self.config._attn_implementation
         kinds = set(getattr(self.config, "layer_types", None) or ())
         has_window = (
             "sliding_attention" in kinds if kinds else getattr(self.config, "sliding_window", 0)
@@ -243,7 +288,7 @@ class Network:
             if has_window and not any(style.window for style in styles.values()):
                 raise UnsupportedError("its sliding window is in its mask")
         except Exception as reason:
-            self.plain.set_attn_implementation(original)
+            self.plain.set_attn_implementation(self._own_attention)
             logger.warning(
                 "%s cannot take a tree mask (%s): using plain rows, which is slower.",
                 type(self.plain).__name__,

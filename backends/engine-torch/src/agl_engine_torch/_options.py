@@ -1,7 +1,9 @@
 """The engine's settings."""
 
+import contextlib
+import json
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -64,6 +66,12 @@ class TorchOptions(Options):
     context_length: int | None = Field(
         default=None, ge=2, description="A lower limit than the model's own."
     )
+    image_processor: dict[str, Any] = Field(
+        default={},
+        frozen=True,
+        description="Settings for the model's own image processor, such as "
+        "`do_image_splitting` or `max_pixels`. Checkpoints keep them.",
+    )
     cache_tokens: int | None = Field(
         default=None,
         ge=1,
@@ -87,6 +95,20 @@ class TorchOptions(Options):
             except re.error as error:
                 raise ValueError(f"{pattern} is not a regular expression ({error})") from None
         return patterns
+
+    @field_validator("image_processor")
+    @classmethod
+    def _has_values(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """`--set image_processor.do_resize=false` gives text, which would be true."""
+
+        def read(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: read(each) for key, each in value.items()}
+            with contextlib.suppress(ValueError):
+                return json.loads(value.lower()) if isinstance(value, str) else value
+            return value
+
+        return read(settings)
 
     @property
     def rate(self) -> float:

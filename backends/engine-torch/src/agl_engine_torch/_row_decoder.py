@@ -92,7 +92,7 @@ class RowDecoder:
             starts = [p for p in self._prompts if self._continues and key[: len(p)] == p]
             start = max(starts, key=len, default=())
             cache = copy.deepcopy(self._prompts[start][0]) if start else None
-            cache, logits = self._run([tokens[len(start) :]], cache)
+            cache, logits = self._run([tokens[len(start) :]], cache, start=len(start))
             found = cache, logits, _bytes(cache)
         while self._prompts and (
             len(self._prompts) >= self._budgets.rows

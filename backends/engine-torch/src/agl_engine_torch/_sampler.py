@@ -13,7 +13,9 @@ from agl.plugin import EngineError, RequestError
 from agl_engine_torch._cursor import Cursor
 from agl_engine_torch._draw import Draw, draw
 from agl_engine_torch._grammar import Constraint
+from agl_engine_torch._image_tokens import following
 from agl_engine_torch._row_decoder import RowDecoder
+from agl_engine_torch._sight import Seen
 from agl_engine_torch._tree_decoder import TreeDecoder
 
 
@@ -28,6 +30,9 @@ class Reply:
     """Its own, so that a reply does not depend on what else is in the batch."""
     stopped: Callable[[list[int]], bool]
     constraint: Constraint | None
+    look: Callable[[], Seen] | None = None
+    """For a prompt with images: encodes them, on the model's thread."""
+    seen: Seen | None = None
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     version: int = 0
@@ -45,6 +50,13 @@ def advance(
     decoder: TreeDecoder | RowDecoder, replies: list[Reply]
 ) -> dict[Reply, Exception | None]:
     """Give a token to each reply that is ready for one. Returns those that ended, and any error."""
+    for reply in replies:
+        if reply.look and not reply.seen:
+            try:
+                reply.seen = reply.look()
+            except RequestError as error:
+                return {reply: error}
+            reply.cursor.tokens = list(reply.seen.tokens)
     began, step = time.monotonic(), decoder.step([reply.cursor for reply in replies])
     ended: dict[Reply, Exception | None] = {}
     draws: dict[Reply, Draw] = {}
@@ -65,7 +77,7 @@ def advance(
                 "the model's output is not finite: its weights have diverged"
             )
             continue
-        reply.cursor.tokens.append(token)
+        reply.cursor.tokens.append(following(reply.cursor.tokens[-1], token))
         reply.ids.append(token)
         reply.logprobs.append(logprob)
         if len(reply.ids) >= reply.max_tokens or reply.stopped(reply.ids):

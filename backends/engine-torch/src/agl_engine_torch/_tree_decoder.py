@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from agl_engine_torch import _decoding
-from agl_engine_torch._attention import over_tree
 from agl_engine_torch._blocks import Blocks
 from agl_engine_torch._budgets import Budgets
 from agl_engine_torch._cursor import Cursor, Step
 from agl_engine_torch._graphs import Graphs
+from agl_engine_torch._image_tokens import continues_image
 from agl_engine_torch._layout import Layout
 from agl_engine_torch._network import Network
 from agl_engine_torch._prefixes import Prefixes
@@ -82,7 +82,9 @@ class TreeDecoder:
         most = self._budgets.prompt_tokens + len(cursors)
         for cursor in sorted(cursors, key=lambda cursor: cursor.tokens):
             before, read = len(tokens), len(cursor.slots)
-            while cursor.unread and (len(tokens) < most or prefixes.next_slot(cursor) in query_of):
+            while cursor.unread and (
+                len(tokens) < most or prefixes.next_slot(cursor) in query_of or self._amid(cursor)
+            ):
                 if (slot := prefixes.claim(cursor)) not in query_of:
                     query_of[slot] = len(tokens)
                     positions.append(len(cursor.slots) - 1)
@@ -112,13 +114,16 @@ class TreeDecoder:
 
         ready = {cursor: query_of[cursor.slots[-1]] for cursor in cursors if not cursor.unread}
         rows = {query: row for row, query in enumerate(dict.fromkeys(ready.values()))}
-        attend, wanted = (
-            over_tree(layout, remember, native=network.native),
-            network.tensor(list(rows)),
-        )
+        attend, wanted = network.attention(layout, tokens, remember), network.tensor(list(rows))
         states = network.states(network.tensor(tokens), network.tensor(positions), attend, wanted)
         self.tokens_computed += len(tokens)
         return Step(network.logits(states), {c: rows[query] for c, query in ready.items()}, served)
+
+    def _amid(self, cursor: Cursor) -> bool:
+        """An image whose tokens see one another is read in one pass."""
+        read = len(cursor.slots)
+        whole = self._network.shown.bidirectional
+        return whole and read > 0 and continues_image(*cursor.tokens[read - 1 : read + 1])
 
     def _admit(self, cursors: Sequence[Cursor]) -> list[Cursor]:
         prefixes, unread = self._prefixes, sum(cursor.unread for cursor in cursors)

@@ -5,6 +5,7 @@ from agl_renderer._families import ChatFormat
 from agl_renderer._lark import JSON_LAYOUT
 from agl_renderer._renderer import Prompt, Renderer
 from agl_renderer._schemas import structured_outputs
+from agl_renderer._vision import Vision
 
 __all__ = [
     "JSON_LAYOUT",
@@ -13,5 +14,6 @@ __all__ = [
     "Prompt",
     "Renderer",
     "Sampled",
+    "Vision",
     "structured_outputs",
 ]

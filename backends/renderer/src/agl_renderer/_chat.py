@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from agl.plugin import ChatRequest, Completion, Delta, EngineError, RequestError, Triplet
+from agl_renderer import _images
 from agl_renderer._files import ModelFiles
 from agl_renderer._renderer import Prompt, Renderer
+from agl_renderer._vision import Vision
 
 _DEFAULT_MAX_TOKENS = 512
 _DEFAULT_MAX_TOKENS_THINKING = 8192
@@ -34,6 +36,11 @@ class Chat(ModelFiles):
         self.context: int = min(filter(None, (context_length, own_limit)), default=2**31)
         self.renderer = Renderer(self.tokenizer, self.end_ids)
         self.end_ids = self.renderer.end_ids
+        if Vision.fits(self):
+            self.renderer.why_blind = (
+                "the vllm, verl and tinker paths take only text: use the torch engine, or "
+                "--endpoint to evaluate"
+            )
         # So that a saved or exported model has the template that it was trained on.
         self.tokenizer.chat_template = self.renderer.chat_template
 
@@ -41,6 +48,9 @@ class Chat(ModelFiles):
         self, request: ChatRequest, sample: Sampler, max_tokens: int | None = None
     ) -> Completion:
         """`max_tokens` holds where the request sets none."""
+        if vision := self.renderer.vision:
+            for url in dict.fromkeys(_images.urls_in(request.messages)):
+                await asyncio.to_thread(vision.expansion, url)  # which `render` then finds ready
         prompt = self.renderer.render(request)
         room = self._room(len(prompt.ids))
         usual = _DEFAULT_MAX_TOKENS_THINKING if prompt.may_think else _DEFAULT_MAX_TOKENS
@@ -90,7 +100,8 @@ class Chat(ModelFiles):
     def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
         prompt_ids, response_ids = self.renderer.encode(request, reply)
         self._room(len(prompt_ids) + len(response_ids) - 1)
-        return Triplet(prompt_ids, response_ids, agent=request.agent)
+        images = _images.urls_in(request.messages)
+        return Triplet(prompt_ids, response_ids, agent=request.agent, images=images)
 
     def count_tokens(self, request: ChatRequest) -> int:
         return len(self.renderer.render(request).ids)

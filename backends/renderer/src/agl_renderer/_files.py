@@ -51,17 +51,17 @@ def _writes_text(config: Any) -> bool:
     return type(config) in causal or (
         type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         and not config.is_encoder_decoder
-        and type(config.get_text_config()) in causal
+        and (type(config.get_text_config()) in causal or hasattr(config, "image_token_id"))
     )
 
 
 def _tokenizer(model: str) -> Any:
-    if tekken := _file(model, "tekken.json"):
+    if tekken := find_file(model, "tekken.json"):
         tokenizer = _mistral_tokenizer(model, tekken)
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     # A multimodal model may keep its template with its processor's files.
-    if not tokenizer.chat_template and (path := _file(model, "chat_template.json")):
+    if not tokenizer.chat_template and (path := find_file(model, "chat_template.json")):
         saved = json.loads(Path(path).read_text(encoding="utf-8"))
         tokenizer.chat_template = saved["chat_template"]
     return tokenizer
@@ -69,7 +69,7 @@ def _tokenizer(model: str) -> Any:
 
 def _mistral_tokenizer(model: str, tekken: str) -> Any:
     """Beside `mistral_common`, AutoTokenizer would give a wrapper that has no chat template."""
-    if _file(model, "tokenizer.json"):
+    if find_file(model, "tokenizer.json"):
         return transformers.TokenizersBackend.from_pretrained(model, fix_mistral_regex=True)
     try:
         mistral = importlib.import_module("transformers.integrations.mistral")
@@ -84,7 +84,7 @@ def _mistral_tokenizer(model: str, tekken: str) -> Any:
     return tokenizer
 
 
-def _file(model: str, name: str) -> str | None:
+def find_file(model: str, name: str) -> str | None:
     try:
         return cached_file(model, name)
     except OSError:

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from agl.plugin import RequestError
+from agl_renderer import _images
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]]
@@ -34,11 +35,19 @@ def normalise(message: Message) -> Message:
 def _text(content: str | list[dict[str, Any]] | None) -> str:
     if not isinstance(content, list):
         return content or ""
+    text, after_text = "", False
     for part in content:
-        if part["type"] != "text":
-            message = f"a message holds a part of type {part['type']!r}, and this model takes text"
+        if part["type"] == "image_url":
+            text += _images.mark(_images.url_of(part))
+        elif part["type"] == "text":
+            text += "\n" * after_text + (part.get("text") or "")
+        else:
+            message = (
+                f"a message holds a part of type {part['type']!r}, which this model cannot read"
+            )
             raise RequestError(message, "unsupported_content")
-    return "\n".join(part.get("text") or "" for part in content)
+        after_text = part["type"] == "text"
+    return text
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:

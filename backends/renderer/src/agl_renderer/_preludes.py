@@ -51,3 +51,12 @@ SYSTEM_AS_USER = r"""
         'content': messages[0]['content'] + '\n\n' + messages[1]['content']}] + messages[2:] -%}
 {%- endif -%}
 """.strip()
+
+TEXT_AS_PARTS = r"""
+{%- set agl = namespace(messages=[]) -%}
+{%- for message in messages -%}
+    {%- set agl.messages = agl.messages + [dict(message, content=[{'type': 'text',
+        'text': message['content']}]) if message['content'] is string else message] -%}
+{%- endfor -%}
+{%- set messages = agl.messages -%}
+""".strip()

@@ -2,14 +2,15 @@
 
 import bisect
 import dataclasses
+import functools
 import logging
 from array import array
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from agl.plugin import ChatRequest, Choice, RequestError
-from agl_renderer import _fields
+from agl_renderer import _fields, _images
 from agl_renderer._json_calls import JsonCalls
 from agl_renderer._messages import Message, normalise
 from agl_renderer._replies import Reply, read_reply
@@ -18,6 +19,7 @@ from agl_renderer._streaming import Follower
 from agl_renderer._template import Template
 from agl_renderer._thinking import State
 from agl_renderer._turns import Turn, Turns, history_keys
+from agl_renderer._vision import Vision
 
 logger = logging.getLogger("agl")
 
@@ -33,6 +35,8 @@ class Prompt:
     schema: dict[str, Any] | None
     """What the sampler must hold the reply to. `structured_outputs` says what kind it is."""
     thought: State = "off"
+    images: list[str] = field(default_factory=list, repr=False)
+    """The URLs of those whose places the ids hold, in that order."""
 
     @property
     def may_think(self) -> bool:
@@ -44,6 +48,8 @@ class Renderer:
 
     def __init__(self, tokenizer: Any, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
+        self.vision: Vision | None = None
+        self.why_blind = "this model takes only text"
         template = self._template = Template(tokenizer, end_ids)
         self.end_ids = {*end_ids, *template.end_tokens.values()}
         """With those that the model's format adds."""
@@ -60,10 +66,16 @@ class Renderer:
         if request.tools and not template.is_native and not self._told_of_hermes:
             self._told_of_hermes = True
             logger.info("The chat template has no tools that AGL reads: using the Hermes format.")
-        text = template.render(messages, request.tools, _fields.template_variables(request))
-        ids = self._spliced(request, messages, text) or self._encode(text)
+        text, images = self._text(request, messages)
+        ids = self._spliced(request, messages, text)
+        if not (ids and self._has_places_for(ids, images)):  # a reply may hold an image's token
+            ids = self._encode(text)
+            if not self._has_places_for(ids, images):
+                assert self.vision
+                raise _stray(self._decode([self.vision.token]))
         thought = template.thinking.state_after(text) if template.thinking else "off"
-        prompt = Prompt(request, ids, text, reply_schema(request, template, thought), thought)
+        schema = reply_schema(request, template, thought)
+        prompt = Prompt(request, ids, text, schema, thought, images)
         if forces_call(request) and (syntax := self._bare_json(prompt)):
             return dataclasses.replace(prompt, ids=ids + self._encode(syntax.opener))
         return prompt
@@ -135,6 +147,41 @@ class Renderer:
             entries = list(map(self._logprob_entry, body[thinking:], logprobs[thinking:]))
         return Choice(message, finish, ids, logprobs, entries, reply.stop, thinking, reply.unparsed)
 
+    def _text(
+        self, request: ChatRequest, messages: list[Message], *, open_reply: bool = True
+    ) -> tuple[str, list[str]]:
+        """With each image as the model's processor would write it, and the images' URLs."""
+        template, vision, variables = (
+            self._template,
+            self.vision,
+            _fields.template_variables(request),
+        )
+        render = functools.partial(template.render, messages, request.tools, variables)
+        if not (images := _images.urls_in(request.messages)):
+            return render(open_reply=open_reply), []
+        if not vision:
+            problem = f"a message holds an image (image_url), and {self.why_blind}"
+            raise RequestError(problem, "unsupported_content")
+        contents = [message["content"] for message in template.arranged(messages)]
+        if any(vision.placeholder in content for content in contents):
+            raise _stray(vision.placeholder)
+        marks = _images.MARK.findall
+        if marks("".join(contents)) != marks("".join(each["content"] for each in messages)):
+            problem = "this model takes one call at a time, so its images would change places"
+            raise RequestError(f"{problem}: put each result right after its call")
+        text = render(open_reply=open_reply, placeholder=vision.placeholder)
+        first, *rest = text.split(vision.placeholder)
+        if len(rest) != len(images):
+            problem = f"the model's chat template shows {len(rest)} of the {len(images)} images"
+            raise RequestError(f"{problem}: put them in a user's message", "unsupported_content")
+        pairs = zip(images, rest, strict=True)
+        return first + "".join(vision.expansion(url).text + after for url, after in pairs), images
+
+    def _has_places_for(self, ids: list[int], images: list[str]) -> bool:
+        if not (vision := self.vision):
+            return True
+        return ids.count(vision.token) == sum(vision.expansion(url).slots for url in images)
+
     def _bare_json(self, prompt: Prompt) -> JsonCalls | None:
         """The model's syntax, if a JSON schema holds the reply, and so leaves no room for tags."""
         calls, is_json = self._template.calls, prompt.schema and LARK not in prompt.schema
@@ -165,11 +212,9 @@ class Renderer:
     def _written(self, prompt: Prompt, reply: Message) -> str:
         """The reply's text, as the model would have to write it after this prompt."""
         request, template, thinking = prompt.request, self._template, self._template.thinking
-        messages, variables = (
-            list(map(normalise, request.messages)),
-            _fields.template_variables(request),
-        )
-        whole = template.render([*messages, reply], request.tools, variables, open_reply=False)
+        if _images.MARK.search(reply["content"]):
+            raise RequestError("the reply holds an image, and the model writes only text")
+        whole, _ = self._text(request, [*map(normalise, request.messages), reply], open_reply=False)
         text = whole.removeprefix(prompt.text)
         thought = reply.get("reasoning_content", "") if prompt.may_think else ""
         lost = (
@@ -212,3 +257,8 @@ class Renderer:
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+def _stray(token: str) -> RequestError:
+    problem = f"a message's text holds {token!r}, which this model keeps for an image's place"
+    return RequestError(f"{problem}: take it out, and send images as parts", "invalid_image")

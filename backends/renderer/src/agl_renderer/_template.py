@@ -9,7 +9,7 @@ import jinja2
 
 from agl import UsageError
 from agl.plugin import RequestError
-from agl_renderer import _messages, _preludes
+from agl_renderer import _images, _messages, _preludes
 from agl_renderer._calls import Call, CallSyntax, PatternCalls
 from agl_renderer._families import known_formats
 from agl_renderer._json_calls import HERMES, JsonCalls
@@ -21,6 +21,8 @@ _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "descrip
 _FUNCTION = {"name": _PROBE.name, "description": "probe_purpose", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _QUESTION = {"role": "user", "content": "probe_question"}
+_PARTS = [{"type": "text", "text": "probe_one"}, {"type": "image"}]
+_SHOWING = {"role": "user", "content": [*_PARTS, {"type": "text", "text": "probe_two"}]}
 _WORDS = {"role": "assistant", "content": "probe_words"}
 
 
@@ -45,6 +47,8 @@ class Template:
         self.is_amended = False
         self.added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self.end_tokens: dict[str, int] = {tokenizer.decode([id]): id for id in end_ids}
+        if "probe_question" not in self._try([_QUESTION], True, []) and self._try([_SHOWING]):
+            self.source, self.is_amended = _preludes.TEXT_AS_PARTS + self.source, True
         formats = known_formats().values()
         used = (f for f in formats if any(mark.strip() in self.source for mark in f.thinking))
         self.thinking = next(map(Thinking, used), None)
@@ -58,12 +62,16 @@ class Template:
         variables: Mapping[str, Any],
         *,
         open_reply: bool = True,
+        placeholder: str | None = None,
     ) -> str:
-        """`messages` are normalised. They are first put in a form that this template takes."""
-        if not self._takes_many_systems:
-            messages = _messages.with_one_system_message(messages)
-        if not self.takes_parallel_calls:
-            messages = _messages.with_single_calls(messages)
+        """`messages` are normalised. The text has `placeholder` where each of their images goes."""
+        messages = self.arranged(messages)
+        if placeholder:
+            messages = _images.for_template(
+                messages,
+                lambda message: message["role"] == "user" and self._takes_system,
+                lambda: self._inline_image(placeholder),
+            )
         if not self._takes_any_id:
             messages = list(map(_messages.with_plain_ids, messages))
         if not self._takes_words_beside_calls:
@@ -80,6 +88,17 @@ class Template:
             return self._apply(messages, tools, variables, open_reply)
         except (jinja2.TemplateError, TypeError) as error:
             raise RequestError(f"the model's chat template refuses the messages: {error}") from None
+
+    def arranged(self, messages: list[Message]) -> list[Message]:
+        """In the order that this template takes them."""
+        if not self._takes_many_systems:
+            messages = _messages.with_one_system_message(messages)
+        return messages if self.takes_parallel_calls else _messages.with_single_calls(messages)
+
+    def _inline_image(self, placeholder: str) -> str:
+        """With whatever the template writes around it."""
+        found = re.search("(?s)probe_one(.*)probe_two", self._try([_SHOWING], True, []))
+        return found[1] if found and placeholder in found[1] else placeholder
 
     def reply_alone(self, reply: Message, tools: Tools) -> str:
         """A reply's words and calls as the template writes them, with no thought before them."""
@@ -104,10 +123,11 @@ class Template:
         self.reply_ends = native.format.end_tokens if isinstance(native, PatternCalls) else ()
         known = self.added_tokens
         self.end_tokens |= {token: known[token] for token in self.reply_ends if token in known}
-        takes_system = "probe_rule" in self._try([_system("probe_rule"), _QUESTION], True, [])
+        ruled = self._try([_system("probe_rule"), _QUESTION], True, [])
+        self._takes_system = "probe_rule" in ruled
         prelude = "" if native else _preludes.HERMES_TOOLS
-        prelude += "" if takes_system else _preludes.SYSTEM_AS_USER
-        self.source, self.is_amended = prelude + self.source, bool(prelude)
+        prelude += "" if self._takes_system else _preludes.SYSTEM_AS_USER
+        self.source, self.is_amended = prelude + self.source, self.is_amended or bool(prelude)
 
     def _native_syntax(self, candidates: list[PatternCalls]) -> CallSyntax | None:
         asked, called = (

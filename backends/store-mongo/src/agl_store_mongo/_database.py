@@ -13,7 +13,7 @@ from pymongo import IndexModel, errors
 from agl import AGLError, UsageError
 from agl.plugin import StoreUnavailableError, without_password
 
-FORMAT = 1
+FORMAT = 2
 Document = dict[str, Any]
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -104,6 +104,8 @@ class Database:
             self._db[f"agl_{name}"]
             for name in ("rollouts", "spans", "resources", "metrics", "runs", "meta")
         )
+        self.images = self._db["agl_images"]  # all that format 2 adds
+        await self._meta.update_one({"_id": "store", "format": 1}, {"$set": {"format": 2}})
         version = (await self._upsert_meta({"$setOnInsert": {"format": FORMAT}}))["format"]
         if version != FORMAT:
             raise UsageError(f"store format {version}, but this AGL reads {FORMAT}; upgrade it")

@@ -250,6 +250,16 @@ class MongoStore:
         raise KeyError(f"no version {version} of resource {name!r}")
 
     @translated
+    async def put_image(self, digest: str, data: bytes) -> None:
+        await self._db.images.update_one({"_id": digest}, {"$setOnInsert": {"data": data}}, True)
+
+    @translated
+    async def image(self, digest: str) -> bytes:
+        if found := await self._db.images.find_one({"_id": digest}):
+            return found["data"]
+        raise KeyError(f"no image {digest}")
+
+    @translated
     async def put_metrics(self, run: str, step: int, values: Mapping[str, float]) -> None:
         updates = [
             UpdateOne(

@@ -5,7 +5,7 @@ from psycopg.rows import DictRow
 
 from agl import UsageError
 
-FORMAT = 1
+FORMAT = 2
 _SETUP_LOCK = 0x41474C31  # "AGL1"
 
 # A rollout's row holds its live attempt, so that one row lock fences every write.
@@ -48,6 +48,7 @@ CREATE TABLE agl_metrics (
     PRIMARY KEY (run, step, name)
 )
 """
+_ADDED_IN_2 = "CREATE TABLE agl_images (digest text PRIMARY KEY, data bytea NOT NULL)"
 
 
 async def ensure_schema(db: AsyncConnection[DictRow], label: str) -> None:
@@ -56,9 +57,13 @@ async def ensure_schema(db: AsyncConnection[DictRow], label: str) -> None:
         found = await (await db.execute("SELECT to_regclass('agl_format') AS name")).fetchone()
         if not (found and found["name"]):
             await db.execute(_TABLES)
-            await db.execute("INSERT INTO agl_format VALUES (%s)", (FORMAT,))
+            await db.execute("INSERT INTO agl_format VALUES (1)")
         row = await (await db.execute("SELECT version FROM agl_format")).fetchone()
-    if (version := row and row["version"]) != FORMAT:
+        if (version := row and row["version"]) == 1:
+            await db.execute(_ADDED_IN_2)
+            await db.execute("UPDATE agl_format SET version = 2")
+            version = 2
+    if version != FORMAT:
         raise UsageError(
             f"{label}: store format {version}, but this AGL reads {FORMAT}; upgrade it"
         )

@@ -233,6 +233,16 @@ class PostgresStore:
             return Resource(**json.loads(row["body"]))
         raise KeyError(f"no version {version} of resource {name!r}")
 
+    async def put_image(self, digest: str, data: bytes) -> None:
+        query = "INSERT INTO agl_images VALUES (%(digest)s, %(data)b) ON CONFLICT DO NOTHING"
+        await self._db.run(query, digest=digest, data=data)
+
+    async def image(self, digest: str) -> bytes:
+        query = "SELECT data FROM agl_images WHERE digest = %(digest)s"
+        for row in await self._db.run(query, digest=digest):
+            return row["data"]
+        raise KeyError(f"no image {digest}")
+
     async def put_metrics(self, run: str, step: int, values: Mapping[str, float]) -> None:
         await self._db.run(
             "INSERT INTO agl_metrics SELECT %(run)s, %(step)s, *"

@@ -24,6 +24,7 @@ from agl._reports.transcripts import transcripts
 from agl._runner.options import RunnerOptions
 from agl._storage.opening import is_server, without_password
 from agl._training.config import parse_assignment, read_config
+from agl._training.dataset_images import DatasetOptions
 from agl._training.datasets import load_tasks
 from agl._training.export import export
 from agl._training.invocation import Invocation
@@ -41,6 +42,10 @@ def _settings(args: argparse.Namespace) -> dict[str, Any]:
     return settings
 
 
+def _tasks(path: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
+    return load_tasks(path, image_columns=parse(DatasetOptions, settings).image_columns)
+
+
 def _train(args: argparse.Namespace) -> int:
     given = Invocation(args.agent, args.train, args.val, _settings(args)).after_earlier()
     if not given.train:
@@ -49,7 +54,8 @@ def _train(args: argparse.Namespace) -> int:
         )
     args.agent, args.val = given.agent, given.val
     # Before the plugins are imported, which takes seconds.
-    train, val = load_tasks(given.train), load_tasks(given.val) if given.val else None
+    train = _tasks(given.train, given.settings)
+    val = _tasks(given.val, given.settings) if given.val else None
     with contextlib.redirect_stdout(sys.stderr):
         trainer = Trainer(**given.settings, dry_run=args.dry_run)
         trainer._remember(given)
@@ -75,7 +81,7 @@ def _train(args: argparse.Namespace) -> int:
 
 
 def _eval(args: argparse.Namespace) -> int:
-    tasks = load_tasks(args.data)
+    tasks = _tasks(args.data, _settings(args))
     with contextlib.redirect_stdout(sys.stderr):
         result = Trainer(**_settings(args)).evaluate(args.agent, tasks, baseline=args.baseline)
     _show(args, dataclasses.asdict(result), output.evaluated(result))

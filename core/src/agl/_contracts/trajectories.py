@@ -52,6 +52,8 @@ class Triplet:
     """Which of the engine's policies sampled it. None for the frozen base."""
     agent_reward: float = 0.0
     """The part of `step_reward` that all its agent's calls show. A return counts it once."""
+    images: list[str] = field(default_factory=list, repr=False)
+    """The URL of each image in the prompt's messages. Its tokens do not tell which it is."""
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from agl._contracts.deltas import expanded
+from agl._contracts.images import image_urls, restore, restore_spans
 from agl._contracts.returns import add_up, kept
 from agl._contracts.rollouts import Rollout
 from agl._contracts.store import StoreReader
 from agl._contracts.trajectories import Span, Trajectory, Triplet
 
 
-async def read_trajectory(store: StoreReader, rollout: Rollout) -> Trajectory:
+async def read_trajectory(
+    store: StoreReader, rollout: Rollout, *, with_images: bool = True
+) -> Trajectory:
+    """Without them, it holds a reference in place of each image's data URL."""
     spans = await store.spans(rollout.attempt_id) if rollout.attempt_id else []
+    if with_images:
+        rollout = dataclasses.replace(rollout, task=await restore(store, rollout.task))
+        spans = await restore_spans(store, spans)
     return to_trajectory(rollout, expanded(spans))
 
 
@@ -37,9 +44,9 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
             trajectory.token_errors.append(fields["token_error"])
             continue
         follows_a_reply = any(message["role"] == "assistant" for message in fields["messages"])
-        continues = None
+        continues, images = None, image_urls(fields["messages"])
         if follows_a_reply and trajectory.triplets:
-            continues = earlier.lead_to(fields["prompt_ids"])
+            continues = earlier.lead_to(fields["prompt_ids"], images)
         agent_reward = by_agent.get(call.agent or "", 0.0)
         step_reward = steps.get(call.id, 0.0) + agent_reward
         trajectory.triplets.extend(
@@ -59,6 +66,7 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
                 call_id=call.id,
                 policy=fields.get("policy", ""),
                 agent_reward=agent_reward,
+                images=images,
             )
             for choice in fields["choices"]
         )
@@ -90,8 +98,8 @@ class _Histories:
         self._indexed = 0
         self._by_length: dict[int, dict[int, Triplet]] = defaultdict(dict)
 
-    def lead_to(self, prompt_ids: list[int]) -> bool:
-        if _extends(prompt_ids, self._triplets[-1]):
+    def lead_to(self, prompt_ids: list[int], images: list[str]) -> bool:
+        if _extends(prompt_ids, images, self._triplets[-1]):
             return True
         for each in self._triplets[self._indexed :]:
             tokens = array("q", each.prompt_ids + each.response_ids)
@@ -100,14 +108,15 @@ class _Histories:
         prompt, checksum, start = array("q", prompt_ids), 0, 0
         for end in sorted(length for length in self._by_length if length <= len(prompt)):
             checksum, start = zlib.crc32(prompt[start:end], checksum), end
-            if (found := self._by_length[end].get(checksum)) and _extends(prompt_ids, found):
+            found = self._by_length[end].get(checksum)
+            if found and _extends(prompt_ids, images, found):
                 return True
         return False
 
 
-def _extends(prompt_ids: list[int], earlier: Triplet) -> bool:
+def _extends(prompt_ids: list[int], images: list[str], earlier: Triplet) -> bool:
     seen = earlier.prompt_ids + earlier.response_ids
-    return prompt_ids[: len(seen)] == seen
+    return prompt_ids[: len(seen)] == seen and images[: len(earlier.images)] == earlier.images
 
 
 def _agent_of(call: Span, agent_spans: Sequence[Span]) -> str | None:

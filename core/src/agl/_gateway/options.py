@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from agl._contracts.images import MAX_STORED_BYTES
 from agl._contracts.options import Options
 
 
@@ -15,6 +16,20 @@ class CallOptions(Options):
         "512 tokens, or at 8,192 if it can think.",
     )
     max_calls: int = Field(default=100, ge=1, description="Caps the model calls of a rollout.")
+    max_images: int = Field(
+        default=100, ge=0, description="Caps the images in one call, its history included."
+    )
+    max_image_bytes: int = Field(
+        default=10 * 2**20, ge=1, le=MAX_STORED_BYTES, description="Caps the file of each image."
+    )
+    max_image_pixels: int = Field(
+        default=25_000_000, ge=1, le=80_000_000, description="Caps an image's width times height."
+    )
+    image_hosts: list[str] = Field(
+        default=[],
+        description="The hosts, as `name` or `name:port`, from which the gateway fetches an "
+        "image's URL.",
+    )
     chat_template_kwargs: dict[str, Any] = Field(
         default={},
         description="Variables for the chat template, such as `enable_thinking`. A request's own "

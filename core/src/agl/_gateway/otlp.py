@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from agl._contracts.errors import AGLError, RequestError, StaleAttemptError, UsageError
+from agl._contracts.images import stow_spans
 from agl._contracts.outcomes import as_number
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
@@ -80,7 +81,7 @@ async def _receive(store: RunnerStore, claim: Claim, body: bytes, *, binary: boo
         ]
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         raise RequestError("the body is no OTLP trace export") from None
-    await store.add_spans(claim.attempt.id, spans)
+    await store.add_spans(claim.attempt.id, await stow_spans(store, spans))
 
 
 def _from_protobuf(body: bytes) -> dict[str, Any]:

@@ -26,12 +26,14 @@ from agl._contracts.errors import (
     UsageError,
     describe,
 )
+from agl._contracts.images import stow_spans
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
 from agl._gateway import rules
 from agl._gateway.budget import BudgetError, Meter
 from agl._gateway.given_replies import GivenReplies
+from agl._gateway.images import ImageGate
 from agl._gateway.notices import Notices
 from agl._gateway.options import CallOptions
 from agl._gateway.responding import OnDelta
@@ -89,6 +91,7 @@ class Recorder:
         self._failed_rounds = 0
         self._last_failure = 0.0
         self._notices = Notices()
+        self._images = ImageGate(options)
 
     def use(self, engine: Engine) -> None:
         self._engine = engine
@@ -122,7 +125,7 @@ class Recorder:
             if ledger.calls > (most := self._options.max_calls):
                 message = f"this rollout has used its {most} model calls (max_calls)"
                 raise RequestError(message, "call_limit_exceeded")
-            request = self._under_rules(call, ledger.repeats[call.digest])
+            request = await self._images.admit(self._under_rules(call, ledger.repeats[call.digest]))
             given = self.given.get(call.claim.rollout.id)
             if not (completion := given and given.answer(request, call.id, replaces)):
                 async with self._noting_queue(call, ledger):
@@ -143,6 +146,7 @@ class Recorder:
     async def count_tokens(self, request: ChatRequest) -> int:
         """An engine that cannot count writes one token, which is not recorded."""
         request = rules.with_settings(request, self._options, self._defaults)
+        request = await self._images.admit(request)
         if isinstance(self._engine, CountsTokens):
             return self._engine.count_tokens(request)
         return (await self._complete(dataclasses.replace(request, max_tokens=1))).prompt_tokens
@@ -238,7 +242,7 @@ class Recorder:
             error=error,
         )
         if self._store:  # `agl host` may keep nothing
-            await self._store.add_spans(span.attempt_id, [span])
+            await self._store.add_spans(span.attempt_id, await stow_spans(self._store, [span]))
 
 
 def _attributes(request: ChatRequest, completion: Completion) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 from agl._contracts.chat import Completion
 from agl._contracts.deltas import expanded
 from agl._contracts.errors import AGLError, RequestError, StaleAttemptError
+from agl._contracts.images import restore_spans
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
@@ -52,7 +53,8 @@ class Gateway:
         return web.json_response({"input_tokens": await self._recorder.count_tokens(asked.request)})
 
     async def _recall(self, claim: Claim, call_id: str) -> Span | None:
-        calls = expanded(await self._store.spans(claim.attempt.id, "model"))
+        stored = await self._store.spans(claim.attempt.id, "model")
+        calls = expanded(await restore_spans(self._store, stored))
         return next((call for call in calls if call.id == call_id), None)
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:

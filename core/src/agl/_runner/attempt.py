@@ -8,6 +8,7 @@ import time
 
 from agl._contracts.chat import LLM
 from agl._contracts.errors import RequestError, StaleAttemptError
+from agl._contracts.images import restore, stow_spans
 from agl._contracts.outcomes import judge
 from agl._contracts.prompts import PromptTemplate
 from agl._contracts.rollouts import ATTEMPTS, EXHAUSTED, SUSPECTED, Claim, Outcome
@@ -26,7 +27,9 @@ async def run_attempt(
     store: RunnerStore, agent: Agent, gateway: str, traces: dict[str, Trace], claim: Claim
 ) -> None:
     """While it runs, `traces` holds its trace under its key."""
-    rollout, attempt_id = claim.rollout, claim.attempt.id
+    task = await restore(store, claim.rollout.task, shared=False)
+    rollout, attempt_id = dataclasses.replace(claim.rollout, task=task), claim.attempt.id
+    claim = dataclasses.replace(claim, rollout=rollout)
     resources = {
         name: await store.resource(rollout.run, name, version)
         for name, version in rollout.resources.items()
@@ -44,7 +47,7 @@ async def run_attempt(
                     if done and not running.result().retry:
                         spans += _warnings(attempt_id)
                     if spans:
-                        await store.add_spans(attempt_id, spans)
+                        await store.add_spans(attempt_id, await stow_spans(store, spans))
                 outcome = await _gateway_verdict(store, attempt_id) or running.result()
             except RequestError as error:
                 outcome = Outcome(reason="span_too_large", error=f"{error}: emit less at once")

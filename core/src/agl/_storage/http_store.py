@@ -21,6 +21,11 @@ from agl._storage import wire
 from agl._storage.opening import TOKEN_VARIABLE, with_password, without_password
 
 _BATCH_BYTES = 8 * 2**20
+_ERRORS = {
+    "stale_attempt": StaleAttemptError,
+    "not_found": KeyError,
+    "not_implemented": NotImplementedError,
+}
 
 
 class Address:
@@ -54,8 +59,7 @@ class Address:
             return RequestError(message, code or "body_too_large", status)
         if code is None:
             return UsageError(f"{self.url} is no AGL server ({message}): start one with agl serve")
-        kind = {"stale_attempt": StaleAttemptError, "not_found": KeyError}.get(code, AGLError)
-        return kind(message)
+        return _ERRORS.get(code, AGLError)(message)
 
 
 class HTTPStore:

@@ -1,15 +1,18 @@
 """The store's methods as JSON: one route each, derived from the Store protocol."""
 
+import base64
 import dataclasses
 import functools
 import inspect
 import json
 import math
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
+from pydantic import Base64Bytes, BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
+from agl._contracts.capabilities import KeepsImages
 from agl._contracts.errors import RequestError
 from agl._contracts.rollouts import Outcome
 from agl._contracts.store import Store
@@ -17,7 +20,12 @@ from agl._contracts.store import Store
 PREFIX = "/v1/store/"
 QUEUE = "queue:"
 """In place of a run's id, `queue:NAME` means the run that is training on that queue."""
-METHODS = [name for name in dir(Store) if name[0] != "_" and name not in ("open", "close")]
+METHODS = {
+    name: getattr(protocol, name)
+    for protocol in (Store, KeepsImages)
+    for name in dir(protocol)
+    if name[0] != "_" and name not in ("open", "close")
+}
 
 # Stores keep these as JSON. All other text and numbers go into columns and indexes.
 _FREE = ("task", "attributes", "error", "value", "sampling", "resources", "text")
@@ -26,11 +34,7 @@ _MAX_NAME = 250
 
 @functools.cache
 def arguments_of(method: str) -> type[BaseModel]:
-    function = getattr(Store, method)
-    hints, (_, *parameters) = (
-        get_type_hints(function),
-        inspect.signature(function).parameters.values(),
-    )
+    hints, (_, *parameters) = _hints(method), inspect.signature(METHODS[method]).parameters.values()
     fields: dict[str, Any] = {
         p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in parameters
     }
@@ -39,12 +43,19 @@ def arguments_of(method: str) -> type[BaseModel]:
 
 @functools.cache
 def result_of(method: str) -> TypeAdapter[Any]:
-    return TypeAdapter(get_type_hints(getattr(Store, method))["return"])
+    return TypeAdapter(_hints(method)["return"])
+
+
+def _hints(method: str) -> dict[str, Any]:
+    hints = get_type_hints(METHODS[method])
+    return {name: Base64Bytes if hint is bytes else hint for name, hint in hints.items()}
 
 
 def encode(value: Any) -> bytes:
     # Python's own JSON, since pydantic's refuses text with half a surrogate pair.
     def plain(other: Any) -> Any:
+        if isinstance(other, bytes):
+            return base64.b64encode(other).decode()
         if isinstance(other, Mapping):
             return dict(other)
         return vars(other) if dataclasses.is_dataclass(other) else list(other)
@@ -65,6 +76,8 @@ def decode_arguments(method: str, body: bytes) -> dict[str, Any]:
         _check(name, list(value) if name == "notes" else value)
     if arguments.get("limit", 1) < 1:
         raise RequestError("limit: must be 1 or more")
+    if method == "put_image" and sha256(arguments["data"]).hexdigest() != arguments["digest"]:
+        raise RequestError("digest: must be the SHA-256 of the data, in hex")
     return arguments
 
 

@@ -9,13 +9,14 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agl._contracts.errors import UsageError, describe
+from agl._contracts.errors import UsageError, describe, suggest
 from agl._contracts.rollouts import Task
 from agl._training.csv_files import read_csv
+from agl._training.dataset_images import embedded, read_paths
 from agl._training.text_files import read_bytes, read_text
 
 Dataset = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -23,20 +24,39 @@ _Rows = Iterator[tuple[str, Any]]
 _MAX_DEPTH = 200
 
 
-def load_tasks(source: Dataset, label: str = "the dataset") -> list[Task]:
+def load_tasks(
+    source: Dataset, label: str = "the dataset", image_columns: Sequence[str] = ()
+) -> list[Task]:
+    folder = Path()
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        label = str(path)
+        label, folder = str(path), path.parent
         if path.suffix.lower() not in _READERS:
             problem = "not a .jsonl, .json, .csv or .parquet file; save or export it as one"
             raise UsageError(f"{path}: {problem if path.exists() else 'no such file'}")
         rows = _READERS[path.suffix.lower()](path)
     else:
         rows = _numbered(_records(source, label))
-    tasks = [_task(row, f"{label} {place}") for place, row in rows]
-    if not tasks:
+    placed = [(place, _task(row, f"{label} {place}")) for place, row in rows]
+    if not placed:
         raise UsageError(f"{label}: holds no tasks")
-    return tasks
+    for column in image_columns:
+        _read_images(placed, column, folder, label)
+    return [task for _, task in placed]
+
+
+def _read_images(placed: list[tuple[str, Task]], column: str, folder: Path, label: str) -> None:
+    if column not in (known := {key for _, task in placed for key in task}):
+        raise UsageError(f"{label}: image_columns names {column!r}; {suggest(column, known)}")
+    read: dict[str, Any] = {}  # so that tasks with one image share one copy
+    for place, task in placed:
+        try:
+            if isinstance(value := task.get(column), str):
+                task[column] = read[value] = read.get(value) or read_paths(value, folder)
+            elif value:
+                task[column] = read_paths(value, folder)
+        except ValueError as error:
+            raise UsageError(f"{label} {place}: the image in {column!r}, {error}") from None
 
 
 def _records(source: Any, label: str) -> Iterable[Any]:
@@ -92,6 +112,8 @@ def _plain(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, list | tuple):
         return [_plain(each, depth - 1) for each in value]
+    if url := embedded(value):
+        return url
     if isinstance(value := _unwrapped(value), Mapping):
         return {key: _plain(each, depth - 1) for key, each in value.items()}
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values

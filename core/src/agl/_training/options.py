@@ -12,9 +12,10 @@ from agl._contracts.options import ReturnOptions
 from agl._contracts.reward import RewardPart
 from agl._gateway.options import CallOptions
 from agl._runner.options import RunnerOptions
+from agl._training.dataset_images import DatasetOptions
 
 
-class CoreOptions(RunnerOptions, ReturnOptions, CallOptions):
+class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
     model: str = Field(
         min_length=1,
         frozen=True,

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from agl._contracts.engine import Engine
+from agl._contracts.images import stow
 from agl._contracts.rollouts import ABOUT, Mode, Resource, Rollout, Sampling, Task
 from agl._contracts.store import TrainerStore
 from agl._contracts.trajectories import Trajectory
@@ -104,6 +105,7 @@ class Session:
         options, run = self.options, self.folder.id
         # Validation draws the same random numbers each time, so that its scores pair up.
         stream = f"{options.seed}/{'held-out' if mode == 'val' else step}"
+        tasks = {group: await stow(self.store, task) for group, task in tasks.items()}
         rollouts = [
             Rollout(
                 id=secrets.token_hex(12),

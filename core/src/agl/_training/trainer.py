@@ -1,6 +1,7 @@
 """`agl.Trainer`: training and evaluation from Python. The command line calls it too."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import AsyncIterator
@@ -9,9 +10,11 @@ from typing import Any
 
 from agl._contracts.algorithm import Run
 from agl._contracts.errors import UsageError
+from agl._contracts.options import parse
 from agl._storage.opening import is_server
 from agl._training.blocking import run_to_end
 from agl._training.config import folded, read_config
+from agl._training.dataset_images import DatasetOptions
 from agl._training.datasets import Dataset, load_tasks
 from agl._training.dry_run import DryRun
 from agl._training.evaluation import EvalResult, evaluate
@@ -43,6 +46,7 @@ class Trainer:
             values["store"] = server
         self._command, self._reward = values.pop("command", None), values.pop("reward", None)
         self._chosen = DryRun(values) if dry_run else Plan(values)
+        self._images = parse(DatasetOptions, values).image_columns
         self._run = Path(str(values.get("run") or ""))
 
     @property
@@ -56,8 +60,10 @@ class Trainer:
     ) -> TrainResult:
         """Train, or resume the run in `run`. With `command=` and `reward=`, the agent is None."""
         program = self._program(agent)
-        train = load_tasks(train_dataset, "the training data")
-        val = [] if val_dataset is None else load_tasks(val_dataset, "the validation data")
+        train = load_tasks(train_dataset, "the training data", self._images)
+        val = []
+        if val_dataset is not None:
+            val = load_tasks(val_dataset, "the validation data", self._images)
         if isinstance(self._chosen, DryRun):
             assert program
             rehearsal = run_to_end(self._chosen.rehearse(program, train, val))
@@ -69,7 +75,7 @@ class Trainer:
     ) -> EvalResult:
         """Run each task once, and once more on the `baseline` model if one is given."""
         program = self._program(agent)
-        tasks = load_tasks(dataset)
+        tasks = load_tasks(dataset, image_columns=self._images)
         with contextlib.ExitStack() as stack:
             path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
             return run_to_end(evaluate(self._plan, program, tasks, Path(path), baseline))
@@ -94,6 +100,7 @@ async def open_run(
     """A real `Run`, for a test to drive. Unless settings say otherwise, its model is scripted."""
     with tempfile.TemporaryDirectory() as folder:
         plan = Plan({"engine": "scripted", "model": "scripted", "run": folder} | folded(settings))
-        tasks = load_tasks(train), [] if val is None else load_tasks(val)
+        load = functools.partial(load_tasks, image_columns=plan.core.image_columns)
+        tasks = load(train), [] if val is None else load(val)
         async with training(plan, Program(agent, None, None), *tasks, None) as (run, _):
             yield run

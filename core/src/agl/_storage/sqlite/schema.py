@@ -4,7 +4,7 @@ import sqlite3
 
 from agl._contracts.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 _APPLICATION_ID = 0x41474C31  # "AGL1"
 
 _TABLES = """
@@ -38,19 +38,25 @@ CREATE TABLE metrics (
     PRIMARY KEY (run, step, name)
 )
 """
+_ADDED_IN_2 = "CREATE TABLE images (digest TEXT PRIMARY KEY, data BLOB NOT NULL)"
 
 
-def ensure_schema(db: sqlite3.Connection, label: str) -> None:
-    """Create the tables in an empty database, or check that we can read those that are there."""
+def ensure_schema(db: sqlite3.Connection, label: str, *, read_only: bool) -> int:
+    """Create the tables, or bring them up to date. Returns their format."""
     if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
         for statement in _TABLES.split(";"):
             db.execute(statement)
         db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-        db.execute(f"PRAGMA user_version = {FORMAT}")
+        db.execute("PRAGMA user_version = 1")
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise UsageError(f"{label}: this database is not an AGL store; choose another file")
     version = db.execute("PRAGMA user_version").fetchone()[0]
-    if version != FORMAT:
+    if version == 1 and not read_only:
+        db.execute(_ADDED_IN_2)
+        db.execute("PRAGMA user_version = 2")
+        version = 2
+    if version not in (1, FORMAT):
         raise UsageError(
             f"{label}: store format {version}, but this AGL reads {FORMAT}; upgrade it"
         )
+    return version

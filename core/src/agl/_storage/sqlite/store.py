@@ -38,7 +38,9 @@ class SQLiteStore:
             raise UsageError(f"{self._path}: cannot be opened as a store ({error})") from None
         try:
             prepare = self._db.read if self._db.read_only else self._db.write
-            await prepare(lambda db: ensure_schema(db, str(self._path)))
+            self._format = await prepare(
+                lambda db: ensure_schema(db, str(self._path), read_only=self._db.read_only)
+            )
             if not self._db.read_only:
                 await self._db.rows("PRAGMA journal_mode = WAL")
         except AGLError as error:
@@ -202,6 +204,15 @@ class SQLiteStore:
         if not rows:
             raise KeyError(f"no version {version} of resource {name!r}")
         return Resource(**json.loads(rows[0][0]))
+
+    async def put_image(self, digest: str, data: bytes) -> None:
+        await self._write_many("INSERT OR IGNORE INTO images VALUES (?, ?)", [(digest, data)])
+
+    async def image(self, digest: str) -> bytes:
+        query = "SELECT data FROM images WHERE digest = ?"
+        for (data,) in await self._db.rows(query, digest) if self._format > 1 else ():
+            return data
+        raise KeyError(f"no image {digest}")
 
     async def put_metrics(self, run: str, step: int, values: Mapping[str, float]) -> None:
         rows = [(run, step, name, value) for name, value in values.items()]

@@ -1,0 +1,205 @@
+"""Vision-language models, against plain transformers on each call alone."""
+
+import asyncio
+import base64
+import dataclasses
+import functools
+import io
+
+import peft
+import pytest
+import torch
+import transformers
+from harness import picture, say, showing
+from PIL import Image
+from torch_harness import save_seeing, started, to_triplets
+
+from agl import UsageError
+from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError
+from agl_engine_torch._engine import TorchEngine
+from agl_engine_torch._network import Network
+from agl_engine_torch._options import TorchOptions
+from agl_renderer._vision import _without_video
+
+FIRST, TWIN, SECOND = picture(1), picture(2), picture(3, (16, 40))
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return functools.cache(lambda name: save_seeing(tmp_path_factory.mktemp(name), name))
+
+
+def opened(url):
+    return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+
+
+def processor_of(folder):
+    kind = transformers.PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(folder))]
+    return _without_video(kind).from_pretrained(folder)
+
+
+def plain_logprobs(model, processor, call):
+    """From the pixels, with nothing of the engine's."""
+    ids, images = torch.tensor([call.prompt_ids + call.response_ids]), [*map(opened, call.images)]
+    inputs = {}
+    if images:
+        text = [processor.image_token * len(images)]
+        inputs = dict(processor(text=text, images=[images], return_tensors="pt"))
+        del inputs["input_ids"], inputs["attention_mask"]
+    is_image = (ids == model.config.image_token_id).long()
+    inputs |= {name: is_image for name in inputs if name.endswith("token_type_ids")}
+    logits = model(input_ids=ids, **inputs).logits[0, len(call.prompt_ids) - 1 : -1]
+    return logits.log_softmax(-1).gather(1, torch.tensor(call.response_ids)[:, None])[:, 0]
+
+
+async def rollout(engine, first, seed):
+    """Three turns, with an image in the first and in the last."""
+    calls, messages, images = [], [], []
+    for content, shown in ((showing(first), [first]), ("Go on.", []), (showing(SECOND), [SECOND])):
+        messages, images = messages + say(content), images + shown
+        request = ChatRequest(messages, max_tokens=4, seed=seed, conversation=str(seed))
+        answer = await engine.complete(request)
+        calls += [dataclasses.replace(each, images=images) for each in to_triplets(answer, 1.0)]
+        messages = [*messages, answer.choices[0].message]
+    return calls
+
+
+def without_trees(monkeypatch):
+    monkeypatch.setattr(Network, "_adopt_tree_attention", lambda *_: {})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "trees"),
+    [("idefics3", True), ("qwen2_5_vl", True), ("qwen3_vl", True), ("gemma3", True)]
+    + [("qwen3_5", False), ("qwen3_vl", False)],
+)
+async def test_logprobs_and_gradient_are_those_of_each_call_alone(
+    architecture, trees, seeing, tmp_path, monkeypatch
+):
+    folder = seeing(architecture)
+    if not trees:
+        without_trees(monkeypatch)
+    async with started(folder, micro_batch_tokens=150) as engine:
+        assert engine._network.takes_trees == trees
+        engine._worker.budgets.prompt_tokens = 20  # which ends in the middle of an image
+        for name, weight in engine._network.model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.05)
+        engine._drop_cache()
+        groups = [rollout(engine, first, seed) for seed, first in enumerate([FIRST, FIRST, TWIN])]
+        calls = [call for calls in await asyncio.gather(*groups) for call in calls]
+        calls += to_triplets(await engine.complete(ChatRequest(say("Hi"), max_tokens=4)), 1.0)
+        assert calls[0].prompt_ids == calls[6].prompt_ids and calls[0].images != calls[6].images
+        await engine.save(tmp_path)
+        scored, ours = await engine.logprobs(calls), {}
+        for name, weight in engine._network.model.named_parameters():
+            if weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(
+                    lambda weight, name=name: ours.update({name: weight.grad.clone()})
+                )
+        metrics = await engine.update(calls, lambda n, logprobs, _: (n % 3 - 0.7) * logprobs.sum())
+        assert engine._sight.encoded == 3
+    if trees:
+        assert metrics["tokens_computed"] < 0.7 * sum(len(call.prompt_ids) for call in calls)
+
+    base = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    model, processor = (
+        peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True),
+        processor_of(folder),
+    )
+    for n, call in enumerate(calls):
+        wanted = plain_logprobs(model.eval(), processor, call)
+        assert call.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
+        assert scored[n] == pytest.approx(wanted.tolist(), abs=1e-4)
+        ((n % 3 - 0.7) * wanted.sum()).backward()
+    theirs = {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
+    assert ours.keys() == theirs.keys()
+    assert all("language_model" in name or "text_model" in name for name in ours)
+    found, wanted = (torch.cat([each[name].flatten() for name in ours]) for each in (ours, theirs))
+    assert (found - wanted).norm() < 1e-4 * wanted.norm()
+    swapped = plain_logprobs(model, processor, dataclasses.replace(calls[0], images=[TWIN]))
+    assert calls[0].logprobs != pytest.approx(swapped.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["idefics3", "qwen3_vl", "gemma3"])
+def test_a_prompt_has_the_tokens_that_the_processor_gives_it(architecture, seeing):
+    folder = seeing(architecture)
+    engine, processor = TorchEngine(EngineSpec(folder), TorchOptions()), processor_of(folder)
+    reply = {"role": "assistant", "content": "Noise."}
+    ours = [*say(showing(FIRST)), reply, *say(showing(SECOND, "And\n")[::-1])]
+    parts = [[{"type": "image"}, showing(FIRST)[1]], [showing("", "And\n")[1], {"type": "image"}]]
+    text = processor.tokenizer.apply_chat_template(
+        [*say(parts[0]), reply, *say(parts[1])], add_generation_prompt=True, tokenize=False
+    )
+    wanted = processor(text=[text], images=[[opened(FIRST), opened(SECOND)]])["input_ids"][0]
+    call = engine.encode(ChatRequest(ours), reply)
+    assert (call.prompt_ids, call.images) == (list(wanted), [FIRST, SECOND])
+    assert engine.decode(call.response_ids) == "Noise.<|im_end|>"
+
+    function = {"name": "look", "arguments": "{}"}
+    calling = {"role": "assistant", "tool_calls": [{"id": "1", "function": function}]}
+    result = {"role": "tool", "tool_call_id": "1", "content": showing(FIRST)}
+    shown = engine.decode(
+        engine.encode(ChatRequest([*say("Go"), calling, result]), reply).prompt_ids
+    )
+    alone = engine.decode(engine.encode(ChatRequest(say(showing(FIRST))), reply).prompt_ids)
+    assert alone.partition("user\n")[2].partition("<|im_end|>")[0] in shown.partition("<tool_r")[2]
+
+
+async def test_what_would_cut_or_lose_an_image_is_refused(seeing, tiny):
+    async with started(seeing("idefics3"), context_length=300) as engine:
+        for content, code, words in (
+            (showing(FIRST) * 4, "context_length_exceeded", "the context holds 300"),
+            (showing(FIRST, "<image> And?"), "invalid_image", "holds '<image>'"),
+            ("An <image> tag", "invalid_image", "holds '<image>'"),
+            (showing("https://example.invalid/a.png"), "invalid_image", "image_hosts"),
+            (showing(FIRST[:200]), "invalid_image", "broken"),
+        ):
+            with pytest.raises(RequestError, match=words) as refusal:
+                await engine.complete(ChatRequest(say(content)))
+            assert (refusal.value.code, refusal.value.status) == (code, 400)
+        answer = await engine.complete(ChatRequest(say(showing(FIRST)), max_tokens=2))
+        with pytest.raises(EngineError, match="must keep its `images`"):
+            await engine.logprobs(calls := to_triplets(answer, 1.0))
+    async with started(tiny) as engine:
+        with pytest.raises(RequestError, match="takes only text"):
+            await engine.complete(ChatRequest(say(showing(FIRST))))
+        with pytest.raises(EngineError, match="takes only text"):
+            await engine.logprobs([dataclasses.replace(calls[0], images=[FIRST])])
+
+
+async def test_a_model_whose_images_the_engine_would_misplace_is_refused(seeing, monkeypatch):
+    monkeypatch.setattr("agl_engine_torch._sight._sees_ahead", lambda _: set())
+    async with started(seeing("gemma3")) as engine:
+        for _ in range(2):
+            with pytest.raises(RequestError, match="does not give the model's own output"):
+                await engine.complete(ChatRequest(say(showing(FIRST))))
+
+
+@pytest.mark.parametrize("lora", [True, False])
+async def test_a_checkpoint_and_its_export_see_as_they_did_in_training(lora, seeing, tmp_path):
+    folder, saved, out = seeing("idefics3"), tmp_path / "saved", tmp_path / "out"
+    request, settings = (
+        ChatRequest(say(showing(FIRST)), max_tokens=3),
+        {"do_image_splitting": "False"},
+    )
+    async with started(folder, image_processor=settings, lora=lora) as engine:
+        (call,) = to_triplets(await engine.complete(request), 1.0)
+        call = dataclasses.replace(call, images=[FIRST])
+        await engine.update([call], lambda _, logprobs, entropies: -logprobs.sum())
+        (trained,) = await engine.logprobs([call])
+        await engine.save(saved)
+    assert sum(trained) > sum(call.logprobs)
+    again = TorchEngine(EngineSpec(str(saved)), TorchOptions())
+    usual = TorchEngine(EngineSpec(folder), TorchOptions())
+    assert again.count_tokens(request) == len(call.prompt_ids) < usual.count_tokens(request)
+    await again.export(out)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(out)
+    exported = plain_logprobs(model, transformers.AutoProcessor.from_pretrained(out), call)
+    assert exported.tolist() == pytest.approx(trained, abs=1e-4)
+
+
+def test_a_setting_that_the_processor_would_pass_over_is_refused(seeing, tiny):
+    for model, words in ((seeing("idefics3"), "has no 'splitting'"), (tiny, "takes only text")):
+        with pytest.raises(UsageError, match=words):
+            TorchEngine(EngineSpec(model), TorchOptions(image_processor={"splitting": False}))

@@ -1,0 +1,50 @@
+"""Images in normalised messages. Their content stays one text, with a mark for each image."""
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from agl_renderer._vision import Vision
+
+Message = dict[str, Any]
+
+# No agent can write one by accident, or on purpose.
+_SECRET = secrets.token_hex(8)
+MARK = re.compile(rf"<{_SECRET}:([0-9a-f]{{64}})>")
+
+
+def url_of(part: dict[str, Any]) -> str:
+    given = part.get("image_url")
+    return str(given.get("url") if isinstance(given, dict) else given)
+
+
+def urls_in(messages: list[Message]) -> list[str]:
+    lists = (each["content"] for each in messages if isinstance(each.get("content"), list))
+    return [url_of(part) for parts in lists for part in parts if part["type"] == "image_url"]
+
+
+def mark(url: str) -> str:
+    return f"<{_SECRET}:{Vision.digest_of(url)}>"
+
+
+def as_parts(message: Message) -> Message:
+    """In the form that transformers' templates take."""
+    pieces = enumerate(MARK.split(message["content"]))
+    parts = [{"type": "image"} if n % 2 else {"type": "text", "text": t} for n, t in pieces if t]
+    return message | {"content": parts}
+
+
+def for_template(
+    messages: list[Message], takes_parts: Callable[[Message], bool], inline: Callable[[], str]
+) -> list[Message]:
+    """Where a template reads only text, as most do in a tool's result, an image goes `inline`."""
+
+    def converted(message: Message) -> Message:
+        if not MARK.search(message["content"]):
+            return message
+        if takes_parts(message):
+            return as_parts(message)
+        return message | {"content": MARK.sub(lambda _: inline(), message["content"])}
+
+    return list(map(converted, messages))

@@ -1,0 +1,117 @@
+"""An image is stored once: tasks and spans hold `agl-image:SHA256.png` in place of its data URL."""
+
+import base64
+import contextlib
+import dataclasses
+import hashlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from agl._contracts.chat import Message
+from agl._contracts.trajectories import Span
+
+SCHEME = "agl-image:"
+_KINDS = "png|jpeg|webp|gif"
+_INLINE = re.compile(rf"data:image/({_KINDS});base64,([A-Za-z0-9+/]+={{0,2}})")
+REFERENCE = re.compile(rf"{SCHEME}([0-9a-f]{{64}})\.({_KINDS})")
+MAX_STORED_BYTES = 15 * 2**20  # MongoDB's documents hold 16 MB
+
+
+class _Shared(str):
+    """A data URL that all its readers share. A plain str takes no weak reference."""
+
+
+_in_memory: WeakValueDictionary[str, _Shared] = WeakValueDictionary()
+
+
+def data_url(data: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def image_urls(messages: Sequence[Message]) -> list[str]:
+    return [
+        url_of(part)
+        for message in messages
+        if isinstance(message.get("content"), list)
+        for part in message["content"]
+        if part.get("type") == "image_url"
+    ]
+
+
+def url_of(part: dict[str, Any]) -> str:
+    """Empty if it has none."""
+    given = part.get("image_url")
+    url = given.get("url") if isinstance(given, dict) else given
+    return url if isinstance(url, str) else ""
+
+
+async def stow(store: Any, value: Any) -> Any:
+    """Store the images in a JSON value, and return it with references to them.
+
+    A store that keeps no images gets the value as it is.
+    """
+    references: dict[str, str] = {}
+    for url, kind, text in _matches(_INLINE, value) if hasattr(store, "put_image") else ():
+        with contextlib.suppress(ValueError, NotImplementedError):
+            data = base64.b64decode(text)
+            if len(data) <= MAX_STORED_BYTES and data_url(data, kind) == url:
+                digest = hashlib.sha256(data).hexdigest()
+                await store.put_image(digest, data)
+                references[url] = f"{SCHEME}{digest}.{kind}"
+    return _replaced(_INLINE, value, references)
+
+
+async def restore(store: Any, value: Any, *, shared: bool = True) -> Any:
+    """The value that `stow` was given. Text that only looks like a reference stays as it is."""
+    urls: dict[str, str] = {}
+    for reference, digest, kind in _matches(REFERENCE, value) if hasattr(store, "image") else ():
+        with contextlib.suppress(KeyError, NotImplementedError):
+            url = _in_memory.get(reference) or _Shared(data_url(await store.image(digest), kind))
+            _in_memory[reference] = url
+            urls[reference] = url if shared else str(url)
+    return _replaced(REFERENCE, value, urls)
+
+
+async def stow_spans(store: Any, spans: Sequence[Span]) -> list[Span]:
+    return [await _converted(stow, store, span) for span in spans]
+
+
+async def restore_spans(store: Any, spans: Sequence[Span]) -> list[Span]:
+    return [await _converted(restore, store, span) for span in spans]
+
+
+async def _converted(convert: Callable[[Any, Any], Any], store: Any, span: Span) -> Span:
+    """Of a model call, only the messages are searched: the rest is mostly token ids."""
+    old = span.attributes
+    part = {"messages": old["messages"]} if span.kind == "model" and "messages" in old else old
+    new = await convert(store, part)
+    return span if new is part else dataclasses.replace(span, attributes=old | new)
+
+
+def references_in(value: Any) -> set[tuple[str, ...]]:
+    """Each reference, with its digest and its kind."""
+    return _matches(REFERENCE, value)
+
+
+def _matches(pattern: re.Pattern[str], value: Any) -> set[tuple[str, ...]]:
+    texts, waiting = set(), [value]
+    while waiting:
+        if isinstance(each := waiting.pop(), str):
+            texts.add(each)
+        elif isinstance(each, list | dict):
+            waiting += each.values() if isinstance(each, dict) else each
+    return {(found[0], *found.groups()) for text in texts for found in pattern.finditer(text)}
+
+
+def _replaced(pattern: re.Pattern[str], value: Any, new: dict[str, str]) -> Any:
+    if not new:
+        return value
+    if isinstance(value, str):
+        return new.get(value) or pattern.sub(lambda found: new.get(found[0], found[0]), value)
+    if isinstance(value, list):
+        return [_replaced(pattern, each, new) for each in value]
+    if isinstance(value, dict):
+        return {key: _replaced(pattern, each, new) for key, each in value.items()}
+    return value

@@ -1,0 +1,67 @@
+"""Draws bar charts and writes questions on them: python examples/charts/draw.py FOLDER"""
+
+import argparse
+import json
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+COLORS = ("red", "green", "blue", "yellow", "purple")
+Bars = list[tuple[str, int]]
+Task = dict[str, str]
+
+
+def draw(bars: Bars, path: Path) -> None:
+    image = Image.new("RGB", (512, 512), "white")
+    pen = ImageDraw.Draw(image)
+    for place, (color, height) in enumerate(bars):
+        pen.rectangle((64 + 86 * place, 472 - 48 * height, 128 + 86 * place, 472), fill=color)
+    pen.line((48, 16, 48, 472, 500, 472), fill="black", width=3)
+    image.save(path)
+
+
+def questions(bars: Bars, draws: random.Random) -> Iterator[tuple[str, str]]:
+    """Without the chart, each of the five answers to a question is as likely as the others."""
+    colors = [color for color, _ in bars]
+    ranked = [color for color, _ in sorted(bars, key=lambda bar: -bar[1])]
+    for color in draws.sample(COLORS, 2):
+        yield f"How many bars are left of the {color} bar?", str(colors.index(color))
+    for color in draws.sample(COLORS, 2):
+        yield f"How many bars are taller than the {color} bar?", str(ranked.index(color))
+    yield "What color is the second shortest bar?", ranked[-2]
+    yield "What color is the second bar from the right?", colors[-2]
+
+
+def write(folder: Path, train: int, held_out: int, seed: int) -> None:
+    """`shuffled.jsonl` has the held-out questions, each with another task's chart."""
+    draws, tasks = random.Random(seed), list[list[Task]]()
+    charts: list[Bars] = []
+    (folder / "charts").mkdir(parents=True, exist_ok=True)
+    while len(charts) < held_out + train:
+        bars = list(zip(draws.sample(COLORS, 5), draws.sample(range(1, 10, 2), 5), strict=True))
+        if bars not in charts:
+            charts.append(bars)
+            draw(bars, folder / (name := f"charts/{len(charts)}.png"))
+            asked = questions(bars, draws)
+            tasks.append([{"chart": name, "question": q, "answer": a} for q, a in asked])
+    val, rest = (
+        [task for own in part for task in own] for part in (tasks[:held_out], tasks[held_out:])
+    )
+    shuffled = [
+        task | {"chart": draws.choice([t["chart"] for t in val if t["chart"] != task["chart"]])}
+        for task in val
+    ]
+    for name, rows in (("train", rest), ("val", val), ("shuffled", shuffled)):
+        text = "".join(json.dumps(row) + "\n" for row in rows)
+        (folder / f"{name}.jsonl").write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--train", type=int, default=80, metavar="N", help="charts to train on")
+    parser.add_argument("--held-out", type=int, default=40, metavar="N", help="two or more")
+    parser.add_argument("--seed", type=int, default=0)
+    write(**vars(parser.parse_args()))
