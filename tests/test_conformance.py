@@ -57,7 +57,7 @@ def test_any_other_plugin_conforms(kind, name, database, tmp_path):
         (kit,) = conform(kind, name, *flags, env=env)["kits"]
     lacking = {rule["rule"] for rule in kit["rules"] if rule["status"] != "passed"}
     training = {"logprobs", "update", "versions", "reference", "checkpoints", "export"}
-    training |= {"encoding", "states"}
+    training |= {"encoding", "states", "image-training"}
     allowed = {
         "scripted": training,
         "endpoint": training,

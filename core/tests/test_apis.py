@@ -7,7 +7,7 @@ import sys
 import anthropic
 import openai
 import pytest
-from harness import ModelServer, Stored, evaluate, post, say, text_of, vllm_reply
+from harness import ModelServer, Stored, evaluate, picture, post, say, text_of, vllm_reply
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
@@ -193,8 +193,8 @@ def test_structured_output_forced_tools_and_limits_reach_the_model(server, tmp_p
 
 
 def test_an_image_is_passed_on_and_what_cannot_be_is_refused_by_name(server, tmp_path):
-    source = {"type": "base64", "media_type": "image/png", "data": "AA=="}
-    url = "data:image/png;base64,AA=="
+    url = picture()
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
     refused = [
         ("/responses", {"input": "?", "tools": [{"type": "web_search"}]}, "tools.0"),
         ("/responses", {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),

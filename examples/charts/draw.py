@@ -22,16 +22,21 @@ def draw(bars: Bars, path: Path) -> None:
     image.save(path)
 
 
-def questions(bars: Bars, draws: random.Random) -> Iterator[tuple[str, str]]:
-    """Without the chart, each of the five answers to a question is as likely as the others."""
-    colors = [color for color, _ in bars]
-    ranked = [color for color, _ in sorted(bars, key=lambda bar: -bar[1])]
-    for color in draws.sample(COLORS, 2):
-        yield f"How many bars are left of the {color} bar?", str(colors.index(color))
-    for color in draws.sample(COLORS, 2):
-        yield f"How many bars are taller than the {color} bar?", str(ranked.index(color))
-    yield "What color is the second shortest bar?", ranked[-2]
-    yield "What color is the second bar from the right?", colors[-2]
+def questions(bars: Bars) -> Iterator[tuple[str, str]]:
+    """Without the chart, each color is as likely an answer as the others."""
+    placed = [color for color, _ in bars]
+    ranked = [color for color, _ in sorted(bars, key=lambda bar: bar[1])]
+    for bar, color in {
+        "tallest bar": ranked[-1],
+        "second tallest bar": ranked[-2],
+        "shortest bar": ranked[0],
+        "second shortest bar": ranked[1],
+        "second bar from the left": placed[1],
+        "second bar from the right": placed[-2],
+        "fourth bar from the right": placed[-4],
+        "middle bar": placed[2],
+    }.items():
+        yield f"What color is the {bar}? Answer in one word.", color
 
 
 def write(folder: Path, train: int, held_out: int, seed: int) -> None:
@@ -44,7 +49,7 @@ def write(folder: Path, train: int, held_out: int, seed: int) -> None:
         if bars not in charts:
             charts.append(bars)
             draw(bars, folder / (name := f"charts/{len(charts)}.png"))
-            asked = questions(bars, draws)
+            asked = questions(bars)
             tasks.append([{"chart": name, "question": q, "answer": a} for q, a in asked])
     val, rest = (
         [task for own in part for task in own] for part in (tasks[:held_out], tasks[held_out:])

@@ -5,6 +5,7 @@ import base64
 import dataclasses
 import functools
 import io
+import re
 
 import peft
 import pytest
@@ -103,21 +104,22 @@ async def test_logprobs_and_gradient_are_those_of_each_call_alone(
         assert metrics["tokens_computed"] < 0.7 * sum(len(call.prompt_ids) for call in calls)
 
     base = transformers.AutoModelForImageTextToText.from_pretrained(folder)
-    model, processor = (
-        peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True),
-        processor_of(folder),
-    )
+    adapted, processor = base, processor_of(folder)
+    if architecture == "qwen3_5":  # whose adapter is named after its text half
+        adapted = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        base.model.language_model = adapted.model
+    model = peft.PeftModel.from_pretrained(adapted, tmp_path, is_trainable=True)
     for n, call in enumerate(calls):
-        wanted = plain_logprobs(model.eval(), processor, call)
+        wanted = plain_logprobs(base.eval(), processor, call)
         assert call.logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
         assert scored[n] == pytest.approx(wanted.tolist(), abs=1e-4)
         ((n % 3 - 0.7) * wanted.sum()).backward()
     theirs = {name: w.grad for name, w in model.named_parameters() if w.requires_grad}
     assert ours.keys() == theirs.keys()
-    assert all("language_model" in name or "text_model" in name for name in ours)
+    assert not [name for name in ours if re.search("vis|connector|projector", name)]
     found, wanted = (torch.cat([each[name].flatten() for name in ours]) for each in (ours, theirs))
     assert (found - wanted).norm() < 1e-4 * wanted.norm()
-    swapped = plain_logprobs(model, processor, dataclasses.replace(calls[0], images=[TWIN]))
+    swapped = plain_logprobs(base, processor, dataclasses.replace(calls[0], images=[TWIN]))
     assert calls[0].logprobs != pytest.approx(swapped.tolist(), abs=1e-3)
 
 
@@ -176,13 +178,18 @@ async def test_a_model_whose_images_the_engine_would_misplace_is_refused(seeing,
                 await engine.complete(ChatRequest(say(showing(FIRST))))
 
 
-@pytest.mark.parametrize("lora", [True, False])
-async def test_a_checkpoint_and_its_export_see_as_they_did_in_training(lora, seeing, tmp_path):
-    folder, saved, out = seeing("idefics3"), tmp_path / "saved", tmp_path / "out"
-    request, settings = (
-        ChatRequest(say(showing(FIRST)), max_tokens=3),
-        {"do_image_splitting": "False"},
-    )
+@pytest.mark.parametrize(
+    ("architecture", "lora", "settings"),
+    [
+        ("idefics3", True, {"do_image_splitting": "False"}),
+        ("qwen3_5", False, {"max_pixels": "128"}),
+    ],
+)
+async def test_a_checkpoint_and_its_export_see_as_they_did_in_training(
+    architecture, lora, settings, seeing, tmp_path
+):
+    folder, saved, out = seeing(architecture), tmp_path / "saved", tmp_path / "out"
+    request = ChatRequest(say(showing(FIRST)), max_tokens=3)
     async with started(folder, image_processor=settings, lora=lora) as engine:
         (call,) = to_triplets(await engine.complete(request), 1.0)
         call = dataclasses.replace(call, images=[FIRST])
@@ -195,7 +202,7 @@ async def test_a_checkpoint_and_its_export_see_as_they_did_in_training(lora, see
     assert again.count_tokens(request) == len(call.prompt_ids) < usual.count_tokens(request)
     await again.export(out)
     model = transformers.AutoModelForImageTextToText.from_pretrained(out)
-    exported = plain_logprobs(model, transformers.AutoProcessor.from_pretrained(out), call)
+    exported = plain_logprobs(model, processor_of(out), call)
     assert exported.tolist() == pytest.approx(trained, abs=1e-4)
 
 

@@ -145,3 +145,11 @@ class States(TorchEngine):
     async def states(self, triplets):
         longer = [dataclasses.replace(t, response_ids=[*t.response_ids, 0]) for t in triplets]
         return [states[1:] for states in await super().states(longer)]
+
+
+class ImageTraining(TorchEngine):
+    seen = "another image changes no log-probability"
+
+    async def logprobs(self, triplets, **options):
+        first = triplets[0].images
+        return await super().logprobs([dataclasses.replace(t, images=first) for t in triplets])

@@ -165,3 +165,10 @@ class Size(SQLiteStore):
 
     async def add_spans(self, attempt_id, spans):
         raise AGLError("the document is too large")
+
+
+class Images(SQLiteStore):
+    seen = "changed or cut"
+
+    async def put_image(self, digest, data):
+        await super().put_image(digest, data[: 2**16])

@@ -25,7 +25,10 @@ _TYPES = {
     ".svg": "image/svg+xml",
 }
 # Traces are strangers' text. The pages never parse it as HTML, and this holds if one ever does.
-_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; frame-ancestors 'none'"
+_POLICY = (
+    "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
+    "frame-ancestors 'none'"
+)
 
 
 class Review(BaseModel):
@@ -75,6 +78,7 @@ class Dashboard:
             "compare": lambda: _views.comparison(run, _number(query, "group")),
             "prompts": lambda: _views.prompts(run),
             "dropped": lambda: _views.dropped(run),
+            "image": lambda: _views.image(run, query.get("reference", "")),
             "reviews": lambda: _views.reviews(run),
         }
         try:

@@ -132,6 +132,10 @@ async def reviews(run: ShownRun) -> Json:
     }
 
 
+async def image(run: ShownRun, reference: str) -> Json:
+    return {"url": await run.image(reference)}
+
+
 def _series(history: Mapping[int, Mapping[str, float]]) -> Json:
     series: Json = {}
     for step, values in history.items():
@@ -192,7 +196,7 @@ def _told(trajectory: Trajectory) -> Json:
 def _message(message: Message) -> Json:
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "".join(part.get("text", f"[{part.get('type')}]") for part in content)
+        content = "".join(map(_part, content))
     calls = [call.get("function", {}) for call in message.get("tool_calls") or ()]
     return {
         "role": message.get("role"),
@@ -200,6 +204,15 @@ def _message(message: Message) -> Json:
         "thought": message.get("reasoning_content"),
         "tool_calls": calls,
     }
+
+
+def _part(part: Json) -> str:
+    """The page shows an image in the place of its reference or its data URL."""
+    if part.get("type") != "image_url":
+        return part.get("text") or f"[{part.get('type')}]" * ("text" not in part)
+    given = part.get("image_url")
+    url = str(given.get("url") if isinstance(given, dict) else given)
+    return f"{url}\n" if url.startswith(("agl-image:", "data:image/")) else f"[image {url[:200]}]"
 
 
 def _span(span: Span) -> Json:

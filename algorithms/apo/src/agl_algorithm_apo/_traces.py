@@ -1,19 +1,40 @@
 """What a rollout shows: an account of it for a critic, and an example for a prompt."""
 
+import functools
 import json
+import logging
 from typing import Any
 
 from agl.plugin import Trajectory, return_of
 from agl_algorithm_apo._templates import Example, filled_frame, placeholders, readable
 
 _MESSAGE_CHARS, _MESSAGES = 1200, 12
+_IMAGE = "[an image]"
 
 
 def _text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "".join(part.get("text") or "" for part in content)
+        content = "".join(_IMAGE if _is_image(part) else part.get("text") or "" for part in content)
     return content
+
+
+def _is_image(part: dict[str, Any]) -> bool:
+    return part.get("type") == "image_url"
+
+
+def _shows_images(messages: list[dict[str, Any]]) -> bool:
+    lists = (each["content"] for each in messages if isinstance(each.get("content"), list))
+    return any(_is_image(part) for parts in lists for part in parts)
+
+
+@functools.cache
+def _warn_of_images() -> None:
+    logging.getLogger("agl").warning(
+        "The agent sends images. Prompts are scored with them, but the critic reads %s in their "
+        "place, and no call with one becomes an example in a prompt.",
+        _IMAGE,
+    )
 
 
 def _short(text: str) -> str:
@@ -23,6 +44,8 @@ def _short(text: str) -> str:
 
 def transcript(trajectory: Trajectory) -> str:
     lines = []
+    if _shows_images(trajectory.conversation()):
+        _warn_of_images()
     for message in trajectory.conversation():
         calls = [call.get("function") for call in message.get("tool_calls") or ()]
         lines.append(
@@ -47,6 +70,8 @@ def feedback(trajectory: Trajectory) -> str:
 def example(trajectory: Trajectory, template: str) -> Example | None:
     """From the first call that the template brought about, if that was answered in words."""
     for call in trajectory.calls:
+        if _shows_images(call.attributes["messages"]):  # its reply would have no cause in the text
+            continue
         texts, choice = list(map(_text, call.attributes["messages"])), call.attributes["choices"][0]
         if placeholders(template):
             asked = filled_frame(template, texts[-1])

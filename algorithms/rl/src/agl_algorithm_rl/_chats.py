@@ -5,6 +5,7 @@ Arrow pads each object with the keys of all the others, as nulls. To avoid that,
 """
 
 import json
+import re
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 from agl import UsageError
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# A column called `image` may also name a container's.
+_IMAGE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -59,9 +62,32 @@ def _read(row: dict[str, Any]) -> Chat:
     if not replies:
         raise ValueError("no assistant's reply follows a message, or each has `weight` 0")
     try:
-        return Chat([_message(message, tools) for message in messages], tools, replies)
+        messages = _with_images([_message(message, tools) for message in messages], row)
+        return Chat(messages, tools, replies)
     except (LookupError, TypeError, AttributeError):
         raise ValueError("its `tools` or `tool_calls` are not in OpenAI's format") from None
+
+
+def _with_images(messages: list[dict[str, Any]], row: dict[str, Any]) -> list[dict[str, Any]]:
+    """TRL's layout: the column `images` or `image` fills the parts of type "image", in order."""
+    column = row.get("images") or row.get("image") or []
+    given = [v for v in (column if isinstance(column, list) else [column]) if _IMAGE.search(str(v))]
+    parts = [p for m in messages if isinstance(m["content"], list) for p in m["content"]]
+    places = [part for part in parts if part["type"] == "image"]
+    user = next((message for message in messages if message["role"] == "user"), None)
+    if given and user and not any(part["type"] in ("image", "image_url") for part in parts):
+        places, own = [{"type": "image"} for _ in given], user["content"] or []
+        user["content"] = places + (
+            [{"type": "text", "text": own}] if isinstance(own, str) else own
+        )
+    empty = sum(not (part.get("image") or part.get("url")) for part in places)
+    if empty and empty != len(given):
+        raise ValueError(f"its messages have places for {empty} images, and it holds {len(given)}")
+    for part in places:
+        url = part.get("image") or part.get("url") or given.pop(0)
+        part.clear()
+        part |= {"type": "image_url", "image_url": {"url": url}}
+    return messages
 
 
 def _objects(row: dict[str, Any], key: str) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tinker import types
 
-from agl.plugin import Triplet
+from agl.plugin import EngineError, Triplet
 
 
 def weighted(triplet: Triplet, gradient: Sequence[float]) -> types.Datum:
@@ -31,6 +31,8 @@ def for_averaging_server(
 
 
 def _datum(triplet: Triplet, **per_response_token: Sequence[float]) -> types.Datum:
+    if triplet.images:
+        raise EngineError("a call holds an image, and the tinker engine takes only text")
     ids, prompt = [*triplet.prompt_ids, *triplet.response_ids], len(triplet.prompt_ids)
     shape = [len(ids) - 1]
     inputs = {"target_tokens": types.TensorData(data=ids[1:], dtype="int64", shape=shape)}

@@ -7,6 +7,8 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from agl_engine_torch._conformance_vision import add_encoder
+
 title = "torch"
 library = "transformers"
 settings = {"precision": "float32", "learning_rate": 3e-3}
@@ -44,3 +46,8 @@ def model(folder: Path, architecture: str = "llama", **config: object) -> str:
     transformers.AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def vision_model(folder: Path) -> str:
+    model(folder)
+    return add_encoder(folder)

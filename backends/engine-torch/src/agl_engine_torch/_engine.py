@@ -192,7 +192,7 @@ class TorchEngine:
             options, network.config, dtype, self._device.memory, on_cpu=device.type == "cpu"
         )
         self._network, self._worker.budgets = network, budgets
-        self._sight = Sight(network, self._source.vision)
+        self._sight = Sight(network, self._source)
         # Each policy gives the same tokens other keys and values, and so has its own cache.
         for policy in ("",) if "" in adapters else (*adapters, None):
             graphs = Graphs(network, wanted=device.type == "cuda" and options.compile is not False)

@@ -21,6 +21,8 @@ logger = logging.getLogger("agl")
 
 # Formats that models are published in, whose kernels have no backward pass.
 _UNPACKED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+# Transformers loads these without their vision encoder, and their adapters' names follow that.
+_LOADED_AS_TEXT = ("qwen3_5", "qwen3_5_moe")
 
 
 class Source:
@@ -81,6 +83,15 @@ class Source:
             weight.requires_grad_(training and "lora_" in name)
         return model
 
+    def whole(self, model: Any) -> Any:
+        """With its vision encoder. If that was left out, it is loaded and joined to this model."""
+        if not (self.vision and self.chat.config.model_type in _LOADED_AS_TEXT):
+            return model
+        whole = pretrained(transformers.AutoModelForImageTextToText, self.chat.base, model.dtype)
+        whole.model.language_model, whole.lm_head = model.model, model.lm_head
+        whole.model.visual.requires_grad_(False).to(model.device)
+        return whole
+
     def save(self, model: Any, folder: Path) -> None:
         if isinstance(model, peft.PeftModel):
             model.save_pretrained(str(folder), save_embedding_layers=False)
@@ -92,7 +103,7 @@ class Source:
                 if self.vision:
                     self.vision.save_settings(_folder_of(name, folder))
         else:
-            model.save_pretrained(folder)
+            self.whole(model).save_pretrained(folder)
             if self.vision:
                 self.vision.save_processor(folder)
             self.chat.tokenizer.save_pretrained(folder)
@@ -204,7 +215,8 @@ def _vision(chat: Chat, options: TorchOptions) -> Vision | None:
     kind = type(chat.config)
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, None)
     if Vision.fits(chat) and whole:
-        if transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole) is whole:
+        loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole)
+        if loaded is whole or kind.model_type in _LOADED_AS_TEXT:
             return Vision(chat, options.image_processor)
         chat.renderer.why_blind = f"the torch engine loads only the text half of {kind.model_type}"
     if options.image_processor:

@@ -82,12 +82,12 @@ class Network:
         with self.autocast(), self._with_images(tokens, positions) as ids:
             return self.plain(input_ids=ids, **inputs)
 
-    def as_published(self, ids: list[int], **inputs: Any) -> Any:
-        """The model's own pass, through its vision encoder too."""
+    def as_published(self, whole: Any, ids: list[int], **inputs: Any) -> Any:
+        """The model's own pass. `whole` is the model with its vision encoder."""
         self.plain.set_attn_implementation(self._own_attention)
         try:
             with self.autocast(), self._head_inputs(slice(-1, None)):
-                return self.plain(input_ids=self.tensor([ids]), **inputs)
+                return whole(input_ids=self.tensor([ids]), **inputs)
         finally:
             if self.takes_trees:
                 self.plain.set_attn_implementation(_attention.NAME)

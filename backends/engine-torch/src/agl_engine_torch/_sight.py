@@ -1,6 +1,7 @@
 """Runs the frozen vision encoder once for each image, and numbers a prompt's tokens by them."""
 
 import contextlib
+import functools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from torch import Tensor
 from agl.plugin import EngineError, RequestError, Triplet
 from agl_engine_torch import _image_tokens
 from agl_engine_torch._features import Features
+from agl_engine_torch._model import Source
 from agl_engine_torch._network import Network
 from agl_engine_torch._packing import Pack
 from agl_renderer import Vision
@@ -29,13 +31,13 @@ class Seen:
     """Hold this for as long as the tokens are in use."""
 
 
-class _Reached(Exception):  # noqa: N818 (it is no error)
+class _Reached(Exception):
     """The pass has come to the language model."""
 
 
 class Sight:
-    def __init__(self, network: Network, vision: Vision | None) -> None:
-        self._network, self._vision = network, vision
+    def __init__(self, network: Network, source: Source) -> None:
+        self._network, self._source, self._vision = network, source, source.vision
         self.encoded = 0
         """Images that went through the encoder, so far."""
         self._checked = False
@@ -60,6 +62,10 @@ class Sight:
         except RequestError as error:
             raise EngineError(f"a call cannot be trained on: {error}") from None
         yield [replace(t, prompt_ids=s.tokens) for t, s in zip(triplets, seen, strict=True)]
+
+    @functools.cached_property
+    def _whole(self) -> Any:
+        return self._source.whole(self._network.plain)
 
     def _features(self, url: str) -> Features:
         key = Vision.digest_of(url)
@@ -88,7 +94,9 @@ class Sight:
             contextlib.suppress(_Reached),
         ):
             tensors = {name: value.to(network.device) for name, value in inputs.items()}
-            logits = network.as_published(ids, use_cache=False, **tensors).logits[0, -1]
+            logits = network.as_published(self._whole, ids, use_cache=False, **tensors).logits[
+                0, -1
+            ]
         self.encoded += 1
         features = self._read(given, [n for n, id in enumerate(ids) if id == self._vision.token])
         network.shown.add(features)

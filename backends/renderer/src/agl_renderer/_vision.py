@@ -159,7 +159,10 @@ def _opened(url: str) -> Image.Image:
         )
     try:
         data = io.BytesIO(base64.b64decode(url.partition(",")[2]))
-        image = ImageOps.exif_transpose(Image.open(data, formats=("PNG", "JPEG", "WEBP", "GIF")))
+        file = Image.open(data, formats=("PNG", "JPEG", "WEBP", "GIF"))
+        if file.format != "MPO" and getattr(file, "is_animated", False):
+            raise ValueError("it is animated")
+        image = ImageOps.exif_transpose(file)
         if image.mode == "I;16":  # converting would clip it to white
             image = image.point(lambda level: level / 256)
         image = image.convert("RGBA")

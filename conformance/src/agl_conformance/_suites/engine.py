@@ -1,12 +1,16 @@
 """The rules for an engine. Its model is `--set model=`, its kit's, or the scripted server's."""
 
 import asyncio
+import base64
 import contextlib
 import dataclasses
+import io
 import json
 import math
 from collections.abc import AsyncIterator
 from typing import Any
+
+from PIL import Image
 
 from agl.plugin import (
     ChatRequest,
@@ -205,6 +209,37 @@ async def logprobs(subject: Subject) -> None:
     """The trainer's log-probabilities equal the sampler's."""
     async with _trainable(subject) as engine:
         await _expect_agreement(engine, await sample(engine))
+
+
+@suite.rule(fix="Key each cache by the images too, and score with `Triplet.images`.", optional=True)
+async def image_training(subject: Subject) -> None:
+    """Two prompts that differ only in their image are sampled and scored apart."""
+    if not issubclass(subject.plugin, TrainableEngine):
+        raise NotApplicable("it takes no gradient steps")
+    make = None if subject.settings.get("model") else getattr(subject.kit, "vision_model", None)
+    urls, triplets = [_picture(color) for color in ("red", "blue")], []
+    async with _started(subject, make and str(make(subject.folder / "seeing"))) as engine:
+        for url in urls:
+            parts = [
+                {"type": "image_url", "image_url": {"url": url}},
+                {"type": "text", "text": "?"},
+            ]
+            try:
+                answer = await engine.complete(_request(parts, max_tokens=8))
+            except RequestError as error:
+                raise NotApplicable(f"it refuses images: {error}") from None
+            (choice,) = answer.choices
+            about = {"logprobs": choice.logprobs, "temperature": _TEMPERATURE, "images": [url]}
+            triplets.append(Triplet(answer.prompt_ids, choice.token_ids, **about))
+        swapped = dataclasses.replace(triplets[0], images=urls[1:])
+        own, other = await engine.logprobs([triplets[0], swapped])
+        expect(gap_between([own], [other]) > 1e-4, "another image changes no log-probability")
+        await _expect_agreement(engine, triplets)
+
+
+def _picture(color: str) -> str:
+    Image.new("RGB", (64, 64), color).save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 @suite.rule(fix="Take one descent step on the sum of the triplets' losses.")

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import dataclasses
+import hashlib
 import json
 import secrets
 import subprocess
@@ -26,7 +27,7 @@ from agl.plugin import (
     StaleAttemptError,
     Store,
 )
-from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
+from agl_conformance._rules import Broken, NotApplicable, Subject, Suite, expect, expect_equal
 from agl_conformance._suites import store_racer
 from agl_conformance._suites.store_model import Walk
 
@@ -398,3 +399,21 @@ async def size(subject: Subject) -> None:
         except AGLError as error:
             raise Broken(f"it raised {type(error).__name__}: {error}") from None
         await run.store.finish(claim.attempt.id, Outcome(reason="span_too_large"))
+
+
+@suite.rule(
+    fix="Keep the bytes under their digest, and let a second write do nothing.", optional=True
+)
+async def images(subject: Subject) -> None:
+    """An image of 15 MB comes back whole, to any client, however many write it at once."""
+    data = secrets.token_bytes(15 * 2**20)
+    digest = hashlib.sha256(data).hexdigest()
+    async with opened(subject) as writer, opened(subject) as reader:
+        stores: list[Any] = [writer.store, reader.store]
+        if not hasattr(writer.store, "put_image"):
+            raise NotApplicable("it lacks the capability KeepsImages")
+        with contextlib.suppress(KeyError):
+            await stores[1].image(digest)
+            raise Broken("it returned an image that nobody wrote")
+        await asyncio.gather(*(store.put_image(digest, data) for store in stores))
+        expect(await stores[1].image(digest) == data, "the image was changed or cut")

@@ -72,8 +72,12 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     triplets = command("triplets", "print a run's model calls as JSONL")
     triplets.add_argument("--mode", choices=("train", "val", "eval"), help="only these rollouts")
     triplets.add_argument("--step", type=int, metavar="N", help="only this step")
-    triplets.add_argument(
+    form = triplets.add_mutually_exclusive_group()
+    form.add_argument(
         "--text", action="store_true", help="print prompts and replies as text, in place of JSONL"
+    )
+    form.add_argument(
+        "--images", type=Path, metavar="DIR", help="write the images that the rows refer to here"
     )
     exporter = command("export", "write a run's model as a Hugging Face folder")
     for sub in (status, triplets, exporter):

@@ -111,7 +111,7 @@ def _triplets(args: argparse.Namespace) -> int:
             async for text in transcripts(args.run, args.mode, args.step):
                 print(text)
             return
-        async for row in reading.triplets(args.run, args.mode, args.step):
+        async for row in reading.triplets(args.run, args.mode, args.step, args.images):
             print(json.dumps(row))
 
     asyncio.run(print_all())

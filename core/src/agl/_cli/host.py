@@ -30,6 +30,7 @@ logger = logging.getLogger("agl")
 # What a model must keep from its run, to answer as it did in validation.
 _INHERITED = ("engine", "chat_template_kwargs", "reasoning_effort", "max_tokens", "val_temperature")
 _INHERITED += ("context_length", "policies", "precision")
+_INHERITED += ("max_images", "max_image_bytes", "max_image_pixels")
 
 
 class HostCommand:

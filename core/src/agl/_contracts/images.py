@@ -30,6 +30,14 @@ def data_url(data: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
+def shared_url(data: bytes, kind: str) -> str:
+    """Its data URL, of which this process holds one copy however many calls repeat it."""
+    reference = f"{SCHEME}{hashlib.sha256(data).hexdigest()}.{kind}"
+    return _in_memory.get(reference) or _in_memory.setdefault(
+        reference, _Shared(data_url(data, kind))
+    )
+
+
 def image_urls(messages: Sequence[Message]) -> list[str]:
     return [
         url_of(part)

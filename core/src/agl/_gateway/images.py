@@ -13,7 +13,7 @@ from yarl import URL
 
 from agl._contracts.chat import ChatRequest, Message
 from agl._contracts.errors import RequestError, describe
-from agl._contracts.images import SCHEME, data_url, image_urls, url_of
+from agl._contracts.images import SCHEME, image_urls, shared_url, url_of
 from agl._gateway.options import CallOptions
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
@@ -103,7 +103,7 @@ class ImageGate:
             if len(self._sound) >= _MOST_REMEMBERED:
                 self._sound.clear()
             kind = self._sound[digest] = self._decode(data)
-        return data_url(data, kind)
+        return shared_url(data, kind)
 
     def _decode(self, data: bytes) -> str:
         """Its kind, which its bytes decide. Its size is read from its header first."""

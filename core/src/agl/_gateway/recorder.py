@@ -126,6 +126,7 @@ class Recorder:
                 message = f"this rollout has used its {most} model calls (max_calls)"
                 raise RequestError(message, "call_limit_exceeded")
             request = await self._images.admit(self._under_rules(call, ledger.repeats[call.digest]))
+            call.request = dataclasses.replace(call.request, messages=request.messages)
             given = self.given.get(call.claim.rollout.id)
             if not (completion := given and given.answer(request, call.id, replaces)):
                 async with self._noting_queue(call, ledger):

@@ -7,6 +7,7 @@ from typing import Any
 from agl._contracts.chat import ChatRequest, Choice, Completion, Message
 from agl._contracts.engine import EngineSpec
 from agl._contracts.errors import RequestError
+from agl._contracts.images import image_urls
 from agl._contracts.options import Options
 from agl._gateway.schema_examples import example
 
@@ -31,7 +32,10 @@ class ScriptedEngine:
         pass
 
     async def complete(self, request: ChatRequest) -> Completion:
-        prompt = list(json.dumps([request.messages, request.tools]).encode())
+        text = json.dumps([request.messages, request.tools])
+        for url in set(image_urls(request.messages)):  # or one screenshot would fill the context
+            text = text.replace(url, url[:64])
+        prompt = list(text.encode())
         if len(prompt) > self.context:
             message = (
                 f"the prompt has {len(prompt)} tokens, and the context length is {self.context}"

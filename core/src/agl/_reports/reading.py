@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from agl._contracts.errors import AGLError, UsageError
+from agl._contracts.images import references_in
 from agl._contracts.rollouts import Mode, RolloutStatus
 from agl._contracts.store import Store
 from agl._contracts.trajectories import Trajectory
@@ -82,13 +83,16 @@ async def counted(
     async for rollout in scan(store, run, mode, step):
         counts = rollout.status == "succeeded" or rollout.trained
         if counts and rollout.dropped != "interrupted":
-            yield await read_trajectory(store, rollout)
+            yield await read_trajectory(store, rollout, with_images=False)
 
 
 async def triplets(
-    path: Path, mode: Mode | None, step: int | None
+    path: Path, mode: Mode | None, step: int | None, images: Path | None = None
 ) -> AsyncIterator[dict[str, Any]]:
-    """The calls of each rollout that counts. Raises at the end if some had no token ids."""
+    """The calls of each rollout that counts. Raises at the end if some had no token ids.
+
+    The images that they refer to are written to the folder `images`.
+    """
     unusable, why = 0, ""
     async with opened(path) as (folder, store):
         async for trajectory in counted(store, folder.id, mode, step):
@@ -96,7 +100,22 @@ async def triplets(
                 unusable, why = unusable + len(errors), errors[0]
             keys = ("task", "mode", "step", "group", "dropped")
             about = {key: getattr(trajectory.rollout, key) for key in keys}
+            if images:
+                shown = [about["task"], *(each.images for each in trajectory.triplets)]
+                await _write_images(store, shown, images)
             for triplet in trajectory.triplets:
                 yield vars(triplet) | about
     if unusable:
         raise AGLError(f"{unusable} calls have no triplet: {why}")
+
+
+async def _write_images(store: Any, value: Any, folder: Path) -> None:
+    for reference, digest, kind in references_in(value):
+        try:
+            if not (path := folder / f"{digest}.{kind}").exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(await store.image(digest))
+        except OSError as error:
+            raise UsageError(f"{folder}: cannot be written ({error.strerror})") from None
+        except KeyError:
+            raise AGLError(f"the run's store lacks {reference}") from None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from agl._contracts.images import REFERENCE, restore
 from agl._contracts.rollouts import ABOUT, Mode, Rollout
 from agl._contracts.store import Store
 from agl._contracts.trajectories import Trajectory
@@ -45,7 +46,17 @@ class StoredRun:
         return scan(self.store, self.id, mode, step)
 
     async def trajectory(self, rollout: Rollout) -> Trajectory:
-        return await read_trajectory(self.store, rollout)
+        """Its task and its messages hold a reference for each stored image."""
+        return await read_trajectory(self.store, rollout, with_images=False)
+
+    async def image(self, reference: str) -> str:
+        """Its data URL. Raises KeyError."""
+        if (
+            not REFERENCE.fullmatch(reference)
+            or (url := await restore(self.store, reference)) == reference
+        ):
+            raise KeyError("no such image")
+        return url
 
     async def compare(self) -> comparison.Comparison | None:
         """Its first validation and its last, or an evaluation's baseline and model."""

@@ -41,7 +41,7 @@ def read_paths(value: Any, folder: Path) -> Any:
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
         return read_paths(value["path"], folder)
     if isinstance(value, dict):
-        inner = ["image_url", "url", *["content"] * isinstance(value.get("content"), list)]
+        inner = ["image_url", "image", "url", *["content"] * isinstance(value.get("content"), list)]
         return value | {key: read_paths(value[key], folder) for key in inner if key in value}
     if not value or str(value).startswith(("data:", "http://", "https://")):
         return value

@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { badge, fate, link, number, signed } from "./elements.js";
+import { withImages } from "./images.js";
 
 function message({ role, content, thought, tool_calls: tools, call }) {
   const text = [content, ...tools.map((tool) => `${tool.name}(${tool.arguments})`)].filter(Boolean).join("\n");
@@ -13,7 +14,7 @@ function message({ role, content, thought, tool_calls: tools, call }) {
       call?.trained && [badge("trained", "accent"), h("span", "advantage ", signed(call.advantage))],
       call?.cut_off && badge("cut off", "warm")),
     thought && h("details", h("summary.dim", "thinking"), h("pre.dim", thought)),
-    h("pre", call?.trained ? h("mark", text) : text),
+    h("pre", call?.trained ? h("mark", text) : withImages(text)),
     call && h(".tokens", call.logprobs.map(token)),
   );
 }
@@ -56,7 +57,7 @@ export function waterfall(spans) {
           h("span", { style: { paddingLeft: `${depth * 12}px` } }, span.name, " ", span.kind !== span.name && h("span.dim", span.kind)),
           h(`span.track.${span.error ? "bad" : TONES[span.kind] ?? "dim"}`, h("i", { style: place })),
           h("span.dim", seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`)),
-        h("pre", span.error && `${span.error}\n`, JSON.stringify(span.attributes, null, 2))),
+        h("pre", span.error && `${span.error}\n`, withImages(JSON.stringify(span.attributes, null, 2)))),
       below.sort((a, b) => a.start - b.start).map((child) => rows(child, depth + 1)),
     ];
   }

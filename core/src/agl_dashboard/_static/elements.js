@@ -1,6 +1,7 @@
 // The small pieces that every view is made of.
 
 import { h } from "./dom.js";
+import { withoutImages } from "./images.js";
 import { address } from "./place.js";
 
 export const link = (view, query, ...children) => h("a", { href: address(view, query) }, children);
@@ -17,7 +18,7 @@ export function signed(value) {
 }
 
 export function taskText(task) {
-  const shown = (value) => typeof value === "string" ? value : JSON.stringify(value);
+  const shown = (value) => withoutImages(typeof value === "string" ? value : JSON.stringify(value));
   // Words first: a path or an id says little in a narrow column.
   const spaces = ([, value]) => Number(typeof value === "string" && value.includes(" "));
   const fields = Object.entries(task).sort((a, b) => spaces(b) - spaces(a));

@@ -3,6 +3,7 @@
 import { conversation, summary, waterfall } from "./conversation.js";
 import { h } from "./dom.js";
 import { badge, changeText, count, empty, fate, link, number, select, signed, table, taskText, title, words } from "./elements.js";
+import { withImages } from "./images.js";
 import { amend } from "./place.js";
 
 const groupOf = ({ mode, step, group }) => ({ mode, step, group });
@@ -49,7 +50,7 @@ export function rollout(it) {
       link("group", groupOf(it), `step ${it.step}, ${it.mode} group ${it.group}`)),
     h(".columns.halves",
       h(".card.stack", h(".line", h("h2", "Conversation"), h("span.dim", "Marked text is in the loss. A strong square is an unlikely token.")), conversation(it)),
-      h(".stack", h(".card", h("h2", "Spans"), waterfall(it.spans), retries), h(".card", h("h2", "Task"), h("pre", JSON.stringify(it.task, null, 2))))),
+      h(".stack", h(".card", h("h2", "Spans"), waterfall(it.spans), retries), h(".card", h("h2", "Task"), h("pre", withImages(JSON.stringify(it.task, null, 2)))))),
   ];
 }
 
