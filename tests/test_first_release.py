@@ -5,8 +5,11 @@ import os
 import subprocess
 import sys
 
+import psycopg
 import pytest
 from harness import AGL, ROOT, Stored, write_jsonl
+
+from agl.plugin import open_store
 
 FIRST_RELEASE = "ff155071a64a139e21c7f57c9d0662567cb1e265"
 PLUGINS = ("algorithms/rl", "backends/renderer", "backends/engine-torch")
@@ -73,6 +76,42 @@ def test_its_run_folder_opens_and_trains_on_with_its_plugins_and_with_todays(
         if t.rollout.mode == "train"
     }
     assert versions == {1: 0, 2: 1, 3: 2}
+
+
+WRITER = """
+import asyncio, sys
+from agl.plugin import Outcome, Rollout, Span, load_plugin
+
+async def write(url):
+    store = load_plugin("store", url.partition(":")[0])(url)
+    assert not hasattr(store, "put_image")
+    await store.open()
+    await store.enqueue([Rollout("r", "run", {"q": 1})])
+    (claim,) = await store.claim("run", "runner", 1, 60)
+    await store.add_spans(claim.attempt.id, [Span("s", claim.attempt.id, "step", "span", 1, 2)])
+    await store.finish(claim.attempt.id, Outcome(0.5))
+    await store.close()
+
+for url in sys.argv[1:]:
+    asyncio.run(write(url))
+"""
+
+
+async def test_its_stores_open_whole_and_then_keep_images(release, database, tmp_path):
+    postgres, mongo = (database(kind)[0].rpartition("/")[0] for kind in ("postgresql", "mongodb"))
+    with psycopg.connect(f"{postgres}/postgres", autocommit=True) as db:
+        db.execute("CREATE DATABASE first_release")
+    urls = [f"sqlite:///{tmp_path}/store.db", f"{postgres}/first_release", f"{mongo}/first_release"]
+    packages = ("core", "backends/store-postgres", "backends/store-mongo")
+    run([sys.executable, "-c", WRITER, *urls], release, packages)
+    for url in urls * 2:  # the second time finds it migrated
+        store = await open_store(url)
+        (rollout,) = await store.scan("run")
+        (span,) = await store.spans(rollout.attempt_id)
+        await store.put_image("digest", b"\0pixels")
+        found = (rollout.task, rollout.reward, span.name, await store.image("digest"))
+        await store.close()
+        assert found == ({"q": 1}, 0.5, "step", b"\0pixels")
 
 
 def test_its_public_names_all_remain(release):

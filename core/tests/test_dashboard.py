@@ -9,7 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import services
-from harness import AGL, BANDIT, ask, fit_bandit, post, run_agl, say, vllm_reply, wants_b
+from harness import (
+    AGL,
+    BANDIT,
+    ask,
+    evaluate,
+    fit_bandit,
+    picture,
+    post,
+    run_agl,
+    say,
+    showing,
+    vllm_reply,
+    wants_b,
+)
 from playwright.sync_api import expect
 
 import agl
@@ -336,3 +349,21 @@ def test_it_will_not_show_a_run_to_the_network_without_a_token(tmp_path):
     done = run_agl("ui", tmp_path / "run", "--host", "0.0.0.0")
     assert done.returncode == 2 and "needs a token" in done.stderr
     assert "no such run" in run_agl("ui", tmp_path / "absent").stderr
+
+
+def test_a_rollouts_images_are_shown_and_no_other_host_is_asked(server, tmp_path, request):
+    def looking(task, llm):
+        return len(ask(llm, showing(task["shot"], ATTACK) + showing("http://localhost:9/a.png")))
+
+    server.script = lambda body: vllm_reply(body, "Seen.")
+    stored = evaluate(looking, server, tmp_path, [{"shot": picture()}], adapters=[])
+    page = request.getfixturevalue("page")  # only now, since it runs an event loop
+    with dashboard(tmp_path) as url:
+        page.goto(f"{url}/ui/#rollout?id={stored.rollouts[0].id}")
+        expect(images := page.locator("main img")).to_have_count(2)  # the message's and the task's
+        for image in images.all():
+            expect(image).to_have_js_property("naturalWidth", 24)
+        expect(page.locator(".message").first).to_contain_text("[image http://localhost:9/a.png]")
+        assert "agl-image" not in page.inner_text("main")
+        if folder := os.environ.get("AGL_SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/images.png")

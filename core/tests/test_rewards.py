@@ -8,7 +8,7 @@ import pytest
 import services
 import torch
 import transformers
-from harness import ask, evaluate, fit_bandit, post, vllm_reply, wants_b
+from harness import ask, evaluate, fit_bandit, picture, post, showing, vllm_reply, wants_b
 
 import agl
 
@@ -64,6 +64,19 @@ def test_a_judge_ranks_each_group_and_never_the_validation(server, tmp_path):
         wanted = None if each.rollout.mode == "val" else letter(each) == "d"
         assert each.rollout.notes["rewards"].get("judge") == wanted
     assert len(server.bodies) == 8 and "Prefer d." in server.bodies[0]["messages"][0]["content"]
+
+
+def test_a_judge_is_shown_each_image_once(server, tmp_path):
+    server.script = lambda body: vllm_reply(body, json.dumps({"scores": [0, 10]}))
+    parts = [{"use": "judge", "model": "wise", "endpoint": server.url}]
+
+    def agent(task, llm):
+        return len(ask(llm, showing(picture())))
+
+    fit_bandit(agent, tmp_path, [{}], rewards=parts, steps=1, group_size=2)
+    label, image, attempts = server.bodies[0]["messages"][-1]["content"]
+    assert (label["text"], image) == ("Image 1:", showing(picture())[0])
+    assert attempts["text"].count('{"image": 1}') == 2 and "base64" not in attempts["text"]
 
 
 def test_a_reward_model_scores_the_conversation(tiny, server, tmp_path):

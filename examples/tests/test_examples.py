@@ -1,11 +1,16 @@
 """Each example rewards a scripted model that does the task, and not one that does not."""
 
+import base64
 import gzip
+import io
 import json
 import runpy
 
 import pytest
 from harness import ROOT, run_agl, vllm_reply, write_jsonl
+from PIL import Image, ImageColor
+
+import agl
 
 write = runpy.run_path(str(ROOT / "examples/task_files.py"))["write"]
 
@@ -91,3 +96,24 @@ def test_public_datasets_are_read_in_their_own_layouts(tmp_path):
     )
     write("code", tmp_path / "out", tmp_path)
     assert [t["tests"][-8:] for t in rows(tmp_path / "out/train.jsonl")] == ["check(g)"] * 3
+
+
+def test_the_charts_example_rewards_a_model_that_reads_the_chart(server, tmp_path):
+    runpy.run_path(str(ROOT / "examples/charts/draw.py"))["write"](tmp_path, 1, 2, 0)
+    train, val, shuffled = (rows(tmp_path / f"{n}.jsonl") for n in ("train", "val", "shuffled"))
+    assert not {task["chart"] for task in train} & {task["chart"] for task in val}
+
+    def reader(body):
+        image = body["messages"][0]["content"][0]["image_url"]["url"]
+        chart = Image.open(io.BytesIO(base64.b64decode(image.partition(",")[2])))
+        pixel = chart.getpixel((354, 460))  # at the foot of the fourth bar of five
+        return vllm_reply(body, next(n for n in colors if ImageColor.getrgb(n) == pixel).title())
+
+    server.script, colors = reader, ("red", "green", "blue", "yellow", "purple")
+    settings = {"image_columns": ["chart"], "adapters": []}
+    trainer = agl.Trainer(model="reader", endpoint=server.url, **settings)
+    solve = runpy.run_path(str(ROOT / "examples/charts/agent.py"))["solve"]
+    for tasks, wanted in ((val, 1), (shuffled, 0)):
+        asked = [task for task in tasks if "second bar from the right" in task["question"]]
+        path = write_jsonl(tmp_path / "asked.jsonl", asked)
+        assert trainer.evaluate(solve, path).mean_reward == wanted

@@ -1,7 +1,7 @@
 """Prompt tuning and model selection, through the whole machinery, on a scripted model."""
 
 import pytest
-from harness import Stored, ask, run_agl, vllm_reply
+from harness import Stored, ask, picture, run_agl, showing, vllm_reply
 
 import agl
 
@@ -136,3 +136,14 @@ def test_selection_takes_the_cheapest_model_that_reaches_the_target(server, tmp_
         select(2)
     result = select(0.75)
     assert (result.model, result.before.mean_reward, result.after.mean_reward) == ("medium", 1, 0.8)
+
+
+def test_the_critic_is_told_of_an_image_and_so_is_the_user(server, tmp_path):
+    def looking(task, llm, prompt=PROMPT):
+        return len(ask(llm, showing(picture(), prompt.format(**task)))) % 2
+
+    server.script = lambda body: vllm_reply(body, "<prompt>Look. {word}</prompt>!")
+    fit(server, tmp_path, looking, steps=1)
+    asked = [str(body["messages"]) for body in server.bodies if body["model"] == "critic"]
+    assert any("[an image]" in text for text in asked) and "base64" not in str(asked)
+    assert "The agent sends images" in (tmp_path / "run/run.log").read_text()

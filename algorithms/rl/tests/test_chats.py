@@ -4,7 +4,7 @@ import json
 
 import pyarrow
 import pytest
-from harness import say
+from harness import picture, say, showing
 
 from agl import UsageError
 from agl_algorithm_rl._chats import read_chat
@@ -40,3 +40,18 @@ def test_a_reply_of_weight_0_is_not_imitated():
 def test_a_chat_that_would_be_misread_is_refused(change, words):
     with pytest.raises(UsageError, match=f"row 7: .*{words}"):
         read_chat(chat("weather", "city", "Oslo") | change, 7)
+
+
+def test_trls_column_of_images_reaches_the_messages():
+    reply, (image, text) = {"role": "assistant", "content": "ok"}, showing(url := picture())
+    for content, column in (
+        ([{"type": "image", "text": None}, text], {"images": [url]}),
+        ([{"type": "image", "image": url}, text], {}),
+        (text["text"], {"image": url}),
+    ):
+        read = read_chat({"messages": [*say(content), reply], **column}, 1)
+        assert read.messages[0]["content"] == [image, text]
+    plain = {"messages": [*say("Go."), reply]}
+    assert read_chat(plain | {"image": "python:3.11"}, 1).messages == plain["messages"]
+    with pytest.raises(UsageError, match="places for 1 images, and it holds 2"):
+        read_chat({"messages": [*say([{"type": "image"}]), reply], "images": [url, url]}, 1)

@@ -6,10 +6,23 @@ import time
 
 import pytest
 import safetensors.torch
-from harness import Stored, ask, evaluate, fit_bandit, post, run_agl, say, vllm_reply, wants_b
+from harness import (
+    Stored,
+    ask,
+    evaluate,
+    fit_bandit,
+    picture,
+    post,
+    run_agl,
+    say,
+    showing,
+    vllm_reply,
+    wants_b,
+)
 
 import agl
 from agl_conformance._suites.bandit import journals
+from agl_engine_torch._conformance import vision_model
 
 TINY = {"precision": "float32", "max_tokens": 3, "adapters": [], "learning_rate": 2e-2}
 
@@ -120,3 +133,18 @@ def test_with_overlap_one_slow_rollout_holds_up_no_step_and_is_dropped_as_stale(
     assert all(r.trained != bool(r.dropped) for r in stored.rollouts)
     assert max(r.notes["trained_at"] - r.step for r in stored.rollouts if r.trained) in (1, 2)
     assert max(metrics.get("staleness", 0) for metrics in stored.metrics.values()) > 0
+
+
+def test_each_algorithm_trains_on_images(server, tmp_path):
+    model, tasks = vision_model(tmp_path / "model"), [{"shot": picture(n)} for n in range(2)]
+
+    def agent(task, llm):
+        return len(set(ask(llm, showing(task["shot"])))) + next(turns) % 2
+
+    turns, teacher = itertools.count(), {"teacher": str(tmp_path / "run")}
+    server.script = lambda body: vllm_reply(body, "ok")
+    evaluate(agent, server, tmp_path, tasks, adapters=[])
+    for name, more in (("ppo", {}), ("dpo", {"group_size": 4}), ("sft", teacher)):
+        run = tmp_path / name
+        agl.Trainer(algorithm=name, model=model, run=run, steps=1, **TINY | more).fit(agent, tasks)
+        assert Stored(run).metrics[1]["grad_norm"] > 0

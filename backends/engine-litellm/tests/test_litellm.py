@@ -4,7 +4,7 @@ import email.utils
 import time
 
 import pytest
-from harness import ask, post, say, vllm_reply
+from harness import ask, picture, post, say, showing, vllm_reply
 
 import agl
 from agl.plugin import TransientError
@@ -74,3 +74,8 @@ def test_an_agent_cannot_set_litellms_own_options(server):
 
     assert run(server, agent).mean_reward == 1
     assert server.bodies[0]["user"] == "u1" and server.keys == ["Bearer none"]
+
+
+def test_an_image_reaches_the_provider(server):
+    assert run(server, lambda task, llm: len(ask(llm, showing(picture())))).succeeded == 1
+    assert server.bodies[0]["messages"] == say(showing(picture()))

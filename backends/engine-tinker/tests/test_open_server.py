@@ -59,6 +59,7 @@ def test_it_conforms(skyrl, tiny, tmp_path):
     assert main(["engine", "tinker", *flags, "--report", str(tmp_path / "report")]) == 0
     rules = json.loads((tmp_path / "report").read_text())["kits"][0]["rules"]
     assert {rule["rule"] for rule in rules if rule["status"] != "passed"} == {
+        "image-training",
         "json-output",
         "states",
     }

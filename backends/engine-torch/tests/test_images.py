@@ -20,6 +20,7 @@ from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError
 from agl_engine_torch._engine import TorchEngine
 from agl_engine_torch._network import Network
 from agl_engine_torch._options import TorchOptions
+from agl_renderer import Chat, Renderer
 from agl_renderer._vision import _without_video
 
 FIRST, TWIN, SECOND = picture(1), picture(2), picture(3, (16, 40))
@@ -71,8 +72,14 @@ def without_trees(monkeypatch):
 
 @pytest.mark.parametrize(
     ("architecture", "trees"),
-    [("idefics3", True), ("qwen2_5_vl", True), ("qwen3_vl", True), ("gemma3", True)]
-    + [("qwen3_5", False), ("qwen3_vl", False)],
+    [
+        ("idefics3", True),
+        ("qwen2_5_vl", True),
+        ("qwen3_vl", True),
+        ("gemma3", True),
+        ("qwen3_5", False),
+        ("qwen3_vl", False),
+    ],
 )
 async def test_logprobs_and_gradient_are_those_of_each_call_alone(
     architecture, trees, seeing, tmp_path, monkeypatch
@@ -168,6 +175,19 @@ async def test_what_would_cut_or_lose_an_image_is_refused(seeing, tiny):
             await engine.complete(ChatRequest(say(showing(FIRST))))
         with pytest.raises(EngineError, match="takes only text"):
             await engine.logprobs([dataclasses.replace(calls[0], images=[FIRST])])
+
+
+async def test_an_engine_that_only_renders_refuses_images_by_name(seeing):
+    with pytest.raises(RequestError, match="the vllm, verl and tinker paths take only text"):
+        await Chat(seeing("idefics3")).complete(ChatRequest(say(showing(FIRST))), None)
+
+
+def test_a_template_that_reads_only_parts_loses_no_text(seeing):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(seeing("idefics3"))
+    parts = "{% for p in m.content %}{{ p.text }}{% endfor %}"
+    tokenizer.chat_template = "{% for m in messages %}" + parts + "<|im_end|>{% endfor %}"
+    prompt = Renderer(tokenizer, [tokenizer.eos_token_id]).render(ChatRequest(say("Hello")))
+    assert prompt.text == "Hello<|im_end|>"
 
 
 async def test_a_model_whose_images_the_engine_would_misplace_is_refused(seeing, monkeypatch):

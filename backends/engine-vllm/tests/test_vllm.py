@@ -59,7 +59,8 @@ def test_it_passes_the_engine_suite_on_a_server_that_it_joins_or_starts(tiny, tm
             check("engine", rule, own if rule.name == "export" else joined)
             for rule in rules_of("engine")
         ]
-    assert [result for result in results if result.status != "passed"] == []
+    lacking = {result.rule: result.detail for result in results if result.status != "passed"}
+    assert list(lacking) == ["image-training"] and "refuses images" in lacking["image-training"]
     assert not [p for p in psutil.Process().children(True) if str(program) in p.cmdline()]
 
 

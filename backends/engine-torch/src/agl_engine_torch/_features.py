@@ -77,9 +77,11 @@ class Substitution:
         return embeddings.masked_scatter(self._in_image.view(*embeddings.shape[:-1], 1), rows)
 
     @contextlib.contextmanager
-    def entering(self, decoder: torch.nn.Module) -> Iterator[None]:
+    def entering(self, decoder: Any) -> Iterator[None]:
         def enter(_: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-            given = given | {"inputs_embeds": self.embedded(given["inputs_embeds"])}
+            if (own := given.get("inputs_embeds")) is None:
+                own = decoder.get_input_embeddings()(self.ids)
+            given = given | {"input_ids": None, "inputs_embeds": self.embedded(own)}
             if self._positions is not None:
                 given["position_ids"] = self._positions.permute(2, 0, 1)
             if self._parts and (depth := len(self._parts[0][0].deeper)):

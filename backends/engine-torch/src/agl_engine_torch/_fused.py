@@ -36,7 +36,7 @@ class Fused:
     def __call__(
         self, x: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None, again: int
     ) -> Tensor:
-        """`x` are the embeddings. The first `again` layers are computed again in the backward pass."""
+        """`x` are embeddings. The first `again` layers run again in the backward pass."""
         body = self._body
         x = x.float() * getattr(body, "embedding_multiplier", 1)
         cos, sin = (each[0, :, None] for each in body.rotary_emb(x, positions[None]))

@@ -10,8 +10,6 @@ import math
 from collections.abc import AsyncIterator
 from typing import Any
 
-from PIL import Image
-
 from agl.plugin import (
     ChatRequest,
     Choice,
@@ -238,6 +236,8 @@ async def image_training(subject: Subject) -> None:
 
 
 def _picture(color: str) -> str:
+    from PIL import Image
+
     Image.new("RGB", (64, 64), color).save(file := io.BytesIO(), "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 

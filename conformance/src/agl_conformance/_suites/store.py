@@ -401,9 +401,7 @@ async def size(subject: Subject) -> None:
         await run.store.finish(claim.attempt.id, Outcome(reason="span_too_large"))
 
 
-@suite.rule(
-    fix="Keep the bytes under their digest, and let a second write do nothing.", optional=True
-)
+@suite.rule(fix="Keep the bytes by their digest; a second write does nothing.", optional=True)
 async def images(subject: Subject) -> None:
     """An image of 15 MB comes back whole, to any client, however many write it at once."""
     data = secrets.token_bytes(15 * 2**20)
