@@ -44,6 +44,7 @@ nav:
       - your-agent.md
       - frameworks.md
       - models.md
+      - images.md
       - rewards.md
       - environments.md
       - algorithms.md

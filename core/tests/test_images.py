@@ -76,6 +76,17 @@ def test_fifty_turns_store_one_screenshot_once(server, tmp_path, capsys):
     assert (tmp_path / "out" / name).read_bytes() == bytes_of(SHOT)
 
 
+def test_a_span_keeps_a_screenshot_that_is_longer_than_its_limit_on_text(server, tmp_path):
+    large = picture(size=(600, 500))
+
+    def agent(task, llm):
+        agl.emit_object({"result": large})
+        return 1
+
+    assert large in str(run(agent, server, tmp_path).trajectories[0].spans)
+    assert len(large) > 2**20 and copies(tmp_path / "run/store.db", large) == ([bytes_of(large)], 0)
+
+
 def test_each_api_takes_images_from_users_and_tools_in_any_spelling(server, tmp_path):
     bare = SHOT.partition(",")[2]
     wrapped = "data:image/jpg;base64," + base64.encodebytes(bytes_of(SHOT)).decode()

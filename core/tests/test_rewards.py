@@ -68,7 +68,7 @@ def test_a_judge_ranks_each_group_and_never_the_validation(server, tmp_path):
 
 def test_a_judge_is_shown_each_image_once(server, tmp_path):
     server.script = lambda body: vllm_reply(body, json.dumps({"scores": [0, 10]}))
-    parts = [{"use": "judge", "model": "wise", "endpoint": server.url}]
+    parts = [{"use": "agent"}, {"use": "judge", "model": "wise", "endpoint": server.url}]
 
     def agent(task, llm):
         return len(ask(llm, showing(picture())))

@@ -24,19 +24,9 @@ def draw(bars: Bars, path: Path) -> None:
 
 def questions(bars: Bars) -> Iterator[tuple[str, str]]:
     """Without the chart, each color is as likely an answer as the others."""
-    placed = [color for color, _ in bars]
-    ranked = [color for color, _ in sorted(bars, key=lambda bar: bar[1])]
-    for bar, color in {
-        "tallest bar": ranked[-1],
-        "second tallest bar": ranked[-2],
-        "shortest bar": ranked[0],
-        "second shortest bar": ranked[1],
-        "second bar from the left": placed[1],
-        "second bar from the right": placed[-2],
-        "fourth bar from the right": placed[-4],
-        "middle bar": placed[2],
-    }.items():
-        yield f"What color is the {bar}? Answer in one word.", color
+    for which, pick in (("tallest", max), ("shortest", min)):
+        color, _ = pick(bars, key=lambda bar: bar[1])
+        yield f"What color is the {which} bar? Answer in one word.", color
 
 
 def write(folder: Path, train: int, held_out: int, seed: int) -> None:
@@ -66,7 +56,9 @@ def write(folder: Path, train: int, held_out: int, seed: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--train", type=int, default=80, metavar="N", help="charts to train on")
-    parser.add_argument("--held-out", type=int, default=40, metavar="N", help="two or more")
+    parser.add_argument("--train", type=int, default=120, metavar="N", help="charts to train on")
+    parser.add_argument("--held-out", type=int, default=100, metavar="N", help="charts to test on")
     parser.add_argument("--seed", type=int, default=0)
-    write(**vars(parser.parse_args()))
+    if (args := parser.parse_args()).held_out < 2 or not 0 < args.train + args.held_out <= 10_000:
+        parser.error("hold out two charts or more, and draw at most 10,000")
+    write(**vars(args))

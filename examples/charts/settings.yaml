@@ -5,6 +5,7 @@ image_processor: {do_image_splitting: false, size: {longest_edge: 512}}
 precision: bfloat16
 max_tokens: 3
 steps: 40
+val_every: 40
 tasks_per_step: 8
 group_size: 8
 learning_rate: 5e-5

@@ -100,20 +100,18 @@ def test_public_datasets_are_read_in_their_own_layouts(tmp_path):
 
 def test_the_charts_example_rewards_a_model_that_reads_the_chart(server, tmp_path):
     runpy.run_path(str(ROOT / "examples/charts/draw.py"))["write"](tmp_path, 1, 2, 0)
-    train, val, shuffled = (rows(tmp_path / f"{n}.jsonl") for n in ("train", "val", "shuffled"))
+    train, val = rows(tmp_path / "train.jsonl"), rows(tmp_path / "val.jsonl")
     assert not {task["chart"] for task in train} & {task["chart"] for task in val}
 
     def reader(body):
-        image = body["messages"][0]["content"][0]["image_url"]["url"]
-        chart = Image.open(io.BytesIO(base64.b64decode(image.partition(",")[2])))
-        pixel = chart.getpixel((354, 460))  # at the foot of the fourth bar of five
-        return vllm_reply(body, next(n for n in colors if ImageColor.getrgb(n) == pixel).title())
+        image, question = body["messages"][0]["content"]
+        chart = Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].split(",")[1])))
+        areas = {color: pixels for pixels, color in chart.getcolors()}
+        pick = max if "tallest" in question["text"] else min
+        return vllm_reply(body, pick(colors, key=lambda n: areas[ImageColor.getrgb(n)]).title())
 
     server.script, colors = reader, ("red", "green", "blue", "yellow", "purple")
-    settings = {"image_columns": ["chart"], "adapters": []}
-    trainer = agl.Trainer(model="reader", endpoint=server.url, **settings)
+    trainer = agl.Trainer(model="m", endpoint=server.url, image_columns=["chart"], adapters=[])
     solve = runpy.run_path(str(ROOT / "examples/charts/agent.py"))["solve"]
-    for tasks, wanted in ((val, 1), (shuffled, 0)):
-        asked = [task for task in tasks if "second bar from the right" in task["question"]]
-        path = write_jsonl(tmp_path / "asked.jsonl", asked)
-        assert trainer.evaluate(solve, path).mean_reward == wanted
+    assert trainer.evaluate(solve, tmp_path / "val.jsonl").mean_reward == 1
+    assert trainer.evaluate(solve, tmp_path / "shuffled.jsonl").mean_reward < 1

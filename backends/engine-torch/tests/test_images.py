@@ -167,7 +167,9 @@ async def test_what_would_cut_or_lose_an_image_is_refused(seeing, tiny):
             with pytest.raises(RequestError, match=words) as refusal:
                 await engine.complete(ChatRequest(say(content)))
             assert (refusal.value.code, refusal.value.status) == (code, 400)
-        answer = await engine.complete(ChatRequest(say(showing(FIRST)), max_tokens=2))
+        coarse = [{"type": "image_url", "image_url": {"url": FIRST, "detail": "low"}}]
+        answer = await engine.complete(ChatRequest(say(coarse), max_tokens=2))
+        assert answer.ignored == ["image_url.detail"]
         with pytest.raises(EngineError, match="must keep its `images`"):
             await engine.logprobs(calls := to_triplets(answer, 1.0))
     async with started(tiny) as engine:

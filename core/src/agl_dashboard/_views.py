@@ -212,7 +212,7 @@ def _part(part: Json) -> str:
         return part.get("text") or f"[{part.get('type')}]" * ("text" not in part)
     given = part.get("image_url")
     url = str(given.get("url") if isinstance(given, dict) else given)
-    return f"{url}\n" if url.startswith(("agl-image:", "data:image/")) else f"[image {url[:200]}]"
+    return f"{url} " if url.startswith(("agl-image:", "data:image/")) else f"[image {url[:200]}]"
 
 
 def _span(span: Span) -> Json:

@@ -40,13 +40,15 @@ class Shown:
     def __init__(self) -> None:
         self.features: WeakValueDictionary[int, Features] = WeakValueDictionary()
         self.axes = 0
-        self.bidirectional = False
+        self.bidirectional = 0
+        """The most tokens of an image that see one another, and so must be read in one pass."""
         self.any = False
 
     def add(self, features: Features) -> None:
         self.features[features.serial] = features
         self.axes = 0 if features.offsets is None else features.offsets.shape[1]
-        self.bidirectional |= features.bidirectional
+        if features.bidirectional:
+            self.bidirectional = max(self.bidirectional, len(features.embeddings))
         self.any = True
 
 

@@ -120,14 +120,14 @@ class TreeDecoder:
         return Step(network.logits(states), {c: rows[query] for c, query in ready.items()}, served)
 
     def _amid(self, cursor: Cursor) -> bool:
-        """An image whose tokens see one another is read in one pass."""
-        read = len(cursor.slots)
-        whole = self._network.shown.bidirectional
+        """Whether it is inside an image that must be read in one pass."""
+        read, whole = len(cursor.slots), self._network.shown.bidirectional > 0
         return whole and read > 0 and continues_image(*cursor.tokens[read - 1 : read + 1])
 
     def _admit(self, cursors: Sequence[Cursor]) -> list[Cursor]:
         prefixes, unread = self._prefixes, sum(cursor.unread for cursor in cursors)
-        one_pass = min(unread, self._budgets.prompt_tokens + len(cursors))
+        most = self._budgets.prompt_tokens + len(cursors) + self._network.shown.bidirectional
+        one_pass = min(unread, most)
         room = self._capacity - prefixes.used
         # While the same cursors wait, making room again would free nothing.
         crowded = unread > room and (self._crowd != self._known or room < cursors[0].unread)

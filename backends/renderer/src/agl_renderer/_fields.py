@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from agl.plugin import ChatRequest, RequestError
-from agl_renderer import _messages
+from agl_renderer import _images, _messages
 
 CONSTRAINTS = ("json", "choice", "regex")
 _HONOURED = {"chat_template_kwargs", "reasoning_effort", "logprobs", "max_completion_tokens"}
@@ -64,5 +64,7 @@ def ignored(request: ChatRequest, template: str, *, is_constrained: bool) -> lis
         names.append("reasoning_effort")
     if not is_constrained and any(tool["function"].get("strict") for tool in request.tools):
         names.append("tools.strict")
+    if any(image.get("detail", "auto") != "auto" for image in _images.images_in(request.messages)):
+        names.append("image_url.detail")
     others = {key for each in request.messages for key in each.keys() - _messages.KEYS if each[key]}
     return names + [f"messages.{key}" for key in sorted(others)]

@@ -14,14 +14,19 @@ _SECRET = secrets.token_hex(8)
 MARK = re.compile(rf"<{_SECRET}:([0-9a-f]{{64}})>")
 
 
-def url_of(part: dict[str, Any]) -> str:
+def image_of(part: dict[str, Any]) -> dict[str, Any]:
     given = part.get("image_url")
-    return str(given.get("url") if isinstance(given, dict) else given)
+    image = given if isinstance(given, dict) else {"url": given}
+    return image | {"url": image.get("url") if isinstance(image.get("url"), str) else ""}
+
+
+def images_in(messages: list[Message]) -> list[dict[str, Any]]:
+    lists = (each["content"] for each in messages if isinstance(each.get("content"), list))
+    return [image_of(part) for parts in lists for part in parts if part["type"] == "image_url"]
 
 
 def urls_in(messages: list[Message]) -> list[str]:
-    lists = (each["content"] for each in messages if isinstance(each.get("content"), list))
-    return [url_of(part) for parts in lists for part in parts if part["type"] == "image_url"]
+    return [image["url"] for image in images_in(messages)]
 
 
 def mark(url: str) -> str:

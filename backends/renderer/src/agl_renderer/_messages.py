@@ -38,7 +38,7 @@ def _text(content: str | list[dict[str, Any]] | None) -> str:
     text, after_text = "", False
     for part in content:
         if part["type"] == "image_url":
-            text += _images.mark(_images.url_of(part))
+            text += _images.mark(_images.image_of(part)["url"])
         elif part["type"] == "text":
             text += "\n" * after_text + (part.get("text") or "")
         else:

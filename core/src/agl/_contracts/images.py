@@ -98,6 +98,11 @@ async def _converted(convert: Callable[[Any, Any], Any], store: Any, span: Span)
     return span if new is part else dataclasses.replace(span, attributes=old | new)
 
 
+def stowed_length(text: str) -> int:
+    """About what is left of it once its images are stored."""
+    return len(text if len(text) > MAX_STORED_BYTES else _INLINE.sub("", text))
+
+
 def references_in(value: Any) -> set[tuple[str, ...]]:
     """Each reference, with its digest and its kind."""
     return _matches(REFERENCE, value)

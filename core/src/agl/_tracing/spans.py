@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 from agl._contracts.adapter import Adapter, OpenSpan
 from agl._contracts.chat import LLM
 from agl._contracts.errors import describe
+from agl._contracts.images import stowed_length
 from agl._contracts.nesting import MAX_DEPTH, nests_deeper
 from agl._contracts.trajectories import Span
 
@@ -138,7 +139,7 @@ def storable(value: Any, key: str) -> Any:
         text = redact(json.dumps(repr(value)), key)
     except RecursionError:
         return "[too deeply nested]"
-    if len(text) > _MAX_VALUE:
+    if len(text) > _MAX_VALUE and stowed_length(text) > _MAX_VALUE:
         return f"{text[:_MAX_VALUE]} [cut from {len(text)} characters]"
     return text if nests_deeper(text.encode(), MAX_DEPTH // 2) else json.loads(text)
 
