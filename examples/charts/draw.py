@@ -35,7 +35,9 @@ def write(folder: Path, train: int, held_out: int, seed: int) -> None:
     charts: list[Bars] = []
     (folder / "charts").mkdir(parents=True, exist_ok=True)
     while len(charts) < held_out + train:
-        bars = list(zip(draws.sample(COLORS, 5), draws.sample(range(1, 10, 2), 5), strict=True))
+        bars: Bars = list(
+            zip(draws.sample(COLORS, 5), draws.sample(range(1, 10, 2), 5), strict=True)
+        )
         if bars not in charts:
             charts.append(bars)
             draw(bars, folder / (name := f"charts/{len(charts)}.png"))

@@ -50,7 +50,7 @@ def add_encoder(folder: Path) -> str:
         image_token_id=tokenizer.image_token_id,
         pad_token_id=None,
     )
-    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+    sizes: Any = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
     pixels = transformers.Idefics3ImageProcessorPil(**sizes)
     template = tokenizer.chat_template
     transformers.Idefics3Processor(pixels, tokenizer, 4, template).save_pretrained(folder)

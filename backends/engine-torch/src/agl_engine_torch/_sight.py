@@ -83,6 +83,7 @@ class Sight:
         network, given, logits = self._network, {}, None
         inputs = self._vision.inputs(url, "Look:\n", "\nWhat is it?")
         ids = inputs.pop("input_ids")[0].tolist()
+        inputs.pop("labels", None)
 
         def take(_: Any, args: Any, arguments: dict[str, Any]) -> None:
             given.update(arguments)
