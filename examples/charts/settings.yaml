@@ -8,5 +8,6 @@ steps: 40
 val_every: 40
 tasks_per_step: 8
 group_size: 8
+refill: 1
 learning_rate: 5e-5
 adapters: []

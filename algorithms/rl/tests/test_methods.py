@@ -136,7 +136,8 @@ def test_with_overlap_one_slow_rollout_holds_up_no_step_and_is_dropped_as_stale(
 
 
 def test_each_algorithm_trains_on_images(server, tmp_path):
-    model, tasks = vision_model(tmp_path / "model"), [{"shot": picture(n)} for n in range(2)]
+    model = vision_model(tmp_path / "model")
+    tasks = [{"shot": picture(n), "answer": "ok"} for n in range(2)]
 
     def agent(task, llm):
         return len(set(ask(llm, showing(task["shot"])))) + next(turns) % 2
@@ -144,7 +145,9 @@ def test_each_algorithm_trains_on_images(server, tmp_path):
     turns, teacher = itertools.count(), {"teacher": str(tmp_path / "run")}
     server.script = lambda body: vllm_reply(body, "ok")
     evaluate(agent, server, tmp_path, tasks, adapters=[])
-    for name, more in (("ppo", {}), ("dpo", {"group_size": 4}), ("sft", teacher)):
-        run = tmp_path / name
+    cases = [("ppo", {}), ("dpo", {"group_size": 4}), ("sft", teacher)]
+    cases += [("sft", {"reference": "answer"}), ("grpo", {"teacher": model, "group_size": 4})]
+    for number, (name, more) in enumerate(cases):
+        run = tmp_path / str(number)
         agl.Trainer(algorithm=name, model=model, run=run, steps=1, **TINY | more).fit(agent, tasks)
         assert Stored(run).metrics[1]["grad_norm"] > 0

@@ -228,7 +228,6 @@ async def test_a_checkpoint_and_its_export_see_as_they_did_in_training(
     assert exported.tolist() == pytest.approx(trained, abs=1e-4)
 
 
-def test_a_setting_that_the_processor_would_pass_over_is_refused(seeing, tiny):
-    for model, words in ((seeing("idefics3"), "has no 'splitting'"), (tiny, "takes only text")):
-        with pytest.raises(UsageError, match=words):
-            TorchEngine(EngineSpec(model), TorchOptions(image_processor={"splitting": False}))
+def test_a_setting_that_the_processor_would_pass_over_is_refused(seeing):
+    with pytest.raises(UsageError, match="has no 'splitting'"):
+        TorchEngine(EngineSpec(seeing("idefics3")), TorchOptions(image_processor={"splitting": 0}))

@@ -19,7 +19,8 @@ _LEAST_CHANCE = 0.1  # a task that is too hard today may not be tomorrow
 
 def _words(task: Any) -> torch.Tensor:
     """A unit vector of the words in a task."""
-    words = re.findall(r"\w+", json.dumps(task, ensure_ascii=False)[:_CHARACTERS].lower())
+    text = re.sub(r"data:image/\w+;base64,[\w+/=]*", "", json.dumps(task, ensure_ascii=False))
+    words = re.findall(r"\w+", text[:_CHARACTERS].lower())
     found = torch.zeros(_BUCKETS)
     found[[zlib.crc32(word.encode()) % _BUCKETS for word in words]] = 1
     return torch.nn.functional.normalize(found, dim=0)

@@ -219,8 +219,6 @@ def _vision(chat: Chat, options: TorchOptions) -> Vision | None:
         if loaded is whole or kind.model_type in _LOADED_AS_TEXT:
             return Vision(chat, options.image_processor)
         chat.renderer.why_blind = f"the torch engine loads only the text half of {kind.model_type}"
-    if options.image_processor:
-        raise UsageError(f"image_processor is set, and {chat.renderer.why_blind}")
     return None
 
 
