@@ -68,6 +68,6 @@ def test_a_prompt_is_matched_with_all_earlier_calls_in_one_pass(monkeypatch):
     monkeypatch.setattr(triplets, "_extends", lambda *a: compared.append(1) or extends(*a))
     calls = [Triplet([n] + [0] * n, [1]) for n in range(100)]
     histories = triplets._Histories(calls)
-    assert histories.lead_to([*calls[7].prompt_ids, 1, 5, 5])
-    assert not histories.lead_to([7] + [0] * 200)
+    assert histories.lead_to([*calls[7].prompt_ids, 1, 5, 5], [])
+    assert not histories.lead_to([7] + [0] * 200, [])
     assert len(compared) == 3

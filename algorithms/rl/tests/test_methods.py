@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+import zlib
 
 import pytest
 import safetensors.torch
@@ -140,9 +141,9 @@ def test_each_algorithm_trains_on_images(server, tmp_path):
     tasks = [{"shot": picture(n), "answer": "ok"} for n in range(2)]
 
     def agent(task, llm):
-        return len(set(ask(llm, showing(task["shot"])))) + next(turns) % 2
+        return 1 + zlib.crc32(ask(llm, showing(task["shot"])).encode()) % 9
 
-    turns, teacher = itertools.count(), {"teacher": str(tmp_path / "run")}
+    teacher = {"teacher": str(tmp_path / "run")}
     server.script = lambda body: vllm_reply(body, "ok")
     evaluate(agent, server, tmp_path, tasks, adapters=[])
     cases = [("ppo", {}), ("dpo", {"group_size": 4}), ("sft", teacher)]
@@ -150,4 +151,5 @@ def test_each_algorithm_trains_on_images(server, tmp_path):
     for number, (name, more) in enumerate(cases):
         run = tmp_path / str(number)
         agl.Trainer(algorithm=name, model=model, run=run, steps=1, **TINY | more).fit(agent, tasks)
-        assert Stored(run).metrics[1]["grad_norm"] > 0
+        weights = safetensors.torch.load_file(run / "checkpoints/step-1/adapter_model.safetensors")
+        assert all(weight.any() for key, weight in weights.items() if "lora_B" in key) and weights
