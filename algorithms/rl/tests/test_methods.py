@@ -151,5 +151,5 @@ def test_each_algorithm_trains_on_images(server, tmp_path):
     for number, (name, more) in enumerate(cases):
         run = tmp_path / str(number)
         agl.Trainer(algorithm=name, model=model, run=run, steps=1, **TINY | more).fit(agent, tasks)
-        weights = safetensors.torch.load_file(run / "checkpoints/step-1/adapter_model.safetensors")
+        weights = safetensors.torch.load_file(max(run.glob("checkpoints/*/adapter_*.safetensors")))
         assert all(weight.any() for key, weight in weights.items() if "lora_B" in key) and weights

@@ -229,6 +229,8 @@ async def image_training(subject: Subject) -> None:
             (choice,) = answer.choices
             about = {"logprobs": choice.logprobs, "temperature": _TEMPERATURE, "images": [url]}
             triplets.append(Triplet(answer.prompt_ids, choice.token_ids, **about))
+        if triplets[0].prompt_ids != triplets[1].prompt_ids:
+            raise NotApplicable("its tokens tell images apart")
         swapped = dataclasses.replace(triplets[0], images=urls[1:])
         own, other = await engine.logprobs([triplets[0], swapped])
         expect(gap_between([own], [other]) > 1e-4, "another image changes no log-probability")
