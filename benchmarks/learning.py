@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from measuring import SMOL, example_tasks, train
+from measuring import PLAIN_GRPO, SMOL, example_tasks, train
 
 WEIGHTS = {
     "steps": 8,
@@ -16,6 +16,7 @@ WEIGHTS = {
     "temperature": 0.8,
 }
 SETTINGS: dict[str, dict[str, Any]] = dict.fromkeys(("grpo", "ppo", "dpo", "sft"), WEIGHTS)
+SETTINGS |= dict.fromkeys(("grpo", "dpo"), WEIGHTS | PLAIN_GRPO)
 SETTINGS["apo"] = {"max_rollouts": 160, "race_tasks": 16, "critic_tokens": 48}
 
 if __name__ == "__main__":

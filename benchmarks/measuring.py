@@ -20,6 +20,8 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For comparisons that need the same rollouts in every step.
+PLAIN_GRPO = {"refill": 1, "choose_tasks": False, "warmup_steps": 0}
 AGL = [sys.executable, "-m", "agl"]
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 

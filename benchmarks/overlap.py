@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from measuring import SMOL, example_tasks, train
+from measuring import PLAIN_GRPO, SMOL, example_tasks, train
 
 from agl.plugin import read_run
 
@@ -19,7 +19,7 @@ SETTINGS = {
     "learning_rate": 3e-4,
     "adapters": "openai",
 }
-SETTINGS |= {"concurrency": 512, "val_every": 1000}
+SETTINGS |= PLAIN_GRPO | {"concurrency": 512, "val_every": 1000}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

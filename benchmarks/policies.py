@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from measuring import SMOL, example_tasks, train
+from measuring import PLAIN_GRPO, SMOL, example_tasks, train
 
 from agl.plugin import read_run
 
@@ -19,7 +19,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         run, flags = Path(scratch, "run"), example_tasks("roles", Path(scratch))
         flags += ["--model", SMOL, "--device", device, "--config", "examples/roles/settings.yaml"]
-        done = train("examples/roles/agent.py:solve", run, flags, {})
+        done = train("examples/roles/agent.py:solve", run, flags, PLAIN_GRPO)
         held_out = [each for each in asyncio.run(read_run(run)) if each.rollout.mode == "val"]
     before, after = (
         [

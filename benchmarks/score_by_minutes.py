@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
-from measuring import AGL, ROOT, watched
+from measuring import AGL, PLAIN_GRPO, ROOT, watched
 
 from agl._reports.scores import change
 from agl.plugin import StoredRun, read_run, return_of
@@ -24,8 +24,8 @@ example = runpy.run_path(str(EXAMPLE / "train.py"))
 Task = dict[str, Any]
 AGENT = [f"{EXAMPLE / 'sql_agent.py'}:solve", "--config", EXAMPLE / "spider.yaml"]
 REFERENCE = {"reference": f"{EXAMPLE / 'sql_tasks.py'}:reference"}
-PLAIN = {"refill": 1, "choose_tasks": False, "tasks_per_step": 8, "group_size": 8, "probe_size": 8}
-PLAIN |= {"advantages": "grpo", "learning_rate": 1e-4, "warmup_steps": 0, "lr_schedule": "constant"}
+PLAIN = PLAIN_GRPO | {"tasks_per_step": 8, "group_size": 8}
+PLAIN |= {"advantages": "grpo", "learning_rate": 1e-4, "lr_schedule": "constant"}
 # For each: its label, what it changes in spider.yaml, and the steps that are scored.
 RECIPES: dict[str, tuple[str, dict[str, Any], list[int]]] = {
     "rewards": ("GRPO with refill", {}, [10]),

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from measuring import AGL, ROOT
+from measuring import AGL, PLAIN_GRPO, ROOT
 
 from agl.plugin import read_run
 
@@ -27,7 +27,7 @@ def solve(task, llm):
     return sum(letter.isascii() and letter.isalpha() for letter in reply) / 8
 """
 SETTINGS = {"engine": "tinker", "lora_rank": 4, "learning_rate": 0.01, "max_tokens": 8}
-SETTINGS |= {"tasks_per_step": 2, "group_size": 8, "adapters": "[]"}
+SETTINGS |= PLAIN_GRPO | {"tasks_per_step": 2, "group_size": 8, "adapters": "[]"}
 
 
 def saved_steps(run: Path) -> dict[int, str]:

@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any
 
 import step_cases
-from measuring import SMOL, Failed, Watched, peer, report, spread, train, watched
+from measuring import PLAIN_GRPO, SMOL, Failed, Watched, peer, report, spread, train, watched
 
 from agl.plugin import read_run
 
@@ -33,7 +33,7 @@ class Comparison:
         flags = ["--train", self._folder / "tasks.jsonl", "--model", self._folder / "model"]
         settings = {"steps": steps, "tasks_per_step": args.tasks, "learning_rate": 1e-6}
         settings |= {"device": args.device, "precision": args.dtype, "adapters": "[]"}
-        settings |= {"save_every": 1000, "kl_probe": 0}  # TRL does neither
+        settings |= PLAIN_GRPO | {"save_every": 1000, "kl_probe": 0}  # as TRL does
         done = train("benchmarks/step_agent.py:solve", run, flags, settings)
         trained = [each for each in asyncio.run(read_run(run)) if each.rollout.trained]
         tokens = sum(len(call.response_ids) for each in trained for call in each.triplets)

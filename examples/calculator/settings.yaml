@@ -1,7 +1,11 @@
 model: ibm-granite/granite-4.0-350m
-steps: 10
+steps: 8
 tasks_per_step: 4
 group_size: 8
-max_tokens: 128
+advantages: maxrl
+warmup_steps: 2
+lr_schedule: linear
+max_tokens: 256
 max_calls: 6
+cache_tokens: 24000
 adapters: [langgraph]

@@ -7,3 +7,7 @@ temperature: 0.8
 max_tokens: 32
 val_every: 10
 adapters: [langgraph]
+# Plain GRPO, so that every step takes the same short time.
+refill: 1
+choose_tasks: false
+warmup_steps: 0
