@@ -102,7 +102,7 @@ lint: envs
 	$(BIN)/ruff format --check .
 	PYTHONPATH=$(subst $() ,:,$(addsuffix /src,$(ALL))) $(BIN)/lint-imports --no-cache
 	$(BIN)/pyright --pythonpath $(BIN)/python $(PACKAGES:=/src) benchmarks docs examples/sql examples/teams/autogen_team.py examples/teams/agents_team.py \
-		examples/task_files.py $(dir $(wildcard examples/*/tasks.py))
+		examples/task_files.py examples/charts $(dir $(wildcard examples/*/tasks.py))
 	$(BIN)/pyright --pythonpath .envs/crewai/bin/python examples/teams/crewai_team.py
 	$(BIN)/pyright --pythonpath .envs/verl/bin/python algorithms/verl/src
 	$(foreach name,$(ENVS),$(BIN)/pyright --pythonpath .envs/$(name)/bin/python $(call source,$(name))/src &&) true

@@ -77,9 +77,8 @@ def _with_images(messages: list[dict[str, Any]], row: dict[str, Any]) -> list[di
     user = next((message for message in messages if message["role"] == "user"), None)
     if given and user and not any(part["type"] in ("image", "image_url") for part in parts):
         places, own = [{"type": "image"} for _ in given], user["content"] or []
-        user["content"] = places + (
-            [{"type": "text", "text": own}] if isinstance(own, str) else own
-        )
+        own = [{"type": "text", "text": own}] if isinstance(own, str) else own
+        user["content"] = places + own
     empty = sum(not (part.get("image") or part.get("url")) for part in places)
     if empty and empty != len(given):
         raise ValueError(f"its messages have places for {empty} images, and it holds {len(given)}")

@@ -95,9 +95,8 @@ class Sight:
             contextlib.suppress(_Reached),
         ):
             tensors = {name: value.to(network.device) for name, value in inputs.items()}
-            logits = network.as_published(self._whole, ids, use_cache=False, **tensors).logits[
-                0, -1
-            ]
+            output = network.as_published(self._whole, ids, use_cache=False, **tensors)
+            logits = output.logits[0, -1]
         self.encoded += 1
         features = self._read(given, [n for n, id in enumerate(ids) if id == self._vision.token])
         network.shown.add(features)

@@ -33,9 +33,8 @@ def data_url(data: bytes, kind: str) -> str:
 def shared_url(data: bytes, kind: str) -> str:
     """Its data URL, of which this process holds one copy however many calls repeat it."""
     reference = f"{SCHEME}{hashlib.sha256(data).hexdigest()}.{kind}"
-    return _in_memory.get(reference) or _in_memory.setdefault(
-        reference, _Shared(data_url(data, kind))
-    )
+    url = _in_memory[reference] = _in_memory.get(reference) or _Shared(data_url(data, kind))
+    return url
 
 
 def image_urls(messages: Sequence[Message]) -> list[str]:

@@ -51,10 +51,8 @@ class StoredRun:
 
     async def image(self, reference: str) -> str:
         """Its data URL. Raises KeyError."""
-        if (
-            not REFERENCE.fullmatch(reference)
-            or (url := await restore(self.store, reference)) == reference
-        ):
+        url = await restore(self.store, reference) if REFERENCE.fullmatch(reference) else reference
+        if url == reference:
             raise KeyError("no such image")
         return url
 
