@@ -62,6 +62,7 @@ def folder(tmp_path, tiny, monkeypatch):
     """A new user's, in which the recommended model is a tiny one and training is short."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "agent", raising=False)  # another test's
     for part in ("train", "val"):
         write_jsonl(tmp_path / f"{part}.jsonl", [{"question": f"{part}: 2 + 2?", "answer": "4"}])
     start = agl.Trainer.__init__

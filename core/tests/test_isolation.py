@@ -13,7 +13,7 @@ from harness import AGL, agent_file, ask, evaluate, has_ended, run_agl, wait_unt
 import agl
 from agl._gateway.endpoint import EndpointEngine
 from agl._storage.sqlite.store import SQLiteStore
-from agl.plugin import RequestError, Span
+from agl.plugin import RequestError, Span, UsageError
 
 QUICK = {"adapters": [], "lease": 1, "attempts": 1}
 CULPRIT = """
@@ -157,7 +157,7 @@ def test_a_store_that_fails_in_clean_up_hides_no_error_and_the_engine_closes(
 
     async def fail(*_):
         monkeypatch.setattr(SQLiteStore, "rewind", fail)
-        errors.append(agl.AGLError(f"error {len(errors) + 1}"))
+        errors.append(UsageError(f"error {len(errors) + 1}"))  # a kind that is not retried
         raise errors[-1]
 
     errors = []

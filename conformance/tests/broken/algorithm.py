@@ -20,8 +20,8 @@ def with_rewards(run, change):
         triplets = [dataclasses.replace(triplet, reward=reward) for triplet in each.triplets]
         return dataclasses.replace(each, rollout=rollout, triplets=triplets)
 
-    async def collect_altered(*args):
-        return [list(map(altered, group)) for group in await collect(*args)]
+    async def collect_altered(*args, **options):
+        return [list(map(altered, group)) for group in await collect(*args, **options)]
 
     run.collect = collect_altered
 
@@ -79,8 +79,8 @@ class Returns(Misled):
             triplets = [dataclasses.replace(t, step_reward=-t.step_reward) for t in each.triplets]
             return dataclasses.replace(each, triplets=triplets)
 
-        async def collect_altered(*args):
-            return [list(map(altered, group)) for group in await collect(*args)]
+        async def collect_altered(*args, **options):
+            return [list(map(altered, group)) for group in await collect(*args, **options)]
 
         run.collect = collect_altered
 
