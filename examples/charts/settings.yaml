@@ -2,7 +2,6 @@ model: HuggingFaceTB/SmolVLM-256M-Instruct
 image_columns: [chart]
 # One tile of 64 tokens for each chart, where the model's default is 17.
 image_processor: {do_image_splitting: false, size: {longest_edge: 512}}
-precision: bfloat16
 max_tokens: 3
 steps: 40
 val_every: 40
