@@ -11,9 +11,10 @@ import pytest
 from harness import AGL, agent_file, ask, evaluate, has_ended, run_agl, wait_until, write_jsonl
 
 import agl
+from agl import UsageError
 from agl._gateway.endpoint import EndpointEngine
 from agl._storage.sqlite.store import SQLiteStore
-from agl.plugin import RequestError, Span, UsageError
+from agl.plugin import RequestError, Span
 
 QUICK = {"adapters": [], "lease": 1, "attempts": 1}
 CULPRIT = """
