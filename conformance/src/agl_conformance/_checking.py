@@ -96,7 +96,9 @@ def check(kind: str, rule: Rule, subject: Subject) -> Result:
             return result("unsupported", excuses[rule.name])
         why = "needs a reason to be" if rule.optional else "cannot be"
         return result("failed", f"this rule {why} listed in `unsupported`")
-    with _surroundings(kind) as refused, tempfile.TemporaryDirectory() as folder:
+    # A broken plugin may leave a process that still writes there, which must not hide the result.
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with _surroundings(kind) as refused, scratch as folder:
         try:
             outcome = rule.check(dataclasses.replace(subject, folder=Path(folder)))
             if inspect.isawaitable(outcome):

@@ -25,8 +25,9 @@ def solve(task):
     if task.get("crashes") == task["n"] and os.getpid() != task["checker"]:
         os._exit(3)
     if task.get("hangs"):
-        beat = "for _ in range(50): open(sys.argv[1], 'a').write('.'); time.sleep(0.1)"
-        subprocess.run([sys.executable, "-c", "import sys, time" + os.linesep + beat, mark])
+        beat = "for _ in range(50): print(flush=True); time.sleep(0.1)"
+        with mark.open("a") as beats:
+            subprocess.run([sys.executable, "-c", "import time" + os.linesep + beat], stdout=beats)
     while task.get("waits") and not mark.exists():
         time.sleep(0.05)
     time.sleep(task.get("seconds", 0))
