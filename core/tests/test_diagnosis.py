@@ -5,6 +5,7 @@ import dataclasses
 import random
 import sys
 
+import pytest
 from harness import ask, fit_bandit, wants_b
 
 from agl._cli.output import trained
@@ -71,6 +72,35 @@ def test_stalled_quotes_the_reply_that_games_partial_credit(tmp_path, monkeypatc
     (finding,) = asyncio.run(status(tmp_path / "run"))["diagnosis"]
     assert "stalled at 0.5" in finding["evidence"]
     assert "'a or b or c or d or \\x1b'" in finding["evidence"]
+
+
+class Forgetful(Bandit):
+    """It calls a tool beside its letter, and after `sound_steps` writes only a broken call."""
+
+    sound_steps = 1
+
+    async def complete(self, request):
+        completion = await super().complete(request)
+        choice = completion.choices[0]
+        if self.version() < self.sound_steps:
+            call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+            changes = {"message": choice.message | {"tool_calls": [call]}}
+        else:
+            changes = {"message": choice.message | {"content": "<tool_call>{"}, "unparsed": True}
+        completion.choices[0] = dataclasses.replace(choice, **changes)
+        return completion
+
+
+@pytest.mark.parametrize(
+    ("sound_steps", "finding"), [(1, "broken_tool_calls"), (0, "equal_rewards")]
+)
+def test_training_is_blamed_only_for_calls_that_once_parsed(
+    sound_steps, finding, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "forgetful", sys.modules[__name__])
+    monkeypatch.setattr(Forgetful, "sound_steps", sound_steps)
+    fit_bandit(wants_b, tmp_path, engine="forgetful:Forgetful", steps=7)
+    assert diagnosed(tmp_path) == {finding}
 
 
 def test_cut_off(tiny, tmp_path):

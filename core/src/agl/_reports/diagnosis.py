@@ -100,6 +100,26 @@ def _cut_off(history: History) -> tuple[str, str] | None:
     )
 
 
+def _broken_tool_calls(history: History) -> tuple[str, str] | None:
+    """A step that was too large can cost a model its format, and with that every reward."""
+    counts = [
+        (step, round(broken), round(tried))
+        for step, broken in _series(history, "unparsed_tool_replies")
+        if (tried := broken + history[step].get("tool_replies", 0)) >= 10
+    ]
+    sound = [step for step, broken, tried in counts if broken <= 0.1 * tried]
+    if not sound:
+        return None
+    step, broken, tried = counts[-1]
+    if broken < 0.5 * tried:
+        return None
+    return (
+        f"{broken} of the {tried} replies that tried a tool call in step {step} did not parse, "
+        f"though nearly all parsed in step {sound[-1]}",
+        "start again with a lower learning_rate",
+    )
+
+
 def _entropy_collapse(history: History) -> tuple[str, str] | None:
     if len(entropies := _values(history, "entropy")) < 3 or _has_improved(history):
         return None
@@ -155,6 +175,7 @@ def _overfitting(history: History) -> tuple[str, str] | None:
 
 
 _CHECKS: dict[str, Callable[[History], tuple[str, str] | None]] = {
+    "broken_tool_calls": _broken_tool_calls,
     "stalled": _stalled,
     "equal_rewards": _equal_rewards,
     "wasted": _wasted,
@@ -165,7 +186,11 @@ _CHECKS: dict[str, Callable[[History], tuple[str, str] | None]] = {
     "overfitting": _overfitting,
 }
 # A cause hides its symptoms, whose advice would mislead.
-_EXPLAINS = {"stalled": ("equal_rewards", "wasted", "cut_off"), "equal_rewards": ("wasted",)}
+_EXPLAINS = {
+    "broken_tool_calls": ("equal_rewards", "wasted"),
+    "stalled": ("equal_rewards", "wasted", "cut_off"),
+    "equal_rewards": ("wasted",),
+}
 
 
 async def diagnose(store: StoreReader, run: str, history: History) -> list[Finding]:
