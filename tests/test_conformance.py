@@ -14,7 +14,7 @@ from agl._contracts.registry import load_plugin, registry
 
 ADAPTERS = sorted(path.parent.name for path in ROOT.glob("adapters/*/pyproject.toml"))
 OTHERS = [
-    (kind, name)
+    pytest.param(kind, name, marks=[pytest.mark.slow] * (name == "ray"))
     for kind, names in registry().targets.items()
     if kind in ("store", "engine", "device", "algorithm", "executor")
     for name in sorted(names)

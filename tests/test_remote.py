@@ -44,6 +44,7 @@ def careless(task, llm):
 """
 
 
+@pytest.mark.slow
 def test_a_runner_with_no_torch_trains_a_real_model_through_a_server(tmp_path):
     uv, python = Path(sys.executable).with_name("uv"), tmp_path / "env/bin/python"
     subprocess.check_call([uv, "venv", "-q", "--python", sys.executable, tmp_path / "env"])

@@ -48,6 +48,7 @@ def test_tasks_that_the_model_trained_on_are_pointed_out(tiny, tmp_path, capsys)
     assert "1 of the 2" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_against_itself_a_sampled_model_is_no_different_95_times_in_100(tmp_path):
     trainer = agl.Trainer(
         model="m", engine=BANDIT, val_temperature=1, run=tmp_path / "r", adapters=[]

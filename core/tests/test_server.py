@@ -113,12 +113,14 @@ def test_each_route_refuses_no_key_and_the_key_of_another_attempt(served, attemp
     assert "forged" not in [span.name for span in on_store(served, lambda s: s.spans(victim))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql", "mongodb"])
 def test_schemathesis_finds_no_server_error_in_the_store(kind, database, tmp_path):
     with services.agl_server(tmp_path, database(kind)[0], token=TOKEN) as server:
         fuzz(server, TOKEN, "^/(v1/store|v1/engine|metrics|health)", tmp_path)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_in_the_gateway(served, attempts, tmp_path):
     fuzz(served, attempts[0], "^/v1/(chat|responses|messages|models|traces)", tmp_path)
 

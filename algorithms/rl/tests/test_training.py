@@ -39,6 +39,7 @@ def trained_on(monkeypatch):
     return updates
 
 
+@pytest.mark.slow
 def test_a_real_model_learns_the_rewarded_word_and_exports(tmp_path):
     question = "Is {} good? Answer Yes or No."
 

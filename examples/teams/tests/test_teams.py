@@ -10,8 +10,8 @@ HERE = Path(__file__).parents[1]
 @pytest.mark.parametrize(
     ("team", "adapter"),
     [
-        ("autogen", "autogen"),
-        ("agents", "openai"),
+        pytest.param("autogen", "autogen", marks=pytest.mark.slow),
+        pytest.param("agents", "openai", marks=pytest.mark.slow),
         pytest.param("crewai", "crewai", marks=pytest.mark.apart),
     ],
 )
