@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from agl._contracts.chat import LLM
-from agl._contracts.errors import AGLError, UsageError
+from agl._contracts.errors import AGLError, Retry, UsageError
 from agl._contracts.prompts import PromptTemplate
 from agl._tracing.base_urls import watch_clients as _watch_clients
 from agl._tracing.emit import agent, emit_exception, emit_message, emit_object, emit_reward, span
@@ -16,6 +16,7 @@ __all__ = [
     "LLM",
     "AGLError",
     "PromptTemplate",
+    "Retry",
     "Trainer",
     "UsageError",
     "agent",

@@ -6,11 +6,8 @@ import contextlib
 import logging
 import sys
 from pathlib import Path
-from typing import Any
 
 from agl._contracts.errors import UsageError
-from agl._contracts.options import options_of
-from agl._contracts.registry import load_plugin
 from agl._contracts.rollouts import Resource
 from agl._contracts.store import Store
 from agl._gateway.budget import Meter
@@ -18,19 +15,14 @@ from agl._gateway.conversations import Conversations
 from agl._gateway.hosting import Host, Hosted
 from agl._gateway.recorder import Recorder
 from agl._gateway.service import HTTPService
-from agl._storage.lineage import locate, resolve_prompts
+from agl._storage.lineage import resolve_prompts
 from agl._storage.opening import open_store
 from agl._storage.run_folder import RunFolder
 from agl._training.config import folded, parse_assignment
-from agl._training.options import CoreOptions
+from agl._training.inheritance import inherited
 from agl._training.plan import Plan
 
 logger = logging.getLogger("agl")
-
-# What a model must keep from its run, to answer as it did in validation.
-_INHERITED = ("engine", "chat_template_kwargs", "reasoning_effort", "max_tokens", "val_temperature")
-_INHERITED += ("context_length", "policies", "precision")
-_INHERITED += ("max_images", "max_image_bytes", "max_image_pixels")
 
 
 class HostCommand:
@@ -54,7 +46,7 @@ class HostCommand:
             HTTPService(args.host, args.port),
             folded(dict(map(parse_assignment, args.set))),
         )
-        values = _inherited(args.model, given) | given | {"model": args.model}
+        values = inherited(args.model, given) | given | {"model": args.model}
         plan = Plan(values)
         core, engine = plan.core, plan.engine(args.model, training=False)
         policies = plan.engine_options().model_dump().get("policies", [])
@@ -86,23 +78,6 @@ class HostCommand:
             )
             print(f"{url}/v1", flush=True)
             await asyncio.Event().wait()
-
-
-def _inherited(model: str, given: dict[str, Any]) -> dict[str, Any]:
-    located = locate(model)
-    settings = located[0].record.get("settings", {}) if located else {}
-    if located and located[0].record.get("engine") == "endpoint" and not given.get("endpoint"):
-        raise UsageError(f"{model} used a model on a server: name it with --set endpoint=URL")
-    engine = (
-        given.get("engine")
-        or settings.get("engine")
-        or ("endpoint" if given.get("endpoint") else "torch")
-    )
-    known = (
-        CoreOptions.model_fields.keys()
-        | options_of(load_plugin("engine", engine)).model_fields.keys()
-    )
-    return {key: settings[key] for key in _INHERITED if key in settings and key in known}
 
 
 async def _recording(

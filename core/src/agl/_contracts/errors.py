@@ -12,6 +12,10 @@ class UsageError(AGLError):
     """Something that the user passed is wrong."""
 
 
+class Retry(Exception):
+    """Raise it in an agent when the failure is not the model's: the rollout runs again."""
+
+
 class StaleAttemptError(AGLError):
     """The attempt has ended or lost its lease, so the store refuses its writes."""
 
