@@ -18,9 +18,10 @@ from pathlib import Path
 import psutil
 
 import agl
-from agl._contracts.triplets import read_trajectory
+from agl._contracts.triplets import read_trajectory, to_trajectory
 from agl._storage.opening import make_store
 from agl._storage.run_folder import RunFolder
+from agl.plugin import Rollout, Span, StoredRun
 
 ROOT = Path(__file__).parents[1]
 APART = ("crewai", "semantic-kernel", "metagpt")
@@ -128,6 +129,26 @@ def text_of(triplet):
     return bytes(triplet.response_ids[:-1]).decode()
 
 
+def played(ending, story, number=0, choices=1):
+    """A trajectory that ends with this reward, or fails for this reason.
+
+    Its story holds an agent's name for each call, and (value, agent) for each emit_reward.
+    """
+    reply = {"token_ids": [2], "logprobs": [0.0], "finish_reason": "stop"}
+    call = dict.fromkeys(("token_error", "temperature", "schema"))
+    call |= {"messages": [], "prompt_ids": [1], "policy_version": 0, "choices": [reply] * choices}
+
+    def span(at, event):
+        if isinstance(event, str):
+            return Span(str(at), "x", "", "model", at, at, agent=event, attributes=call)
+        given = {"value": event[0], "agent": event[1]}
+        return Span(str(at), "x", "", "reward", at, at, attributes=given)
+
+    result = {"reason" if isinstance(ending, str) else "reward": ending}
+    rollout = Rollout(f"{number} {ending} {story}", "run", {"n": number}, **result)
+    return to_trajectory(rollout, [span(*each) for each in enumerate(story)])
+
+
 class Stored:
     """Everything in a run folder's store."""
 
@@ -144,6 +165,16 @@ class Stored:
         self.spans = [await store.spans(r.attempt_id) for r in self.rollouts]
         self.metrics = await store.metrics(folder.id)
         await store.close()
+
+
+def summary(run):
+    """What `agl status --json` prints."""
+
+    async def read():
+        async with StoredRun.open(Path(run)) as stored:
+            return json.loads(json.dumps((await stored.reading()).summary()))
+
+    return asyncio.run(read())
 
 
 def evaluate(agent, server, run, tasks=({},), **settings):

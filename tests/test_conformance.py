@@ -63,7 +63,7 @@ def test_any_other_plugin_conforms(kind, name, database, tmp_path):
         "endpoint": training,
         "inline": {"replacement", "isolation", "scaling"},
     }
-    weights = {"agent-match", "learning", "returns", "resuming"}
+    weights = {"agent-match", "learning", "returns", "resuming", "crashes"}
     allowed |= {"litellm": training | {"tokens"}, "apo": weights, "gepa": weights}
-    allowed |= {"select": weights | {"steps"}}
+    allowed |= {"select": weights | {"steps"}, "sft": {"crashes"}}
     assert lacking == allowed.get(name, set())

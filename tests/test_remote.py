@@ -142,12 +142,12 @@ def test_a_database_serves_a_run_directly_and_refuses_a_later_format(
             with pymongo.MongoClient(url) as client:
                 client.agl.agl_meta.update_one({}, {"$set": {"format": version}})
 
-    set_format(3)
+    set_format(4)
     try:
-        with pytest.raises(agl.UsageError, match="store format 3, but this AGL reads 2"):
+        with pytest.raises(agl.UsageError, match="store format 4, but this AGL reads 3"):
             trainer.evaluate(lambda task: 1, [{}])
     finally:
-        set_format(2)
+        set_format(3)
 
 
 def test_a_wrong_password_is_named_at_once_and_not_shown(database):

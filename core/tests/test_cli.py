@@ -37,7 +37,7 @@ def project(tmp_path, monkeypatch):
 def test_eval_status_and_triplets_print_their_fixed_keys(project, server):
     command = ["eval", "agent:solve", "--data", "tasks.jsonl", "--model", "m", "--run", "run"]
     evaluated = run_agl(*command, "--endpoint", server.url, "--json")
-    wanted = {"tasks": 3, "succeeded": 2, "failed": 1, "mean_reward": 1.5}
+    wanted = {"tasks": 3, "succeeded": 2, "failed": 1, "mean_reward": 1.0}
     assert (evaluated.returncode, json.loads(evaluated.stdout).items() >= wanted.items()) == (
         0,
         True,
@@ -57,7 +57,7 @@ def test_eval_exits_1_if_none_succeeded(project, server, capsys):
     write_jsonl(Path("tasks.jsonl"), [{}])
     command = "eval agent.py:solve --data tasks.jsonl --model m --json --endpoint"
     assert main([*command.split(), server.url]) == 1
-    assert json.loads(capsys.readouterr().out)["mean_reward"] is None
+    assert json.loads(capsys.readouterr().out)["succeeded"] == 0
 
 
 def test_eval_compares_with_a_baseline_task_by_task(project, server, capsys):
@@ -65,7 +65,9 @@ def test_eval_compares_with_a_baseline_task_by_task(project, server, capsys):
     command = "eval agent.py:solve --data tasks.jsonl --model new --baseline old --json --endpoint"
     assert main([*command.split(), server.url]) == 0
     change = json.loads(capsys.readouterr().out)["change"]
-    assert change == pytest.approx({"pairs": 2, "difference": 1.5, "low": -4.853, "high": 7.853})
+    assert change == pytest.approx(
+        {"pairs": 3, "difference": 1, "low": -1.484, "high": 3.484}, 1e-3
+    )
 
 
 @pytest.mark.parametrize(

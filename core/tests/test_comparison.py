@@ -7,6 +7,7 @@ from harness import BANDIT, Stored, fit_bandit, post, say, vllm_reply, wants_b
 
 import agl
 from agl._cli.output import evaluated
+from agl._reports.leaks import fingerprints, leaked
 from agl._reports.scores import change
 
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"required": ["at"]}}}
@@ -74,3 +75,30 @@ def test_the_interval_keeps_its_promise_on_tasks_of_mixed_difficulty(tasks):
 
     print(share := sum(is_covered() for _ in range(2000)) / 2000)
     assert 0.935 < share < 0.965
+
+
+def test_copies_of_a_task_do_not_narrow_the_interval():
+    before, after = [0, 0, 0, 1, 1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 1, 0, 0, 0, 0, 0]
+    once, repeated = change(before, after), change(before * 32, after * 32, [*range(10)] * 32)
+    assert vars(repeated) == pytest.approx(vars(once)) and once.low < 0
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        lambda split, n: {"question_id": n},
+        lambda split, n: {"extra_info": {"split": split, "index": n}},
+        lambda split, n: {"__index_level_0__": n, "Unnamed: 0": n},
+        lambda split, n: {"ticketId": n} if split == "train" else {"Row Number": n},
+        lambda split, n: {"gsm_id": f"{split}-{n}"},
+    ],
+)
+def test_a_held_out_task_is_found_under_another_label_and_as_text(label):
+    train = [{"q": f"{n} + 1?", "answer": n + 1, **label("train", n)} for n in range(4)]
+    val = [{"Q": f"{n} + 1? ", "answer": str(n + 1), **label("test", n + 50)} for n in (9, 3, 0)]
+    assert leaked(val, set().union(*fingerprints(train))) == [2, 3]
+
+
+def test_an_id_that_is_all_that_tells_tasks_apart_is_no_label():
+    tasks = [{"q": f"Look {n % 2}.", "customer_id": n} for n in range(8)]
+    assert leaked(tasks[3:], set().union(*fingerprints(tasks[:4]))) == [1]

@@ -149,10 +149,8 @@ def test_every_view_of_a_training_run(trained, page):
         "5 fish"
     )
     expect(click(page, "Prompts", "no-prompts")).to_contain_text("tunes no prompt")
-    training = [each for each in trained.rollouts if each.mode == "train"]
-    dropped = sum(bool(each.dropped) for each in training)
-    assert len(training) < len(trained.rollouts)
-    expect(click(page, "Dropped", "dropped")).to_contain_text(f"{dropped} of {len(training)} ")
+    dropped, total = sum(bool(each.dropped) for each in trained.rollouts), len(trained.rollouts)
+    expect(click(page, "Dropped", "dropped")).to_contain_text(f"{dropped} of {total} ")
     expect(main).to_contain_text("raised an error")
     click(page, "agent error", "errors").locator("tbody a").first.click()
     expect(main.locator("pre.bad")).to_contain_text(ATTACK)
@@ -291,20 +289,20 @@ def test_the_reader_keeps_their_place_while_two_runs_go_on(page, tmp_path):
 def test_its_figures_are_the_terminals_and_runs_overlay(request, tmp_path):
     def flaky(task, llm):
         reward = wants_b(task, llm)
-        if reward and task.get("id") == "v0":
+        if reward and task.get("name") == "v0":
             raise RuntimeError("only once it has learnt")
         return reward
 
-    val = [{"id": f"v{n}", "wanted": "bbbbac"[n]} for n in range(6)]
+    val = [{"name": f"v{n}", "wanted": "bbbbac"[n]} for n in range(6)]
     stored = fit_bandit(flaky, tmp_path, val=val, steps=4, attempts=1, val_temperature=1)
     fit_bandit(wants_b, tmp_path / "other", group_size=4)
     change = stored.result.change
-    assert change.pairs == 5
+    assert change.pairs == 6
     page = request.getfixturevalue("page")  # only now, since it runs an event loop
     with dashboard(tmp_path, tmp_path / "other/run") as url:
         page.goto(url)
         figures = [f"{value:+.3f}" for value in (change.difference, change.low, change.high)]
-        told = "{} (95% interval {} to {}, over 5 tasks)".format(*figures).replace(
+        told = "{} (95% interval {} to {}, over 6 tasks)".format(*figures).replace(
             "+0.000", "0.000"
         )
         expect(shown(page, "change").locator(".tiles")).to_contain_text(told)
@@ -328,7 +326,9 @@ def test_an_evaluation_shows_its_scores_and_the_tasks_that_moved(page, server, t
     trainer.evaluate(wants_b, tasks, baseline="old")
     with dashboard(tmp_path) as url:
         page.goto(url)
-        expect(shown(page, "eval").locator(".tiles b")).to_have_text(["0.500", "0.250", "8"])
+        expect(shown(page, "eval").locator(".tiles b")).to_have_text(
+            ["0.500", "0.250", "8", "finished"]
+        )
         main = click(page, "Fixed and broken", "eval-compare")
         expect(main).to_contain_text("2 were fixed and 1 were broken")
         expect(main.locator("tbody tr").nth(2)).to_have_text("wanted: old1.0000.000-1.000")

@@ -1,20 +1,18 @@
 """Each diagnosis fires on a run that is broken in its way, in the status and in the log."""
 
-import asyncio
 import dataclasses
 import random
 import sys
 
 import pytest
-from harness import ask, fit_bandit, wants_b
+from harness import ask, fit_bandit, summary, wants_b
 
 from agl._cli.output import trained
-from agl._reports.reading import status
 from agl_conformance._suites.bandit import Bandit
 
 
 def diagnosed(folder):
-    findings = asyncio.run(status(folder / "run"))["diagnosis"]
+    findings = summary(folder / "run")["diagnosis"]
     for each in findings:
         assert any(map(str.isdigit, each["evidence"])) and each["advice"]
         assert f"Diagnosis {each['name']}: " in (folder / "run/run.log").read_text()
@@ -69,7 +67,7 @@ def test_stalled_quotes_the_reply_that_games_partial_credit(tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "wordy", sys.modules[__name__])
     fit_bandit(lenient, tmp_path, engine="wordy:Wordy", steps=10, temperature=0.4, group_size=4)
     assert diagnosed(tmp_path) == {"stalled"}
-    (finding,) = asyncio.run(status(tmp_path / "run"))["diagnosis"]
+    (finding,) = summary(tmp_path / "run")["diagnosis"]
     assert "stalled at 0.5" in finding["evidence"]
     assert "'a or b or c or d or \\x1b'" in finding["evidence"]
 

@@ -115,7 +115,7 @@ def test_a_reward_and_a_logger_from_the_manual_work_by_their_file(project, tmp_p
         {"use": "brevity.py:Brevity", "weight": 0.5, "settings": {"limit": 4}},
     ]
     stored = fit_bandit(wants_b, tmp_path, rewards=rewards, log_to="csv_logger.py:CSVLogger")
-    assert {each.notes["rewards"]["Brevity"] for each in stored.rollouts} == {0.75}
+    assert {each.earnings.parts["Brevity"] for each in stored.rollouts} == {0.75}
     rows = (tmp_path / "run/metrics.csv").read_text().splitlines()
     assert f"2,reward,{stored.metrics[2]['reward']}" in rows
 

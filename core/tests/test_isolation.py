@@ -1,6 +1,5 @@
 """A task fails alone, and nothing outlives the run."""
 
-import asyncio
 import json
 import multiprocessing
 import signal
@@ -14,7 +13,7 @@ import agl
 from agl import UsageError
 from agl._gateway.endpoint import EndpointEngine
 from agl._storage.sqlite.store import SQLiteStore
-from agl.plugin import RequestError, Span
+from agl.plugin import RequestError
 
 QUICK = {"adapters": [], "lease": 1, "attempts": 1}
 CULPRIT = """
@@ -94,24 +93,6 @@ def test_a_span_that_the_store_refuses_fails_its_rollout_alone(server, tmp_path,
     tasks = [{"says": "huge"}, {"says": "little"}]
     stored = evaluate(lambda task: agl.emit_message(task["says"]) or 1, server, tmp_path, tasks)
     assert [r.reason for r in stored.rollouts] == ["span_too_large", None]
-
-
-def test_time_in_the_engines_queue_does_not_time_a_rollout_out(server, tmp_path):
-    def solve(task, llm):
-        async def report_a_wait():
-            await (store := SQLiteStore(f"sqlite:///{tmp_path}/run/store.db")).open()
-            id = (await store.authorize(llm.api_key)).attempt.id
-            await store.add_spans(id, [Span("s", id, "", "queued", 0, 0, attributes=task)])
-            await store.close()
-
-        asyncio.run(report_a_wait())
-        time.sleep(2)
-        return 1
-
-    stored = evaluate(
-        solve, server, tmp_path, [{"seconds": 9}, {"seconds": 0.1}], timeout=1, attempts=1
-    )
-    assert [r.reason for r in stored.rollouts] == [None, "timeout"]
 
 
 def test_a_timed_out_agents_subprocess_ends_with_its_children(server, tmp_path):

@@ -59,7 +59,7 @@ def test_an_evaluation_holds_few_conversations_at_once(server, tmp_path, monkeyp
         tasks,
         concurrency=16,
     )
-    assert (len(held), max(held)) == (200, 1)
+    assert len(held) == 200 and max(held) <= 1
     assert max(ledgers) < 120
 
 

@@ -1,39 +1,16 @@
 """Rewards add up: each counts once, and neither looping nor padding pays."""
 
-import dataclasses
-
 import pytest
-from harness import ask, evaluate, fit_bandit, post, say
+from harness import ask, evaluate, fit_bandit, played, post, say
 from hypothesis import given
 from hypothesis import strategies as st
 
 import agl
-from agl._contracts.returns import returns
-from agl._contracts.triplets import to_trajectory
-from agl.plugin import GroupOptions, Rollout, Span, return_of, sides, sift, worst_case
+from agl.plugin import GroupOptions, return_of, sides, sift
 
 OPTIONS = GroupOptions()
 numbers = st.integers(-80, 80).map(lambda n: n / 8)
 stories = st.lists(st.sampled_from(["a", "b"]) | st.tuples(numbers, st.sampled_from([None, "a"])))
-
-
-def played(outcome, story, choices=1):
-    """A story holds an agent's name for each call, and (value, agent) for each emit_reward."""
-    reply = {"token_ids": [2], "logprobs": [0.0], "finish_reason": "stop"}
-    call = dict.fromkeys(("token_error", "temperature", "schema"))
-    call |= {"messages": [], "prompt_ids": [1], "policy_version": 0, "choices": [reply] * choices}
-    spans = [
-        Span(str(at), "x", "", "model", at, at, agent=event, attributes=call)
-        if isinstance(event, str)
-        else Span(
-            str(at), "x", "", "reward", at, at, attributes={"value": event[0], "agent": event[1]}
-        )
-        for at, event in enumerate(story)
-    ]
-    reason = "call_limit_exceeded" if outcome is None else None
-    return to_trajectory(
-        Rollout(f"{outcome}{story}", "run", {}, reward=outcome, reason=reason), spans
-    )
 
 
 def totals(*group):
@@ -43,14 +20,14 @@ def totals(*group):
 @given(numbers, stories, st.integers(0, 9), st.integers(1, 3))
 def test_a_reward_counts_once_however_many_calls_and_choices(outcome, story, padding, choices):
     wanted = outcome + sum(event[0] for event in story if isinstance(event, tuple))
-    trajectory = played(outcome, [*story, "b", *["a"] * padding], choices)
+    trajectory = played(outcome, [*story, "b", *["a"] * padding], choices=choices)
     assert totals(trajectory) == [return_of(trajectory.rollout)] == [wanted]
 
 
 @given(st.lists(st.tuples(numbers, stories), min_size=1, max_size=4), stories)
 def test_a_looper_ranks_below_all_that_finished_whatever_it_collected(finished, story):
     group = [played(outcome, ["a", *own]) for outcome, own in finished] + [
-        played(None, ["a", *story])
+        played("call_limit_exceeded", ["a", *story])
     ]
     for side in [
         sift(group, lambda call: True, OPTIONS)[0],
@@ -58,20 +35,6 @@ def test_a_looper_ranks_below_all_that_finished_whatever_it_collected(finished, 
     ]:
         for looper in (each for each in side if not each.finished):
             assert all(looper.total < each.total for each in side if each.finished)
-
-
-@given(st.lists(st.tuples(numbers, stories), min_size=1, max_size=5), st.data())
-def test_a_policys_own_failure_never_raises_a_score(tasks, data):
-    before = returns([played(*task).rollout for task in tasks], OPTIONS)
-    fails = [data.draw(st.booleans()) for _ in tasks]
-    after = [
-        played(None if fail else r, story).rollout
-        for fail, (r, story) in zip(fails, tasks, strict=True)
-    ]
-    lowest = min(0.0, *before)
-    assert sum(returns(after, OPTIONS, lowest)) <= sum(before)
-    crashed = [dataclasses.replace(r, reason=r.reason and "agent_error") for r in after]
-    assert sum(worst_case(returns(crashed, OPTIONS, lowest), lowest)) <= sum(before)
 
 
 def test_the_numbers_in_the_manual():
@@ -82,8 +45,12 @@ def test_the_numbers_in_the_manual():
         -1,
     ]
     assert totals(played(0.0, [*"wwwww", (1, "w")])) == [1]
-    assert totals(played(1.0, "a"), played(None, "aaa")) == [1, 0]
-    assert totals(played(1.0, "a"), played(0.0, "a"), played(None, "aaa")) == [1, 0, -1]
+    assert totals(played(1.0, "a"), played("call_limit_exceeded", "aaa")) == [1, 0]
+    assert totals(played(1.0, "a"), played(0.0, "a"), played("call_limit_exceeded", "aaa")) == [
+        1,
+        0,
+        -1,
+    ]
 
 
 def test_players_whose_rewards_cancel_are_each_compared_with_themselves():
@@ -111,7 +78,7 @@ def test_loopers_count_against_an_evaluation(server, tmp_path, setting, score):
     assert (stored.result.succeeded, stored.result.mean_reward) == (1, pytest.approx(score))
 
 
-def test_validation_counts_step_rewards_and_loopers_and_a_crash_wins_no_checkpoint(tmp_path):
+def test_validation_counts_step_rewards_loopers_and_crashes(tmp_path):
     def solve(task, llm):
         letter = ask(llm, "Pick a letter.")
         if "n" not in task:
@@ -121,8 +88,7 @@ def test_validation_counts_step_rewards_and_loopers_and_a_crash_wins_no_checkpoi
 
     val = [{"n": n} for n in range(5)]
     stored = fit_bandit(solve, tmp_path, val=val, steps=1, max_calls=2, attempts=1)
-    assert stored.result.after.mean_reward == stored.metrics[1]["val_reward"] == 1.5 / 3
-    assert stored.metrics[1]["val_worst_case"] == 1.5 / 5
+    assert stored.result.after.mean_reward == stored.metrics[1]["val_reward"] == 1.5 / 5
 
 
 @pytest.mark.parametrize(

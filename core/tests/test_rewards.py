@@ -8,7 +8,7 @@ import pytest
 import services
 import torch
 import transformers
-from harness import ask, evaluate, fit_bandit, picture, post, showing, vllm_reply, wants_b
+from harness import ask, evaluate, fit_bandit, picture, post, say, showing, vllm_reply, wants_b
 
 import agl
 
@@ -35,7 +35,7 @@ def test_each_part_is_weighted_stored_and_reported(rules, tmp_path):
     parts = [{"use": "agent", "weight": 0.5}, {"use": f"{rules}:is_c", "weight": 2}]
     stored = fit_bandit(wants_b, tmp_path, rewards=parts, steps=4)
     for each in stored.trajectories:
-        assert each.rollout.notes["rewards"] == {
+        assert each.rollout.earnings.parts == {
             "agent": letter(each) == "b",
             "is_c": letter(each) == "c",
         }
@@ -43,7 +43,7 @@ def test_each_part_is_weighted_stored_and_reported(rules, tmp_path):
     assert stored.metrics[4]["reward/is_c"] > stored.metrics[1]["reward/is_c"]
 
 
-def test_a_rule_that_fails_costs_its_group_and_is_no_zero(rules, tmp_path):
+def test_a_group_that_a_rule_fails_on_is_left_out(rules, tmp_path):
     stored = fit_bandit(wants_b, tmp_path, rewards=[{"use": "agent"}, {"use": f"{rules}:fragile"}])
     assert {r.task["id"] for r in stored.rollouts if r.dropped == "reward_failed"} == {0}
     assert {r.task["id"] for r in stored.rollouts if r.trained} == {1, 2, 3}
@@ -62,7 +62,7 @@ def test_a_judge_ranks_each_group_and_never_the_validation(server, tmp_path):
     stored = fit_bandit(wants_b, tmp_path, val=[{"id": 9}], rewards=parts)
     for each in stored.trajectories:
         wanted = None if each.rollout.mode == "val" else letter(each) == "d"
-        assert each.rollout.notes["rewards"].get("judge") == wanted
+        assert each.rollout.earnings.parts.get("judge") == wanted
     assert len(server.bodies) == 8 and "Prefer d." in server.bodies[0]["messages"][0]["content"]
 
 
@@ -123,7 +123,7 @@ def test_people_score_a_sample_through_the_api_and_the_run_does_not_wait(tmp_pat
         for rollout in fit_bandit(wants_b, tmp_path, steps=3, **store).rollouts:
             if rollout.id in scores:
                 assert (rollout.trained, rollout.notes["trained_at"]) == (True, 3)
-                assert rollout.notes["reward"] == rollout.reward + 3 * scores[rollout.id]
+                assert rollout.earnings.weighted_parts == rollout.reward + 3 * scores[rollout.id]
         assert post(api, {"rollout": held[0].id, "score": 1}, path="/reviews")[0] == 409
 
 
@@ -131,3 +131,26 @@ def test_a_run_stops_at_its_token_budget_and_goes_on_when_that_is_raised(tmp_pat
     with pytest.raises(agl.AGLError, match="token_budget of 2500"):
         fit_bandit(wants_b, tmp_path, steps=4, token_budget=2500)
     assert fit_bandit(wants_b, tmp_path, steps=4, token_budget=10**6).metrics[4]["tokens"] > 6000
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda history: history[-2:],
+        lambda history: [{"role": "system", "content": f"Turn {len(history)}"}, *history],
+        lambda history: [m | {"content": m["content"].upper()[:8]} for m in history],
+        lambda history: history[:1] + history[-2:] * (len(history) > 1),
+    ],
+)
+def test_a_rule_sees_each_reply_once_however_the_history_was_edited(server, tmp_path, edit):
+    def agent(task, llm):
+        history = []
+        for turn in range(4):
+            history += say(f"question {turn}")
+            history.append(post(llm, {"messages": edit(history)})[1]["choices"][0]["message"])
+        return 1
+
+    server.script = lambda body: vllm_reply(body, f"reply number {len(server.bodies)}")
+    (trajectory,) = evaluate(agent, server, tmp_path).trajectories
+    replies = [m["content"] for m in trajectory.conversation() if m["role"] == "assistant"]
+    assert replies == [f"reply number {n}" for n in (1, 2, 3, 4)]

@@ -14,7 +14,8 @@ from harness import Stored, ask, evaluate, fit_bandit, wants_b
 
 import agl
 from agl._contracts import registry
-from agl._reports import reading
+from agl._reports import run_contents
+from agl.plugin import StoredRun
 from agl_conformance._suites.bandit import Bandit
 
 TINY = {"precision": "float32", "max_tokens": 3, "adapters": [], "learning_rate": 1e-2}
@@ -115,11 +116,12 @@ def test_a_run_that_cannot_be_written_to_is_read_and_left_as_it_was(tmp_path, mo
     monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root ignores modes
 
     async def read():
-        async with reading.opened(tmp_path / "run") as (_, store):
+        async with run_contents.opened(tmp_path / "run") as (_, store):
             assert sorted(path.name for path in tmp_path.glob("run/store*")) == ["store.db"]
             with pytest.raises(agl.AGLError, match="readonly"):
                 await store.put_metrics("run", 1, {"a": 1})
-        return await reading.status(tmp_path / "run")
+        async with StoredRun.open(tmp_path / "run") as run:
+            return (await run.reading()).summary()
 
     assert asyncio.run(read())["step"] == 2
 

@@ -62,7 +62,9 @@ def test_only_the_last_attempts_calls_and_rewards_count(server, tmp_path):
     def solve(task, llm):
         ask(llm, word := next(tries))
         agl.emit_reward(0.25)
-        return 1 / (word == "second")
+        if word == "first":
+            raise agl.Retry
+        return 1
 
     stored = evaluate(solve, server, tmp_path)
     assert [(text_of(t), t.reward) for t in stored.triplets] == [("re: second", 1.25)]

@@ -56,12 +56,12 @@ async def test_a_key_opens_its_attempt_and_is_never_stored(store, tmp_path):
 async def test_the_store_has_a_format_version_and_refuses_others(store, tmp_path):
     db = sqlite3.connect(tmp_path / "store.db")
     assert db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
-    assert db.execute("PRAGMA user_version").fetchone() == (2,)
-    db.execute("PRAGMA user_version = 3")
+    assert db.execute("PRAGMA user_version").fetchone() == (3,)
+    db.execute("PRAGMA user_version = 4")
     sqlite3.connect(tmp_path / "theirs.db").execute("CREATE TABLE customers (name)")
     (tmp_path / "text.db").write_text("not a database" * 20)
     for name, message in (
-        ("store", "format 3"),
+        ("store", "format 4"),
         ("theirs", "not an AGL store"),
         ("text", "not a data"),
     ):

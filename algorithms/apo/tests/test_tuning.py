@@ -147,3 +147,30 @@ def test_the_critic_is_told_of_an_image_and_so_is_the_user(server, tmp_path):
     asked = [str(body["messages"]) for body in server.bodies if body["model"] == "critic"]
     assert any("[an image]" in text for text in asked) and "base64" not in str(asked)
     assert "The agent sends images" in (tmp_path / "run/run.log").read_text()
+
+
+@both
+def test_a_rewrite_that_was_cut_off_is_not_adopted(server, tmp_path, algorithm):
+    script(server, "SHOUT")
+    whole = server.script
+
+    def cut_off(body):
+        reply = whole(body)
+        reply["choices"][0]["finish_reason"] = "length" if body["model"] == "critic" else "stop"
+        return reply
+
+    server.script = cut_off
+    assert fit(server, tmp_path, algorithm=algorithm).prompts == {"prompt": PROMPT.template}
+    assert "raise critic_tokens" in (tmp_path / "run/run.log").read_text()
+
+
+@both
+def test_with_negative_rewards_the_prompt_that_crashes_less_wins(server, tmp_path, algorithm):
+    def brittle(task, llm, prompt=PROMPT):
+        if agent(task, llm, prompt) or task == TRAIN[0] or task in TRAIN[1::2]:
+            return -1.0
+        raise ValueError("It had to be in capitals.")
+
+    script(server, "SHOUT")
+    result = fit(server, tmp_path, brittle, algorithm=algorithm, steps=4)
+    assert "SHOUT" in result.prompts["prompt"] and result.after.failed == 0 < result.before.failed

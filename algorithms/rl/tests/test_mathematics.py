@@ -73,7 +73,7 @@ def test_rollouts_without_a_reward_are_left_out_and_the_rest_trains():
     group = [
         trajectory("good", 1),
         trajectory("nan", None, "reward_not_finite"),
-        trajectory("crash", None, "agent_error"),
+        trajectory("lost", None, "engine_error"),
         trajectory("silent", 5, calls=()),
         trajectory("no ids", 5, token_errors=["no `token_ids`"]),
         trajectory("bad", 0),
@@ -84,20 +84,21 @@ def test_rollouts_without_a_reward_are_left_out_and_the_rest_trains():
             "good": None,
             "bad": None,
             "nan": "reward_not_finite",
-            "crash": "agent_error",
+            "lost": "engine_error",
             "silent": "no_calls",
             "no ids": "no_token_ids",
         },
     )
 
 
-def test_a_crash_is_penalised_only_when_asked_and_a_machinery_fault_never():
+def test_a_crash_is_penalised_unless_dropped_and_a_machinery_fault_never():
     group = [
         trajectory("a", 1),
         trajectory("b", None, "timeout"),
         trajectory("c", None, "runner_lost"),
     ]
-    assert credit(group) == ([], {"a": "group_too_small", "b": "timeout", "c": "runner_lost"})
+    assert credit(group) == ([[0.5], [-0.5]], {"a": None, "b": None, "c": "runner_lost"})
+    assert credit(group, failure_reward="drop")[1]["b"] == "timeout"
     assert credit(group, failure_reward=-1)[0] == [[1], [-1]]
 
 

@@ -1,14 +1,18 @@
 """Probing, refilling and choosing tasks, on a model that says a, b, c or d."""
 
+import json
+import random
 from collections import Counter, defaultdict
 from statistics import fmean
 
 import pytest
-from harness import fit_bandit, wants_b
+from harness import ask, fit_bandit, played, wants_b
 
 import agl
 from agl_algorithm_rl._choice import Chooser
+from agl_algorithm_rl._options import SignalOptions
 from agl_algorithm_rl._position import Position
+from agl_algorithm_rl._supply import Supply
 
 # No reply earns anything on three tasks in four.
 TASKS = [{"id": n, "wanted": "z" if n % 4 else "abcd"[n // 4 % 4]} for n in range(96)]
@@ -37,14 +41,49 @@ def test_each_step_is_refilled_and_an_equal_probe_ends_its_group(tmp_path, overl
     assert wasted == sum(each.dropped == "equal_rewards" for each in stored.rollouts) > 0
 
 
-def test_the_reward_counts_each_task_once_however_long_its_group(tmp_path):
-    stored = fit_bandit(wants_b, tmp_path, TASKS, steps=1, **SETTINGS)
-    by_task = fmean(fmean(each.reward for each in group) for group in groups_of(stored).values())
-    assert stored.metrics[1]["reward"] == pytest.approx(by_task)
-    assert by_task < fmean(each.reward for each in stored.rollouts)
+class Scripted:
+    """A run whose rollouts succeed by chance, and end at an equal probe as a real run's do."""
+
+    seed, steps, lowest_return = 0, 10**6, 0.0
+    train_tasks = [{"n": n} for n in range(500)]  # noqa: RUF012
+
+    def __init__(self, chance):
+        self._draws, self._chance = random.Random(0), chance
+        self._rollouts = [played(float(won), "a", n) for won in (0, 1) for n in range(8)]
+
+    def selects(self, call):
+        return True
+
+    async def collect(self, step, tasks, size, temperature, probe):
+        groups = [[self._draws.random() < self._chance for _ in range(size)] for _ in tasks]
+        groups = [each if len(set(each[:probe])) > 1 else each[:probe] for each in groups]
+        return [[self._rollouts[8 * won + n] for n, won in enumerate(each)] for each in groups]
 
 
-def test_refilling_stops_at_its_cap_and_does_not_replace_crashes(tmp_path):
+@pytest.mark.parametrize(("chance", "overlap"), [(0.1, 0), (0.9, 0), (0.1, 1)])
+async def test_the_reward_is_unbiased_with_the_probe_on(chance, overlap):
+    options = SignalOptions(overlap=overlap, choose_tasks=False, tasks_per_step=4)
+    supply, rewards = Supply(Scripted(chance), Position(), options, options), []
+    for _ in range(600):
+        await supply.take()
+        rewards.append(supply.metrics()["reward"])
+    await supply.cancel()
+    assert fmean(rewards) == pytest.approx(chance, abs=0.006)  # three standard errors
+
+
+def test_groups_of_loopers_are_replaced_and_their_tasks_are_not_favoured(tmp_path):
+    def solve(task, llm):
+        while task["wanted"] == "z":
+            ask(llm, "Again.")
+        return wants_b(task, llm)
+
+    stored = fit_bandit(solve, tmp_path, TASKS, steps=2, max_calls=1, **SETTINGS)
+    assert min(stored.metrics[step]["trained"] for step in (1, 2)) >= 2 * 12
+    state = json.loads((tmp_path / "run/checkpoints/step-000002/checkpoint.json").read_text())
+    assert not any(varied for index, varied in state["state"]["recent"] if index % 4)
+
+
+def test_refilling_stops_at_its_cap_and_does_not_replace_what_the_world_broke(tmp_path):
     hopeless, settings = [{"id": n, "wanted": "z"} for n in range(40)], SETTINGS | {"refill": 3}
     assert len(groups_of(fit_bandit(wants_b, tmp_path / "a", hopeless, steps=1, **settings))) == 6
 

@@ -16,7 +16,9 @@ def with_rewards(run, change):
 
     def altered(each):
         reward = change(each.rollout.reward)
-        rollout = dataclasses.replace(each.rollout, reward=reward, reason=None)
+        rollout = dataclasses.replace(
+            each.rollout, reward=reward, reason=None, stored_earnings=None
+        )
         triplets = [dataclasses.replace(triplet, reward=reward) for triplet in each.triplets]
         return dataclasses.replace(each, rollout=rollout, triplets=triplets)
 
@@ -46,6 +48,13 @@ class Failures(Misled):
 
     def mislead(self, run):
         with_rewards(run, lambda reward: reward or 0.0)
+
+
+class Crashes(Misled):
+    seen = "and theirs"
+
+    def mislead(self, run):
+        with_rewards(run, lambda reward: 0.5 if reward is None else reward)
 
 
 class Validation(Misled):

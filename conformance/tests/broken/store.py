@@ -143,6 +143,13 @@ class Notes(SQLiteStore):
         await super().annotate({id: {"z": new["z"]} for id, new in notes.items()})
 
 
+class Earnings(SQLiteStore):
+    seen = "the earnings"
+
+    async def finish(self, attempt_id, outcome):
+        return await super().finish(attempt_id, dataclasses.replace(outcome, earnings=None))
+
+
 class Rewinding(SQLiteStore):
     seen = "the rollouts"
 

@@ -11,6 +11,7 @@ from agl._contracts.capabilities import TokenLoss
 from agl._contracts.chat import ChatRequest, Choice, Completion, Delta, Message, ModelCall
 from agl._contracts.command import Command
 from agl._contracts.device import Device
+from agl._contracts.earnings import Earnings
 from agl._contracts.engine import Engine, EngineSpec, Helper, TrainableEngine
 from agl._contracts.errors import (
     EngineError,
@@ -19,13 +20,13 @@ from agl._contracts.errors import (
     StoreUnavailableError,
 )
 from agl._contracts.executor import Executor, RunnerSpec
-from agl._contracts.groups import GroupOptions, Scored, sides, sift
+from agl._contracts.groups import GroupOptions, Scored, is_flat, sides, sift, why_incomparable
 from agl._contracts.loading import load_function
 from agl._contracts.logger import Logger, LoggerSpec
 from agl._contracts.options import Options
 from agl._contracts.registry import find_device, hookimpl, load_plugin, plugin_names
 from agl._contracts.retries import TransientError, retrying
-from agl._contracts.returns import are_equal, return_of, returns, worst_case
+from agl._contracts.returns import Standing, are_equal, reaches, return_of, returns, worst_case
 from agl._contracts.reward import Reward, RewardPart, ScoringError
 from agl._contracts.rollouts import (
     Attempt,
@@ -40,7 +41,7 @@ from agl._contracts.rollouts import (
 )
 from agl._contracts.store import RunnerStore, Store, StoreReader, TrainerStore
 from agl._contracts.trajectories import Span, Trajectory, Triplet
-from agl._reports.reading import read_run
+from agl._reports.run_contents import read_run
 from agl._reports.stored_run import StoredRun
 from agl._runner.fleet import Fleet, RunnerHandle
 from agl._runner.loop import run_runner
@@ -68,6 +69,7 @@ __all__ = [
     "Completion",
     "Delta",
     "Device",
+    "Earnings",
     "Engine",
     "EngineError",
     "EngineSpec",
@@ -104,6 +106,7 @@ __all__ = [
     "ServerProtocol",
     "Span",
     "StaleAttemptError",
+    "Standing",
     "Store",
     "StoreReader",
     "StoreUnavailableError",
@@ -120,11 +123,13 @@ __all__ = [
     "exclusive",
     "find_device",
     "hookimpl",
+    "is_flat",
     "load_function",
     "load_plugin",
     "open_run",
     "open_store",
     "plugin_names",
+    "reaches",
     "read_run",
     "retrying",
     "return_of",
@@ -134,6 +139,7 @@ __all__ = [
     "sift",
     "start_span",
     "traced",
+    "why_incomparable",
     "without_password",
     "worst_case",
 ]

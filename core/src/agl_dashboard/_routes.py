@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Awaitable, Callable, Mapping
@@ -11,7 +12,16 @@ from typing import Any, get_args
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from agl.plugin import Filter, HTTPService, Mode, RequestError, Rollout, RolloutStatus, Store
+from agl.plugin import (
+    Filter,
+    HTTPService,
+    Mode,
+    RequestError,
+    Rollout,
+    RolloutStatus,
+    Store,
+    StoredRun,
+)
 from agl_dashboard import _views
 from agl_dashboard._listing import AWAITING_REVIEW, Order, Search
 from agl_dashboard._runs import Runs
@@ -75,7 +85,9 @@ class Dashboard:
             "rollouts": lambda: _views.rollouts(run, _search(query), _number(query, "page") or 0),
             "rollout": lambda: _views.rollout(run, query.get("id", "")),
             "group": lambda: _views.group(run, _group(query)),
-            "compare": lambda: _views.comparison(run, _number(query, "group")),
+            "compare": lambda: _views.comparison(
+                run, _number(query, "group"), _number(query, "evaluation")
+            ),
             "prompts": lambda: _views.prompts(run),
             "dropped": lambda: _views.dropped(run),
             "image": lambda: _views.image(run, query.get("reference", "")),
@@ -98,18 +110,19 @@ class Dashboard:
             store, rollout = await self._find(review.rollout)
             if rollout.dropped != AWAITING_REVIEW:
                 raise RequestError("this rollout does not wait for a score", "not_waiting", 409)
-            given = rollout.notes.get("human_score")
+            earned = (await StoredRun(store, rollout.run).trajectory(rollout)).rollout.earnings
+            given = earned.human_scores[-1] if earned.human_scores else None
             if "replaces" in review.model_fields_set and given not in (
                 review.replaces,
                 review.score,
             ):
                 message = f"someone else has just scored it {given}: score it again to replace that"
                 raise RequestError(message, "already_scored", 409)
-            earlier = rollout.notes.get("earlier_scores", [])
-            earlier = earlier if given in (None, review.score) else [*earlier, given]
-            await store.annotate(
-                {rollout.id: {"human_score": review.score, "earlier_scores": earlier}}
-            )
+            if given != review.score:
+                scored = dataclasses.replace(
+                    earned, human_scores=[*earned.human_scores, review.score]
+                )
+                await store.put_earnings({rollout.id: scored})
         return web.json_response(review.model_dump() | {"replaces": given})
 
     async def _find(self, rollout_id: str) -> tuple[Store, Rollout]:

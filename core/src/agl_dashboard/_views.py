@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -21,14 +20,8 @@ _SPAN_FIELDS = ("id", "name", "kind", "start", "end", "parent_id", "agent", "err
 
 
 async def overview(run: ShownRun) -> Json:
-    history = await run.store.metrics(run.id)
-    return {
-        "step": max(history, default=0),
-        "series": _series(history),
-        "diagnosis": [vars(each) for each in await run.diagnose(history)],
-        "rollouts": await run.store.count(run.id, "status"),
-        "scores": _scores(await run.compare()),
-    }
+    reading = await run.reading()
+    return reading.summary() | {"series": _series(reading.history)}
 
 
 async def overlay(listed: Mapping[str, ShownRun], chosen: list[str]) -> Json:
@@ -66,14 +59,27 @@ async def group(run: ShownRun, where: Filter) -> Json:
     return {"members": [_told(await run.trajectory(each)) for each in members]}
 
 
-async def comparison(run: ShownRun, chosen: int | None) -> Json:
-    found = await run.compare()
-    if not (found and found.before and found.before.step != found.after.step):
+async def comparison(run: ShownRun, chosen: int | None, evaluation: int | None) -> Json:
+    """Of the evaluation with this number. By default of the validations, or the last baseline."""
+    reading = await run.reading()
+    summary, evaluations = reading.summary(), reading.evaluations
+    paired = [n for n, each in enumerate(evaluations) if each.comparison.before]
+    if evaluation is None and not summary["before"]:
+        evaluation = max(paired, default=None)
+    if evaluation in paired:
+        found, about = evaluations[evaluation].comparison, summary["evaluations"][evaluation]
+        scores = {"before": about["baseline_score"], "after": about["score"]}
+        labels = ["Baseline", "Model"]
+    elif (found := reading.validation) and found.before and summary["before"]:
+        scores = {name: summary[name] for name in ("before", "after")}
+        labels = [f"Before, at step {found.before.step}", f"After, at step {found.after.step}"]
+    else:
         return {"tasks": []}
-    before, after = found.before, found.after
+    before, after, moved = found.before, found.after, found.moved
+    assert before
     tasks: list[Json] = []
     for each, old, new in zip(after.rollouts, before.returns, after.returns, strict=False):
-        change = None if old is None or new is None else new - old
+        change = None if old is None or new is None else (new - old) * (len(tasks) in moved)
         tasks.append(
             {"group": len(tasks), "task": each.task, "before": old, "after": new, "change": change}
         )
@@ -81,9 +87,10 @@ async def comparison(run: ShownRun, chosen: int | None) -> Json:
         chosen = max(range(len(tasks)), key=lambda n: tasks[n]["change"] or 0)
     tasks.sort(key=lambda task: (not task["change"], -(task["change"] or 0)))
     pair = [_told(await run.trajectory(each.rollouts[chosen])) for each in (before, after)]
-    signs = Counter(math.copysign(1, task["change"]) for task in tasks if task["change"])
-    shown = {"tasks": tasks[:_MOST_TASKS], "chosen": chosen, "pair": pair}
-    return shown | {"scores": _scores(found), "fixed": signs[1], "broken": signs[-1]}
+    fixed = sum(new > old for old, new in moved.values())
+    shown = {"tasks": tasks[:_MOST_TASKS], "chosen": chosen, "pair": pair, "labels": labels}
+    change = found.change and vars(found.change)
+    return shown | scores | {"change": change, "fixed": fixed, "broken": len(moved) - fixed}
 
 
 async def prompts(shown: ShownRun) -> Json:
@@ -105,20 +112,14 @@ async def prompts(shown: ShownRun) -> Json:
 
 
 async def dropped(run: ShownRun) -> Json:
-    """Of the training rollouts: held-out ones are never meant to be trained on."""
-    store, reasons = run.store, Counter(await run.store.count(run.id, "dropped"))
-    total = sum((await store.count(run.id, "status")).values())
-    for mode in ("val", "eval"):
-        async for each in run.rollouts(mode):
-            reasons[each.dropped or ""] -= 1
-            total -= 1
-    return {"reasons": dict((+reasons).most_common()), "total": total}
+    counts = (await run.reading()).counts
+    return {"reasons": counts.dropped, "total": sum(counts.rollouts.values())}
 
 
 async def reviews(run: ShownRun) -> Json:
     held = await run.store.scan(run.id, Filter(dropped=AWAITING_REVIEW), limit=1000)
-    waiting = [each for each in held if "human_score" not in each.notes]
-    scored = [each for each in held if "human_score" in each.notes]
+    waiting = [each for each in held if not (each.earnings.human_scores or each.earnings.fault)]
+    scored = [each for each in held if each.earnings.human_scores]
     order = {each.id: place for place, each in enumerate(held)}
 
     async def told(rollouts: list[Rollout]) -> list[Json]:
@@ -145,19 +146,6 @@ def _series(history: Mapping[int, Mapping[str, float]]) -> Json:
                 line["x"].append(step)
                 line["y"].append(value)
     return series
-
-
-def _scores(found: Any) -> Json | None:
-    if not found:
-        return None
-    before, after = found.before, found.after
-    compared = before and before.step != after.step
-    return {
-        "is_evaluation": after.rollouts[0].mode == "eval",
-        "before": vars(before.score) | {"step": before.step} if before and compared else None,
-        "after": vars(after.score) | {"step": after.step},
-        "change": vars(found.change) if found.change and compared else None,
-    }
 
 
 def _row(rollout: Rollout) -> Json:
@@ -188,8 +176,8 @@ def _told(trajectory: Trajectory) -> Json:
                 "cut_off": choice["finish_reason"] == "length",
             }
         messages.append(shown)
-    parts = rollout.notes.get("rewards", {})
-    scores = {name: rollout.notes.get(name) for name in ("human_score", "earlier_scores")}
+    parts, given = rollout.earnings.parts, rollout.earnings.human_scores
+    scores = {"human_score": given[-1] if given else None, "earlier_scores": given[:-1]}
     return _row(rollout) | scores | {"messages": messages, "error": rollout.error, "parts": parts}
 
 

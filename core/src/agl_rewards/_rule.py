@@ -5,13 +5,7 @@ import inspect
 from collections.abc import Sequence
 
 from agl import UsageError
-from agl.plugin import (
-    Reward,
-    RewardPart,
-    ScoringError,
-    Trajectory,
-    load_function,
-)
+from agl.plugin import Reward, RewardPart, Trajectory, load_function
 
 
 class Rule(Reward):
@@ -22,14 +16,14 @@ class Rule(Reward):
         except TypeError:
             raise UsageError(f"{part.use} must take (task, messages)") from None
 
-    async def score(self, group: Sequence[Trajectory]) -> list[float]:
+    async def score(self, group: Sequence[Trajectory]) -> list[float | Exception]:
         return await asyncio.gather(*map(self._score_one, group))
 
-    async def _score_one(self, trajectory: Trajectory) -> float:
+    async def _score_one(self, trajectory: Trajectory) -> float | Exception:
         try:
             value = await asyncio.to_thread(
                 self._function, trajectory.rollout.task, trajectory.conversation()
             )
             return await value if inspect.isawaitable(value) else value
         except Exception as error:
-            raise ScoringError(f"{type(error).__name__}: {error}") from None
+            return error

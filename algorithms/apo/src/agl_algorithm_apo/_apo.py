@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from agl import UsageError
-from agl.plugin import Run, Trajectory, return_of
+from agl.plugin import Run, Trajectory, are_equal, reaches, return_of
 from agl_algorithm_apo import _critic, _traces
 from agl_algorithm_apo._options import APOOptions
-from agl_algorithm_apo._race import Candidate, race, ranked, scores
+from agl_algorithm_apo._race import Candidate, race, ranked, standings
 from agl_algorithm_apo._templates import Example
 from agl_algorithm_apo._tuning import Tuning, check_tasks
 
@@ -88,12 +88,12 @@ class APO:
     def _remember(self, parent: Candidate, studied: Sequence[Trajectory]) -> None:
         raced = [reward for reward in parent.rewards if reward is not None]
         # Where all are alike they may be all wrong, and only a positive reward says otherwise.
-        bar = fmean(raced) if len(set(raced)) > 1 else min([0.0, *raced])
+        bar = fmean(raced) if raced and not are_equal(raced) else min([0.0, *raced])
         for name, template in parent.prompts.items():
             good = self._good.setdefault(name, [])
             for each in studied:
                 reward, example = return_of(each.rollout), _traces.example(each, template)
-                if example and reward is not None and reward > bar:
+                if example and reward is not None and not reaches(bar, reward):
                     good[:] = [old for old in good if old[1] != example[0]] + [[reward, *example]]
             good[:] = sorted(reversed(good), key=lambda each: -each[0])[:_KEPT]
 
@@ -134,5 +134,8 @@ class APO:
             "tried": self._tried[-_KEPT:],
             "studied": self._studied,
         }
-        metrics = {"best_reward": round(fmean(scores(self._beam)[0]), 8), "candidates": challengers}
+        metrics = {
+            "best_reward": round(standings(self._beam)[0].mean, 8),
+            "candidates": challengers,
+        }
         await self._tuning.end_step(self._beam[0].prompts, metrics, state, self._is_over())

@@ -8,8 +8,8 @@ from agl.plugin import RequestError, Trajectory
 from agl_algorithm_apo import _templates, _traces
 
 logger = logging.getLogger("agl")
-Ask = Callable[[list[dict[str, str]], int], Awaitable[str]]
-"""(messages, a seed) to the critic's reply."""
+Ask = Callable[[list[dict[str, str]], int, bool], Awaitable[str]]
+"""(messages, a seed, whether the reply must be whole) to the critic's reply."""
 
 _CRITICISE = """An agent uses this prompt:
 
@@ -39,12 +39,12 @@ async def rewrite(ask: Ask, template: str, worst: Sequence[Trajectory], seed: in
     question = _CRITICISE.format(prompt=_templates.readable(template), attempts=attempts)
     messages = [{"role": "user", "content": question}]
     try:
-        messages.append({"role": "assistant", "content": await ask(messages, seed)})
+        messages.append({"role": "assistant", "content": await ask(messages, seed, False)})
         messages.append({"role": "user", "content": _REWRITE.format(keep=keep)})
-        reply = await ask(messages, seed)
+        reply = await ask(messages, seed, True)
     except RequestError as error:
         if error.code != "context_length_exceeded" or len(worst) < 2:
-            logger.warning("The critic refused to rewrite a prompt: %s", error)
+            logger.warning("The critic gave no new prompt: %s", error)
             return None
         return await rewrite(ask, template, worst[: len(worst) // 2], seed)
     tagged = re.findall(r"(?s)<prompt>(.*?)(?:</prompt>|$)", reply)

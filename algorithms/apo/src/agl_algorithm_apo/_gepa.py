@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import importlib.util
+import json
 import logging
 import shutil
 import threading
@@ -11,7 +12,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
 from agl import UsageError
-from agl.plugin import RequestError, Run, return_of, worst_case
+from agl.plugin import RequestError, Run, Standing, return_of, worst_case
 from agl_algorithm_apo import _templates, _traces
 from agl_algorithm_apo._options import TuningOptions
 from agl_algorithm_apo._tuning import Tuning, check_tasks
@@ -31,7 +32,8 @@ class GEPA:
     def __init__(self, options: TuningOptions) -> None:
         self._options = options
         self._stopped = threading.Event()
-        self._lowest = 0.0
+        self._returns: dict[str, list[float | None]] = {}
+        """Of each candidate, on the race's tasks."""
         self._asked = 0
 
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
@@ -43,7 +45,8 @@ class GEPA:
         self._loop, self._tuning = asyncio.get_running_loop(), Tuning(run, self._options)
         await self._tuning.start()
         self._recorded = self._tuning.step if self._tuning.saved else -1
-        self._asked, self._lowest = self._tuning.saved.get("gepa", (0, 0.0))
+        self._asked = self._tuning.saved.get("gepa", [0])[0]
+        self._returns = self._tuning.saved.get("returns", {})
         if self._tuning.saved and self._is_over():
             return
         if not self._tuning.saved:
@@ -83,8 +86,11 @@ class GEPA:
         ended = self._wait(self._tuning.roll_out(prompts, tasks))
         ended = [ended[tasks.index(index)] for index in batch]
         rewards = [return_of(each.rollout) for each in ended]
-        scores = worst_case(rewards, self._lowest)
-        self._lowest = min([self._lowest, *scores])
+        if batch == self._tuning.race_tasks:
+            self._returns[json.dumps(candidate, sort_keys=True)] = rewards
+        # gepa compares plain sums, so a failure must be a little below the lowest return.
+        lowest = self._tuning.run.lowest_return
+        scores = worst_case(rewards, lowest - 1e-6 * max(1.0, -lowest))
         records = [
             {"Conversation": _traces.transcript(each), "Feedback": _traces.feedback(each)}
             for each in ended
@@ -110,13 +116,20 @@ class GEPA:
         return self._wait(self._tuning.ask(messages, seed))
 
     def _between_steps(self, gepa_state: Any) -> bool:
-        tuning, scores = self._tuning, gepa_state.program_full_scores_val_set
-        over = self._is_over()
+        tuning, over = self._tuning, self._is_over()
         if tuning.step > self._recorded:
-            best = self._prompts(gepa_state.program_candidates[scores.index(max(scores))])
+            candidates, own = gepa_state.program_candidates, gepa_state.prog_candidate_val_subscores
+            # gepa's own scores keep the floor of their day, and serve only for earlier runs.
+            standings = Standing.of_each(
+                [
+                    self._returns.get(json.dumps(each, sort_keys=True)) or list(scores.values())
+                    for each, scores in zip(candidates, own, strict=True)
+                ]
+            )
+            best = self._prompts(candidates[standings.index(top := max(standings))])
             gepa_state.save(str(tuning.run.folder / "gepa"))
-            state = {"gepa": (self._asked, self._lowest)}
-            self._wait(tuning.end_step(best, {"best_reward": max(scores)}, state, over))
+            state = {"gepa": [self._asked], "returns": self._returns}
+            self._wait(tuning.end_step(best, {"best_reward": top.mean}, state, over))
             self._recorded = tuning.step
         tuning.step += not over
         return over
@@ -133,7 +146,7 @@ class GEPA:
             try:
                 return future.result()
             except RequestError as error:
-                logger.warning("The critic refused to rewrite a prompt: %s", error)
+                logger.warning("The critic gave no new prompt: %s", error)
                 raise
             except Exception as error:
                 raise _Abort from error

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import worst_case
+from agl.plugin import Standing, worst_case
 from agl_algorithm_apo._templates import Example, with_examples
 
 Rewards = list[float | None]
@@ -25,20 +25,20 @@ class Candidate:
         return {name: with_examples(text, self.examples.get(name, [])) for name, text in pairs}
 
 
-def scores(candidates: Sequence[Candidate]) -> list[list[float]]:
-    """A failure ranks just below the lowest reward, or breaking the agent would pay."""
-    floor = min([0.0, *worst_case([r for each in candidates for r in each.rewards])]) - 1e-9
-    return [worst_case(each.rewards, floor) for each in candidates]
+def standings(candidates: Sequence[Candidate]) -> list[Standing]:
+    return Standing.of_each([each.rewards for each in candidates])
 
 
 def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The earlier one wins a tie."""
-    means = list(map(statistics.fmean, scores(candidates)))
-    return [candidates[i] for i in sorted(range(len(means)), key=lambda i: -means[i])]
+    order = sorted(range(len(candidates)), key=standings(candidates).__getitem__, reverse=True)
+    return [candidates[index] for index in order]
 
 
 def _is_behind(challenger: Candidate, leader: Candidate) -> bool:
-    gaps = [ours - theirs for ours, theirs in zip(*scores([challenger, leader]), strict=False)]
+    count = len(challenger.rewards)
+    both = worst_case([*challenger.rewards, *leader.rewards])
+    gaps = [ours - theirs for ours, theirs in zip(both[:count], both[count:], strict=False)]
     error = statistics.stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.inf
     return statistics.fmean(gaps) + error < 0
 

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from agl import AGLError, UsageError
-from agl.plugin import Resource, Run, Trajectory, return_of, worst_case
+from agl.plugin import Resource, Run, Standing, Trajectory, reaches, return_of
 from agl_algorithm_apo._options import SelectOptions
 
 logger = logging.getLogger("agl")
@@ -36,7 +36,7 @@ class Select:
         run.steps, count = len(models), len(run.train_tasks)
         drawn = random.Random(run.seed).sample(range(count), min(count, options.race_tasks))
         tasks = {index: run.train_tasks[index] for index in drawn}
-        # For each model that was tried, its mean reward and its cost for a task.
+        # For each model that was tried, its returns and its cost for a task.
         results: dict[str, Any] = run.checkpoints.state(saved[-1])["results"] if saved else {}
         if not saved:
             await run.report(0, await run.validate(0) if run.val_tasks else {})
@@ -46,8 +46,9 @@ class Select:
             ended = [each for (each,) in groups]
             await run.account(step, {each.rollout.id: each.rollout.reason for each in ended})
             # A task that a model fails at must not drop out of its mean.
-            score = fmean(worst_case([return_of(each.rollout) for each in ended]))
-            results[model] = score, cost = score, fmean(self._cost(model, t) for t in ended)
+            cost = fmean(self._cost(model, each) for each in ended)
+            results[model] = [return_of(each.rollout) for each in ended], cost
+            score = _scores(results)[model]
             logger.info("%s scores %.3f, at $%.6f a task", model, score, cost)
             metrics, chosen = {"score": score, "cost_per_task": cost}, run.model
             if step == len(models):
@@ -69,8 +70,14 @@ class Select:
         return cost
 
     def _cheapest(self, results: dict[str, Any]) -> str:
-        target = self._options.target
-        if good := [model for model, (score, _) in results.items() if score >= target]:
+        target, scores = self._options.target or 0.0, _scores(results)
+        if good := [model for model, score in scores.items() if reaches(score, target)]:
             return min(good, key=lambda model: results[model][1])
-        seen = ", ".join(f"{model} {score:.3f}" for model, (score, _) in results.items())
+        seen = ", ".join(f"{model} {score:.3f}" for model, score in scores.items())
         raise AGLError(f"no model reaches {target:g} ({seen}): add models, or lower target")
+
+
+def _scores(results: dict[str, Any]) -> dict[str, float]:
+    """All models' failures count as one floor. An earlier checkpoint holds a mean for each."""
+    returns = [each if isinstance(each, list) else [each] for each, _ in results.values()]
+    return {model: s.mean for model, s in zip(results, Standing.of_each(returns), strict=True)}

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agl import AGLError, UsageError
-from agl.plugin import ChatRequest, Resource, Run, Trajectory
+from agl.plugin import ChatRequest, RequestError, Resource, Run, Trajectory
 from agl_algorithm_apo._options import TuningOptions
 from agl_algorithm_apo._templates import placeholders
 
@@ -43,7 +43,8 @@ class Tuning:
         self.saved = run.checkpoints.state(self.step) if run.checkpoints.steps() else {}
         self.spent: int = self.saved.get("spent", 0)
         self.first: dict[str, str] = self.saved.get("first", {})
-        self._validation: dict[str, float] = self.saved.get("validation", {})
+        self._validation: dict[str, float] = {}
+        """Of the first prompt, until step 0 reports it."""
         self._options = options
         self._versions: dict[int, str] = {}
 
@@ -54,6 +55,10 @@ class Tuning:
             options.critic or (run.model if any(about) else None), *about
         )
         if self.saved:
+            for name, text in self.saved.get("best", {}).items():
+                await run.publish(Resource(name, "prompt", text, self.step))
+            if "best" in self.saved:  # the run may have stopped in this step's validation
+                await self._validate_if_due(self.saved["is_last"])
             return
         if run.val_tasks:
             self._validation = await run.validate(0)
@@ -90,10 +95,14 @@ class Tuning:
             _check_it_works(ended)
         return ended
 
-    async def ask(self, messages: list[dict[str, str]], seed: int) -> str:
+    async def ask(self, messages: list[dict[str, str]], seed: int, must_end: bool = True) -> str:
+        """Raises RequestError. Half a prompt may say the opposite of the whole."""
         limit = self._options.critic_tokens
         request = ChatRequest(list(messages), max_tokens=limit, temperature=1.0, seed=seed)
-        return (await self._critic.complete(request)).choices[0].message.get("content") or ""
+        (choice, *_) = (await self._critic.complete(request)).choices
+        if choice.finish_reason == "length" and must_end:
+            raise RequestError(f"its reply was cut off at {limit} tokens: raise critic_tokens")
+        return choice.message.get("content") or ""
 
     async def end_step(
         self, best: Mapping[str, str], metrics: dict[str, float], state: dict[str, Any], last: bool
@@ -104,14 +113,26 @@ class Tuning:
         metrics = metrics | {"rollouts_spent": self.spent}
         if not step:
             metrics |= self._validation
-        elif run.val_tasks and (last or step % self._options.val_every == 0):
-            metrics |= await run.validate(step)
-            if last and metrics["val_reward"] < self._validation["val_reward"]:
-                logger.warning("The tuned prompt is worse on the held-out tasks: raise race_tasks.")
         await run.report(step, metrics)
-        state = state | {"spent": self.spent, "first": self.first, "validation": self._validation}
+        state = state | {
+            "spent": self.spent,
+            "first": self.first,
+            "best": dict(best),
+            "is_last": last,
+        }
         with run.checkpoints.writing(step, state, model=run.model, prompts=best):
             pass
+        await self._validate_if_due(last)
+
+    async def _validate_if_due(self, last: bool) -> None:
+        run, step = self.run, self.step
+        is_due = run.val_tasks and (last or step % self._options.val_every == 0)
+        if is_due and step not in run.validated_steps:
+            await run.report(step, await run.validate(step))
+            if last and run.validations_since_best == len(run.validated_steps) - 1 > 0:
+                logger.warning(
+                    "The tuned prompt is no better on the held-out tasks: raise race_tasks."
+                )
         run.checkpoints.keep_only({step})
 
     def _version(self, text: str) -> int:

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
-from agl_algorithm_rl._batch import Batch, Groups, Selects, why_incomparable
+from agl.plugin import why_incomparable
+from agl_algorithm_rl._batch import Batch, Groups, Selects
 from agl_algorithm_rl._credit import Credit, equal, smoothed
 from agl_algorithm_rl._options import GRPOOptions
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, are_equal, sides, sift
+from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sides, sift
 
 # The calls of one rollout, each with its advantage: one number, or one for each token.
 Credited = list[tuple[Triplet, float | list[float]]]
@@ -45,10 +45,3 @@ class Batch:
         """A rollout counts as trained on if any of its sides was."""
         for rollout in rollouts:
             self.verdicts.setdefault(rollout.id, reason)
-
-
-def why_incomparable(rollouts: Sequence[Scored]) -> str | None:
-    if len(rollouts) < 2:
-        return "group_too_small"
-    totals = [each.total for each in rollouts]
-    return "equal_rewards" if are_equal(totals) else None

@@ -1,5 +1,6 @@
 """Which tasks are worth their rollouts: those whose rewards are likely to differ."""
 
+import functools
 import json
 import re
 import zlib
@@ -30,9 +31,9 @@ class Chooser:
     """Most tasks are new to a run, so a ridge regression on their words stands in for a score."""
 
     def __init__(self, tasks: Sequence[Any], position: Position) -> None:
-        self._tasks = tasks
         self._position = position
         self._fitted: tuple[float, torch.Tensor, torch.Tensor] | None = None
+        self._words = functools.lru_cache(2 * _REMEMBERED)(lambda index: _words(tasks[index]))
 
     def note(self, index: int, *, varied: bool) -> None:
         position, self._fitted = self._position, None
@@ -47,13 +48,13 @@ class Chooser:
         if len({varied for _, varied in self._position.recent}) < 2:
             return 1.0
         usual, centre, weights = self._fitted = self._fitted or self._fit()
-        expected = usual + ((_words(self._tasks[index]) - centre) @ weights).item()
+        expected = usual + ((self._words(index) - centre) @ weights).item()
         promise = min(1.0, max(0.0, expected) / min(1.0, 1.5 * usual)) ** 2
         return max(_LEAST_CHANCE, promise / 2 ** self._position.equal_streaks.get(str(index), 0))
 
     def _fit(self) -> tuple[float, torch.Tensor, torch.Tensor]:
         recent = self._position.recent
-        words = torch.stack([_words(self._tasks[index]) for index, _ in recent])
+        words = torch.stack([self._words(index) for index, _ in recent])
         varied = torch.tensor([float(each) for _, each in recent])
         centred = words - (centre := words.mean(0))
         gram = centred @ centred.T + _RIDGE * torch.eye(len(recent))

@@ -2,7 +2,8 @@
 
 import torch
 
-from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
+from agl.plugin import are_equal, why_incomparable
+from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._engines import gradient_step
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import DPOOptions, SignalOptions
@@ -30,6 +31,7 @@ class DPO(Loop[DPOOptions]):
             reason = why_incomparable(rivals)
             for better, worse in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
                 is_ahead = better.total - worse.total > self.options.min_margin
+                is_ahead = is_ahead and not are_equal([better.total, worse.total])
                 if is_ahead and better.finished and not reason:
                     batch.take(better, [1.0] * len(better.calls))
                     batch.take(worse, [-1.0] * len(worse.calls))

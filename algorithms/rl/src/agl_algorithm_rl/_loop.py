@@ -1,11 +1,13 @@
 """The training loop that all four algorithms share: sample, score, step, validate, save."""
 
 import abc
+import asyncio
+import copy
 import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Generic, TypeVar, cast
@@ -27,6 +29,8 @@ from agl_algorithm_rl._supply import Supply
 logger = logging.getLogger("agl")
 Settings = TypeVar("Settings", bound=LoopOptions)
 
+_CRASHES = {"agent_error", "timeout", "process_died", "reward_failed"}
+_CRASHES_OF_A_BUG = 100  # fewer, with none that finished, may be a hard task's bad luck
 _ADVICE = {
     "equal_rewards": "Every rollout of a task gets the same reward: give partial credit, mix in "
     "easier or harder tasks, or raise group_size or temperature.",
@@ -42,6 +46,16 @@ _ADVICE = {
 }
 
 
+async def _to_its_end(work: Coroutine[Any, Any, None]) -> None:
+    """If the run is stopped meanwhile, that takes effect once this work is done."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
 class Loop(abc.ABC, Generic[Settings]):
     needs = "gradients"
     takes_reviews = True
@@ -55,6 +69,8 @@ class Loop(abc.ABC, Generic[Settings]):
         self.options = options
         self._references = References(options.reference) if options.reference else None
         self._keeper: capabilities.KeepsReference | None = None
+        self._unsaved: dict[str, Any] | None = None
+        """The state after the last step, while that has no checkpoint and its weights stand."""
 
     async def train(self, run: Run) -> None:
         self.run, self.engine = run, cast(TrainableEngine, run.engine)
@@ -62,7 +78,7 @@ class Loop(abc.ABC, Generic[Settings]):
             needing(self.engine, capabilities.ScalesLearningRate, "a learning rate that changes")
         await self.prepare()
         saved = run.checkpoints.steps()
-        position = Position(**run.checkpoints.state(saved[-1])) if saved else Position()
+        position = Position.restored(run.checkpoints.state(saved[-1])) if saved else Position()
         self.position = position
         self._supply = Supply(run, position, self.options, self.signal())
         position.reference_steps = reference_steps(
@@ -75,28 +91,42 @@ class Loop(abc.ABC, Generic[Settings]):
             await self.load(run.checkpoints.folder(position.step))
             await run.publish(Resource("llm", "model", run.model, position.step))
         else:
-            await self._end_step({})
+            # Before any checkpoint, so that a run which fails here can be started in another way.
+            await run.report(0, await run.validate(0) if run.val_tasks else {})
+            await self._save(self._state())
         try:
+            await self._validate_if_due()  # after a resume, if the run stopped in it
             while position.step < run.steps and not self._out_of_patience():
                 position.step += 1
-                await self._end_step(await self._step())
+                await self._step()
             await self._supply.finish()
-        finally:
+        except BaseException:
             await self._supply.cancel()
+            await self._save_on_stopping()
+            raise
         if position.step < run.steps:
-            logger.info(
-                "Stopped early: no gain in %d validations.", position.validations_since_best
-            )
+            logger.info("Stopped early: no gain in %d validations.", run.validations_since_best)
 
-    async def _step(self) -> dict[str, float]:
-        run, position, started = self.run, self.position, time.monotonic()
-        if imitating := position.step <= position.reference_steps:
+    async def _step(self) -> None:
+        position, started = self.position, time.monotonic()
+        if position.step <= position.reference_steps:
             batch = await self._reference_batch()
             metrics = {"reference_success": len(batch.rollouts) / max(len(batch.verdicts), 1)}
         else:
             batch = await self.next_batch()
             metrics = self._supply.metrics() | {"wasted_tokens": batch.wasted_tokens}
         metrics |= {"trained": len(batch.rollouts), "rollout_seconds": time.monotonic() - started}
+        # Half an update cannot be saved. If earlier steps depend on it, a stop waits for its end.
+        training = self._train_on(batch, metrics)
+        await (_to_its_end(training) if self._unsaved else training)
+        reason = None if batch.rollouts else self._why_to_stop(batch)
+        await self._validate_if_due(last=bool(reason))
+        if reason:
+            raise AGLError(reason)
+
+    async def _train_on(self, batch: Batch, metrics: dict[str, float]) -> None:
+        run, position = self.run, self.position
+        imitating, self._unsaved = position.step <= position.reference_steps, None
         if batch.rollouts:
             position.idle_steps, started, version = 0, time.monotonic(), self.engine.version()
             if isinstance(self.engine, capabilities.ScalesLearningRate):
@@ -117,9 +147,11 @@ class Loop(abc.ABC, Generic[Settings]):
             for call, advantage in calls
         ]
         await run.account(position.step, batch.verdicts, credit)
-        if not batch.rollouts:
-            await self._idle(batch, metrics)
-        return metrics
+        position.idle_steps += not batch.rollouts
+        await run.report(position.step, metrics)
+        self._unsaved = self._state()
+        if position.step % self.options.save_every == 0:
+            await self._save(self._unsaved)
 
     async def _reference_batch(self) -> Batch:
         run, options, references = self.run, self.options, self._references
@@ -144,38 +176,62 @@ class Loop(abc.ABC, Generic[Settings]):
             metrics["step_kl"] = moved.mean().item()
         return metrics
 
-    async def _idle(self, batch: Batch, metrics: dict[str, float]) -> None:
-        position, counts = self.position, Counter(batch.verdicts.values()).most_common()
-        reasons = f"nothing to learn from ({', '.join(f'{n} {why}' for why, n in counts)})"
-        position.idle_steps += 1
-        logger.warning("Step %d is skipped: %s.", position.step, reasons)
+    def _why_to_stop(self, batch: Batch) -> str | None:
+        """After a step that had nothing to learn from. None if the run should go on."""
+        position, counts = self.position, Counter(batch.verdicts.values())
+        listed = ", ".join(f"{n} {why}" for why, n in counts.most_common())
+        logger.warning("Step %d is skipped: nothing to learn from (%s).", position.step, listed)
+        never_trained = position.idle_steps == position.step
         # A short run whose agent never got as far as a comparison must not end as a success.
-        never_worked = position.idle_steps == position.step == self.run.steps
-        broken = never_worked and "equal_rewards" not in batch.verdicts.values()
-        if broken or position.idle_steps >= self.options.max_idle_steps:
-            await self._end_step(metrics, last=True)
-            advice = _ADVICE.get(str(counts[0][0]), "The warnings above give the errors.")
-            raise AGLError(f"{position.idle_steps} steps in a row had {reasons}. {advice}")
+        is_last = position.step == self.run.steps and "equal_rewards" not in counts
+        is_bug = counts.keys() <= _CRASHES and counts.total() * position.step >= _CRASHES_OF_A_BUG
+        if not (
+            (never_trained and (is_last or is_bug))
+            or position.idle_steps >= self.options.max_idle_steps
+        ):
+            return None
+        advice = _ADVICE.get(
+            str(counts.most_common(1)[0][0]), "The warnings above give the errors."
+        )
+        return (
+            f"{position.idle_steps} steps in a row had nothing to learn from ({listed}). {advice}"
+        )
 
-    async def _end_step(self, metrics: dict[str, float], *, last: bool = False) -> None:
+    async def _validate_if_due(self, *, last: bool = False) -> None:
         run, position, step = self.run, self.position, self.position.step
         last = last or step in (run.steps, position.reference_steps)
-        validating = run.val_tasks and (last or step % self.options.val_every == 0)
-        if validating:
-            metrics |= await run.validate(step)
-            position.note_validation(metrics["val_worst_case"])
-        await run.report(step, metrics)
-        if validating or last or step % self.options.save_every == 0:
-            state = vars(position) | {"unfinished": self._supply.unfinished()}
-            with run.checkpoints.writing(step, state) as folder:
+        is_due = run.val_tasks and (last or step % self.options.val_every == 0)
+        if self._unsaved and (is_due or last):
+            await self._save(self._unsaved)
+        if is_due and step not in run.validated_steps:
+            await run.report(step, await run.validate(step))
+            run.checkpoints.keep_only({step, position.reference_steps or step})
+
+    def _state(self) -> dict[str, Any]:
+        return {name: copy.copy(value) for name, value in vars(self.position).items()} | {
+            "unfinished": self._supply.unfinished()
+        }
+
+    async def _save(self, state: dict[str, Any]) -> None:
+        checkpoints, step, self._unsaved = self.run.checkpoints, state["step"], None
+
+        async def write() -> None:
+            with checkpoints.writing(step, state) as folder:
                 await self.save(folder)
-            run.checkpoints.keep_only(
-                {step, position.best_step or step, position.reference_steps or step}
-            )
+            checkpoints.keep_only({step, self.position.reference_steps or step})
+
+        await _to_its_end(write())
+
+    async def _save_on_stopping(self) -> None:
+        try:
+            if self._unsaved:
+                await self._save(self._unsaved)
+        except AGLError as error:  # it must not hide why the run stopped
+            logger.warning("%s", error)
 
     def _out_of_patience(self) -> bool:
         patience = self.options.patience
-        return patience is not None and self.position.validations_since_best >= patience
+        return patience is not None and self.run.validations_since_best >= patience
 
     # What each method fills in.
 

@@ -2,7 +2,9 @@
 
 import functools
 import random
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 _NEARBY = 8  # neighbours come from this many times as many rows: the very next may be a paraphrase
 
@@ -23,9 +25,6 @@ class Position:
     step: int = 0
     tasks_drawn: int = 0
     idle_steps: int = 0
-    best_step: int = 0
-    best_score: float | None = None
-    validations_since_best: int = 0
     unfinished: list[int] = field(default_factory=list)
     """Tasks that were drawn ahead, and come first."""
     reference_steps: int = 0
@@ -34,6 +33,11 @@ class Position:
     """The tasks that were tried last, and whether the rewards of each differed."""
     equal_streaks: dict[str, int] = field(default_factory=dict)
     """By a task's index, how many times in a row its rewards were equal."""
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Any]) -> "Position":
+        """Earlier checkpoints also hold which step was best, which the run now works out."""
+        return cls(**{each.name: state[each.name] for each in fields(cls) if each.name in state})
 
     def draw(self, count: int, size: int, seed: int, neighbours: int = 1) -> list[int]:
         """The next tasks' indices. Each epoch is one shuffle, and a step may span two."""
@@ -44,9 +48,3 @@ class Position:
             indices += taken
             self.tasks_drawn += len(taken)
         return indices
-
-    def note_validation(self, score: float) -> None:
-        if self.best_score is None or score > self.best_score:
-            self.best_step, self.best_score, self.validations_since_best = self.step, score, 0
-        else:
-            self.validations_since_best += 1

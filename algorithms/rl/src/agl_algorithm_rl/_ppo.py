@@ -1,5 +1,6 @@
 """PPO: a value head, on the policy's last hidden states, gives each token its advantage."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +8,8 @@ from pathlib import Path
 import torch
 
 from agl import UsageError
-from agl.plugin import Scored, capabilities
-from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
+from agl.plugin import Scored, capabilities, why_incomparable
+from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._engines import needing
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import PPOOptions
@@ -83,7 +84,9 @@ class PPO(Loop[PPOOptions]):
 
     async def assemble(self, groups: Groups) -> Batch:
         batch, options = Batch(), self.options
-        rollouts = list(itertools.chain(*batch.rivals(groups, self.run.selects, options)))
+        # PPO compares the whole step, so a failure ranks below all of it, even in a group of one.
+        step = list(itertools.chain(*groups))
+        rollouts = list(itertools.chain(*batch.rivals([step], self.run.selects, options)))
         rewards = list(map(token_rewards, rollouts))
         if reason := why_incomparable(rollouts):
             # Whitening would blow the value head's errors up into a full step.
@@ -96,14 +99,14 @@ class PPO(Loop[PPOOptions]):
         pairs = zip(rewards, values.split(list(map(len, rewards))), strict=True)
         estimates = [gae(r, v.tolist(), options.gamma, options.gae_lambda) for r, v in pairs]
         advantages = torch.tensor(list(itertools.chain(*estimates)))
-        self._value_loss = head.fit(states, values, advantages + values)
+        self._fit_head = functools.partial(head.fit, states, values, advantages + values)
         by_call = iter(whitened(advantages).split([len(call.response_ids) for call in calls]))
         for rollout in rollouts:
             batch.take(rollout, [next(by_call).tolist() for _ in rollout.calls])
         return batch
 
     async def learn(self, batch: Batch) -> dict[str, float]:
-        return await improve(self.engine, batch, self.options) | {"value_loss": self._value_loss}
+        return await improve(self.engine, batch, self.options) | {"value_loss": self._fit_head()}
 
     async def save(self, folder: Path) -> None:
         await super().save(folder)

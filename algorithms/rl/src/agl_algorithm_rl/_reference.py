@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from agl import AGLError, UsageError
-from agl.plugin import Message, Run, Trajectory, load_function, return_of
+from agl.plugin import Message, Run, Trajectory, load_function, reaches, return_of
 from agl_algorithm_rl._batch import Batch
 from agl_algorithm_rl._chats import read_reply
 
@@ -61,7 +61,7 @@ class References:
             # A call for several choices has the same triplet for each.
             calls = {call.call_id: call for call in each.triplets if not call.logprobs}
             earned = return_of(each.rollout)
-            if calls and earned is not None and earned >= run.success_reward:
+            if calls and earned is not None and reaches(earned, run.success_reward):
                 batch.rollouts.append([(call, 1.0) for call in calls.values()])
                 batch.verdicts[each.rollout.id] = None
             else:

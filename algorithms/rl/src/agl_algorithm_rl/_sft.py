@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from agl.plugin import capabilities
+from agl.plugin import capabilities, reaches, why_incomparable
 from agl_algorithm_rl import _demonstrations
-from agl_algorithm_rl._batch import Batch, Groups, why_incomparable
+from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._chats import read_chat
 from agl_algorithm_rl._engines import needing
 from agl_algorithm_rl._imitation import imitate
@@ -31,14 +31,18 @@ class SFT(Loop[SFTOptions]):
                 needing(self.engine, capabilities.Encodes, "chats"), self.run
             )
         elif options.teacher:
-            self._examples = await _demonstrations.from_teacher(
-                needing(self.engine, capabilities.Encodes, "teacher"),
-                self.run,
-                Path(options.teacher),
-                options.min_reward,
-            )
+            self._encoder = needing(self.engine, capabilities.Encodes, "teacher")
+            self._taught = await _demonstrations.teachers_rollouts(self.run, Path(options.teacher))
 
     async def next_batch(self) -> Batch:
+        if self.options.teacher and not self._examples:  # only now has a validation run
+            taught = await _demonstrations.without_held_out(self._taught, self.run)
+            self._examples, self._taught = (
+                _demonstrations.from_teacher(
+                    self._encoder, self.run, taught, self.options.teacher, self.options.min_reward
+                ),
+                [],
+            )
         if not (size := len(self._examples)):
             return await super().next_batch()
         count, neighbours = min(self.options.tasks_per_step, size), self.options.neighbours
@@ -53,7 +57,11 @@ class SFT(Loop[SFTOptions]):
             finished = [each for each in rivals if each.finished]
             best = max((each.total for each in finished), default=0.0)
             for each in finished:
-                if not reason and each.total == best and (floor is None or best >= floor):
+                if (
+                    not reason
+                    and reaches(each.total, best)
+                    and (floor is None or reaches(best, floor))
+                ):
                     batch.take(each, [1.0] * len(each.calls))
             batch.leave(rivals, reason or "not_best")
         return batch

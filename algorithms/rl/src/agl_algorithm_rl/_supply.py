@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from agl.plugin import Run, Trajectory, returns, sides
-from agl_algorithm_rl._batch import why_incomparable
+from agl.plugin import Run, Trajectory, is_flat, returns, sides, why_incomparable
 from agl_algorithm_rl._choice import Chooser
 from agl_algorithm_rl._options import LoopOptions, SignalOptions
 from agl_algorithm_rl._position import Position
@@ -49,26 +48,38 @@ class Supply:
         self._probe = (signal.probe_size or usual) if signal else None
         self._chooser = Chooser(run.train_tasks, position)
         self._chooses = bool(signal and signal.choose_tasks and size > self._most)
+        self._is_selective = self._most > self._count or self._chooses
+        self._unbiased = 0
+        """How many of the groups that were taken estimate the mean reward."""
         self._orders: dict[asyncio.Task[list[Group]], _Order] = {}
         self._numbers = itertools.count()
         self._taken: list[tuple[_Order, Group]] = []
         self._useful = 0
 
     async def take(self) -> list[Group]:
-        self._taken, self._useful = [], 0
+        self._taken, self._useful, self._unbiased = [], 0, 0
         if not self._options.overlap:
             self._numbers = itertools.count()
         while self._useful < self._count and len(self._taken) < self._most:
             await (self._take_the_oldest() if self._options.overlap else self._take_a_round())
+            self._unbiased = self._unbiased or len(self._taken)
         if self._options.overlap:
+            # The group that filled the step is always a useful one, so it is no fair sample.
+            is_filled = self._useful == self._count < len(self._taken)
+            self._unbiased = len(self._taken) - is_filled
             self._top_up(self._count)
         return [group for _, group in self._taken]
 
     def metrics(self) -> dict[str, float]:
-        """The last step's reward, as if no task had been skipped and no group had ended early."""
-        means, weights = [], []
-        for order, group in self._taken if self._probe or self._chooses else ():
-            values = returns([each.rollout for each in group], self._options)
+        """The last step's reward, as if no task had been skipped and no group had ended early.
+
+        It rests on the rollouts that would have run whatever they earned: each group's probe, in
+        the groups whose number was fixed beforehand.
+        """
+        means, weights, run = [], [], self._run
+        for order, group in self._taken[: self._unbiased] if self._is_selective else ():
+            probed = [each.rollout for each in group[: self._probe]]
+            values = returns(probed, self._options, run.lowest_return)
             if scored := [value for value in values if value is not None]:
                 means.append(fmean(scored))
                 weights.append(1 / order.chance)
@@ -107,14 +118,14 @@ class Supply:
             await self._drop(group, "stale")
 
     def _keep(self, order: _Order, group: Group) -> None:
-        """Only equal rewards are refilled: more tasks would not mend a crash."""
-        reasons = set(map(why_incomparable, sides(group, self._run.selects, self._options)))
-        selective = self._most > self._count or self._chooses
-        equal = selective and "equal_rewards" in reasons and None not in reasons
-        if selective:
-            self._chooser.note(order.index, varied=not equal)
+        """A group that the world broke is not replaced: more tasks would not mend that."""
+        selects = self._run.selects
+        flat = self._is_selective and is_flat(group, selects, self._options)
+        is_varied = not all(map(why_incomparable, sides(group, selects, self._options)))
+        if self._is_selective and (flat or is_varied):
+            self._chooser.note(order.index, varied=is_varied)
         self._taken.append((order, group))
-        self._useful += not equal or self._most == self._count
+        self._useful += not flat or self._most == self._count
 
     def _top_up(self, taken: int) -> None:
         ahead = min(self._options.overlap, self._run.steps - self._position.step)

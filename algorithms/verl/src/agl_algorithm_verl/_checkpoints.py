@@ -18,22 +18,17 @@ def resume_point(checkpoints: SavedSteps) -> tuple[int, Path | None]:
     return steps[-1], (checkpoints.folder(steps[-1]) / _INNER.format(steps[-1])).resolve()
 
 
-def adopt(
-    checkpoints: SavedSteps, scratch: Path, step: int, base: str, score: float | None
-) -> None:
-    """Keeps this checkpoint, and the one whose validation `score` is best."""
+def adopt(checkpoints: SavedSteps, scratch: Path, step: int, base: str) -> None:
     if not (saved := scratch / _INNER.format(step)).is_dir():
         return
-    with checkpoints.writing(step, {"score": score}) as folder:
+    with checkpoints.writing(step, {}) as folder:
         actor = Path(shutil.move(saved, folder)) / "actor"
         if (actor / _LORA).exists():
             _write_adapter(actor, base, folder)
         else:
             for path in (actor / "huggingface").iterdir():
                 path.rename(folder / path.name)
-    scores = {each: checkpoints.state(each).get("score") for each in checkpoints.steps()}
-    scores = {each: value for each, value in scores.items() if value is not None}
-    checkpoints.keep_only({step, max(scores, key=scores.__getitem__, default=step)})
+    checkpoints.keep_only({step})
 
 
 def _write_adapter(actor: Path, base: str, folder: Path) -> None:

@@ -168,5 +168,5 @@ class Feed:
             metrics |= self._validations.pop(step, {})
             await self._run.report(step, metrics)
             saved = (self._run.checkpoints, self._scratch, step, self._engine.chat.base)
-            await asyncio.to_thread(_checkpoints.adopt, *saved, metrics.get("val_worst_case"))
+            await asyncio.to_thread(_checkpoints.adopt, *saved)
             await self._run.publish(Resource("llm", "model", self._run.model, step))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, are_equal, sides, sift
+from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sides, sift, why_incomparable
 
 
 @dataclass
@@ -69,12 +69,7 @@ def arrange(
     """The rows of each side of each rollout that trains, and every rollout's verdict."""
     rows, verdicts = [], sift(group, selects, options)[1]
     for side, scored in enumerate(sides(group, selects, options)):
-        totals, reason = [each.total for each in scored], None
-        if not by_token and len(scored) < 2:
-            reason = "group_too_small"
-        elif not by_token and are_equal(totals):
-            reason = "equal_rewards"
-        else:
+        if not (reason := None if by_token else why_incomparable(scored)):
             rows += [rows_of(each, side, by_token=by_token) for each in scored]
         for each in scored:
             verdicts[each.id] = reason and verdicts.get(each.id, reason)

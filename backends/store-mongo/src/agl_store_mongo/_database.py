@@ -13,7 +13,7 @@ from pymongo import IndexModel, errors
 from agl import AGLError, UsageError
 from agl.plugin import StoreUnavailableError, without_password
 
-FORMAT = 2
+FORMAT = 3
 Document = dict[str, Any]
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -104,8 +104,10 @@ class Database:
             self._db[f"agl_{name}"]
             for name in ("rollouts", "spans", "resources", "metrics", "runs", "meta")
         )
-        self.images = self._db["agl_images"]  # all that format 2 adds
-        await self._meta.update_one({"_id": "store", "format": 1}, {"$set": {"format": 2}})
+        self.images = self._db["agl_images"]
+        # Format 2 added the images, and 3 a field of each rollout. Neither needs a rewrite.
+        earlier = {"_id": "store", "format": {"$in": [1, 2]}}
+        await self._meta.update_one(earlier, {"$set": {"format": FORMAT}})
         version = (await self._upsert_meta({"$setOnInsert": {"format": FORMAT}}))["format"]
         if version != FORMAT:
             raise UsageError(f"store format {version}, but this AGL reads {FORMAT}; upgrade it")

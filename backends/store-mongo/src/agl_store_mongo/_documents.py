@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from agl.plugin import Attempt, Claim, Outcome, RequestError, Rollout, Sampling, Span
+from agl.plugin import Attempt, Claim, Earnings, Outcome, RequestError, Rollout, Sampling, Span
 from agl_store_mongo._database import Document
 
 _FIELDS = ("run", "mode", "step", "group", "max_attempts")
@@ -42,6 +42,8 @@ def to_rollout(document: Document) -> Rollout:
     body = unpack(document["body"])
     body["sampling"] = Sampling(**body["sampling"])
     body["notes"] = dict(map(unpack, document.get("notes", {}).values()))
+    if earned := document.get("earnings"):
+        body["stored_earnings"] = Earnings(**unpack(earned))
     fields = {name: document[name] for name in (*_FIELDS, *_STATE) if name in document}
     return Rollout(document["_id"], **body, **fields)
 
@@ -78,4 +80,5 @@ def ending(document: Document, attempt_status: str, outcome: Outcome) -> Documen
     if outcome.retry and tries < document["max_attempts"]:
         return attempt | {"status": "queued"}
     status = "failed" if outcome.reason else "succeeded"
-    return attempt | result | {"status": status, "dropped": outcome.reason}
+    earned = outcome.earnings and pack(outcome.earnings)
+    return attempt | result | {"status": status, "dropped": outcome.reason, "earnings": earned}

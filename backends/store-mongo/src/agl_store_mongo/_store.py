@@ -9,7 +9,17 @@ from typing import Any, Literal
 
 from pymongo import UpdateOne
 
-from agl.plugin import Attempt, Claim, Filter, Outcome, Resource, Rollout, Span, StaleAttemptError
+from agl.plugin import (
+    Attempt,
+    Claim,
+    Earnings,
+    Filter,
+    Outcome,
+    Resource,
+    Rollout,
+    Span,
+    StaleAttemptError,
+)
 from agl_store_mongo import _documents as documents
 from agl_store_mongo._database import Database, Document, translated
 
@@ -152,6 +162,16 @@ class MongoStore:
             UpdateOne({"_id": id}, {"$set": documents.noting(new)})
             for id, new in notes.items()
             if new
+        ]:
+            await self._db.rollouts.bulk_write(updates)
+
+    @translated
+    async def put_earnings(self, earnings: Mapping[str, Earnings]) -> None:
+        if updates := [
+            UpdateOne(
+                {"_id": id}, {"$set": {"earnings": documents.pack(earned), "reason": earned.reason}}
+            )
+            for id, earned in earnings.items()
         ]:
             await self._db.rollouts.bulk_write(updates)
 

@@ -1,11 +1,13 @@
 """The tables, and their format version."""
 
+from typing import LiteralString
+
 from psycopg import AsyncConnection
 from psycopg.rows import DictRow
 
 from agl import UsageError
 
-FORMAT = 2
+FORMAT = 3
 _SETUP_LOCK = 0x41474C31  # "AGL1"
 
 # A rollout's row holds its live attempt, so that one row lock fences every write.
@@ -48,7 +50,10 @@ CREATE TABLE agl_metrics (
     PRIMARY KEY (run, step, name)
 )
 """
-_ADDED_IN_2 = "CREATE TABLE agl_images (digest text PRIMARY KEY, data bytea NOT NULL)"
+_MIGRATIONS: dict[int, LiteralString] = {  # by the format that each starts from
+    1: "CREATE TABLE agl_images (digest text PRIMARY KEY, data bytea NOT NULL)",
+    2: "ALTER TABLE agl_rollouts ADD COLUMN earnings text",
+}
 
 
 async def ensure_schema(db: AsyncConnection[DictRow], label: str) -> None:
@@ -59,10 +64,11 @@ async def ensure_schema(db: AsyncConnection[DictRow], label: str) -> None:
             await db.execute(_TABLES)
             await db.execute("INSERT INTO agl_format VALUES (1)")
         row = await (await db.execute("SELECT version FROM agl_format")).fetchone()
-        if (version := row and row["version"]) == 1:
-            await db.execute(_ADDED_IN_2)
-            await db.execute("UPDATE agl_format SET version = 2")
-            version = 2
+        version = row["version"] if row else 0
+        while version in _MIGRATIONS:
+            await db.execute(_MIGRATIONS[version])
+            version += 1
+            await db.execute("UPDATE agl_format SET version = %s", (version,))
     if version != FORMAT:
         raise UsageError(
             f"{label}: store format {version}, but this AGL reads {FORMAT}; upgrade it"

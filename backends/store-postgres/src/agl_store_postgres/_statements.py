@@ -69,7 +69,8 @@ UPDATE agl_rollouts r SET
     reward = CASE WHEN NOT again THEN %(reward)s::float8 END,
     reason = CASE WHEN NOT again THEN %(reason)s::text END,
     dropped = CASE WHEN NOT again THEN %(reason)s::text END,
-    error = CASE WHEN NOT again THEN new_error END
+    error = CASE WHEN NOT again THEN new_error END,
+    earnings = CASE WHEN NOT again THEN %(earnings)s::text END
 FROM old WHERE r.id = old.id
 RETURNING r.id, again
 """

@@ -12,6 +12,7 @@ from psycopg.rows import DictRow
 from agl.plugin import (
     Attempt,
     Claim,
+    Earnings,
     Filter,
     Outcome,
     Resource,
@@ -51,6 +52,7 @@ def _rollout(row: DictRow) -> Rollout:
     body["sampling"] = Sampling(**body["sampling"])
     body["task"] = json.loads(row["task"])
     body["notes"] = {json.loads(name): json.loads(value) for name, value in row["notes"].items()}
+    body["stored_earnings"] = row["earnings"] and Earnings(**json.loads(row["earnings"]))
     return Rollout(**body, **{name: row[name] for name in (*_COLUMNS, *_STATE)})
 
 
@@ -126,6 +128,7 @@ class PostgresStore:
         error = outcome.error and outcome.error.encode(errors="backslashreplace").decode()
         values = vars(outcome) | {"id": attempt_id, "status": status, "attempt_status": status}
         values["error"] = error and error.replace("\0", "\\x00")
+        values["earnings"] = outcome.earnings and _dump(outcome.earnings)
         for row in await self._db.run(sql.FINISH, **values):
             return None if row["again"] else row["id"]
         if not await self._db.run(sql.FINISHED, **values):
@@ -146,6 +149,16 @@ class PostgresStore:
             " FROM unnest(%(ids)s::text[], %(new)s::text[]) AS n (id, new) WHERE r.id = n.id",
             ids=list(notes),
             new=[_dump({_dump(k): _dump(v) for k, v in new.items()}) for new in notes.values()],
+        )
+
+    async def put_earnings(self, earnings: Mapping[str, Earnings]) -> None:
+        await self._db.run(
+            "UPDATE agl_rollouts r SET earnings = e.body, reason = e.reason"
+            " FROM unnest(%(ids)s::text[], %(bodies)s::text[], %(reasons)s::text[])"
+            " AS e (id, body, reason) WHERE r.id = e.id",
+            ids=list(earnings),
+            reasons=[earned.reason for earned in earnings.values()],
+            bodies=list(map(_dump, earnings.values())),
         )
 
     async def rewind(self, run: str, step: int | None) -> None:

@@ -92,20 +92,35 @@ def accounting(subject: Subject) -> None:
         expect(marked == sent, "the rollouts marked as trained are not those that the engine got")
 
 
-@suite.rule(fix="Leave out rollouts whose reward is None, and go on with the rest.")
+@suite.rule(fix="Leave out the rollouts that agl.plugin.sift does, and go on with the rest.")
 def failures(subject: Subject) -> None:
-    """A crash or a bad reward neither stops the step nor counts as a zero."""
+    """A bad reward or a fault of the world neither stops the step nor counts as a zero."""
 
     def unreliable(task: dict[str, Any], llm: agl.LLM, prompt: Any = _PROMPT) -> float:
         letter = _ask(llm, prompt.format(**task))
         if letter == "c" and task in _TRAIN:
-            raise RuntimeError("a scripted crash")
+            raise agl.Retry("a scripted outage")
         return math.nan if letter == "d" and task in _TRAIN else float(letter == "b")
 
     fitted = _fit(subject, unreliable, attempts=1)
     failed = {rollout.id for rollout in fitted.rollouts if rollout.reward is None}
     expect(failed and fitted.trained_ids, "it ran too few rollouts, or trained on none")
     expect(not failed & fitted.trained_ids, "it trained on a rollout that has no reward")
+
+
+@suite.rule(fix="Learn from the failures that agl.plugin.sides gives too: they rank lowest.")
+def crashes(subject: Subject) -> None:
+    """A reply that crashes the agent ends less likely than any wrong answer."""
+    _needs_gradients(subject)
+
+    def brittle(task: dict[str, Any], llm: agl.LLM) -> float:
+        return {"a": 0.0, "b": 1.0, "c": 0.0}[_ask(llm, f"Task {task['id']}")]
+
+    journal = _fit(subject, brittle, steps=5).journal
+    if not journal.has_discouraged:
+        raise NotApplicable("it only imitates, and makes no reply less likely")
+    a, _, c, crash = map(math.exp, log_softmax(journal.logits))
+    expect(crash < min(a, c), f"its probability is {crash:.3f}, and theirs {a:.3f} and {c:.3f}")
 
 
 @suite.rule(fix="Report `run.validate` before the first step and after the last, and only that.")

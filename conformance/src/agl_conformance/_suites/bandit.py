@@ -20,6 +20,8 @@ class Journal:
 
     logits: list[float] = field(default_factory=lambda: [0.0] * len(LETTERS))
     trained: list[Triplet] = field(default_factory=list)
+    has_discouraged: bool = False
+    """Whether a loss ever rose with a reply's probability."""
 
 
 journals: dict[str, Journal] = {}
@@ -66,12 +68,14 @@ class Bandit:
         import torch
 
         logits = torch.tensor(self._journal.logits, dtype=torch.float64, requires_grad=True)
-        losses = []
+        losses, scores = [], []
         for index, triplet in enumerate(triplets):
             logprobs = (logits / triplet.temperature).log_softmax(0)
             entropy = -(logprobs.exp() * logprobs).sum()
-            losses.append(loss(index, logprobs[triplet.response_ids], entropy[None]))
-        (gradient,) = torch.autograd.grad(torch.stack(losses).sum(), logits)
+            scores.append(logprobs[triplet.response_ids])
+            losses.append(loss(index, scores[-1], entropy[None]))
+        gradient, *slopes = torch.autograd.grad(torch.stack(losses).sum(), [logits, *scores])
+        self._journal.has_discouraged |= any(bool((slope > 0).any()) for slope in slopes)
         norm = float(gradient.norm())
         self._journal.logits = (logits - _STEP * gradient / max(norm, 1e-9)).tolist()
         self._journal.trained += triplets

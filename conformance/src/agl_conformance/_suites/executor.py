@@ -83,7 +83,7 @@ async def _running(
     path = subject.folder / f"agent_{os.urandom(4).hex()}.py"
     path.write_text(source)
     url = f"sqlite:///{subject.folder / 'store.db'}"
-    spec = RunnerSpec(_RUN, url, "http://unused.invalid/v1", f"{path}:solve", adapters=[], **limits)
+    spec = RunnerSpec(_RUN, url, "unused:/v1", f"{path}:solve", adapters=[], **limits)
     async with contextlib.AsyncExitStack() as stack:
         store = load_plugin("store", "sqlite")(url)
         await store.open()

@@ -17,6 +17,7 @@ from typing import Any
 from agl import AGLError
 from agl.plugin import (
     Claim,
+    Earnings,
     Filter,
     Outcome,
     RequestError,
@@ -347,6 +348,24 @@ async def notes(subject: Subject) -> None:
         await run.store.annotate({id: {"z": {"new": None}}})
         (rollout,) = await run.store.rollouts([id])
         expect_equal(rollout.notes, {**_AWKWARD, "z": {"new": None}}, "the notes")
+
+
+@suite.rule(fix="Keep an outcome's `earnings` as JSON text, in the write that ends the rollout.")
+async def earnings(subject: Subject) -> None:
+    """A rollout keeps what its last attempt earned, until `put_earnings` replaces it."""
+    async with opened(subject) as run:
+        first = await run.begin()
+        lost = Earnings(step_rewards=[9.0], fault="world", reason="agent_error")
+        await run.store.finish(first.attempt.id, Outcome(None, "agent_error", "", True, lost))
+        expect_equal((await run.read(first)).stored_earnings, None, "a retried rollout's earnings")
+        earned = Earnings(0.5, [1e-300, -2.0], {"$a.b é": 3.0})
+        await run.store.finish((await run.claim()).attempt.id, Outcome(0.5, earnings=earned))
+        expect_equal((await run.read(first)).earnings, earned, "the earnings")
+        scored = dataclasses.replace(earned, parts={"$a.b": 1.0}, human_scores=[0.25])
+        scored = dataclasses.replace(scored, fault="reward", reason="reward_failed")
+        await run.store.put_earnings({first.rollout.id: scored})
+        expect_equal((await run.read(first)).earnings, scored, "the earnings that were put")
+        expect_equal(await run.store.count(run.id, "reason"), {"reward_failed": 1}, "the reasons")
 
 
 @suite.rule(fix="Cancel what is unfinished, and disown the rollouts and metrics after the step.")

@@ -18,8 +18,10 @@ from agl._cli.arguments import TRAIN_FLAGS, parse_arguments
 from agl._cli.long_running import run_runners, until_stopped
 from agl._contracts import registry
 from agl._contracts.errors import AGLError, UsageError
+from agl._contracts.masking import masked_settings
 from agl._contracts.options import parse, reject_unknown
-from agl._reports import reading
+from agl._reports import run_contents
+from agl._reports.stored_run import StoredRun
 from agl._reports.transcripts import transcripts
 from agl._runner.options import RunnerOptions
 from agl._storage.opening import is_server, without_password
@@ -68,7 +70,7 @@ def _train(args: argparse.Namespace) -> int:
         evaluate += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
     for setting in args.set:
         key, _, value = setting.partition("=")
-        evaluate += ["--set", f"{key}={without_password(value)}"]
+        evaluate += ["--set", masked_settings(f"{key}={without_password(value)}")]
     if args.algorithm and (args.set or args.config):  # or its settings would be unknown
         evaluate += ["--set", f"algorithm={args.algorithm}"]
     if args.endpoint:
@@ -83,7 +85,9 @@ def _train(args: argparse.Namespace) -> int:
 def _eval(args: argparse.Namespace) -> int:
     tasks = _tasks(args.data, _settings(args))
     with contextlib.redirect_stdout(sys.stderr):
-        result = Trainer(**_settings(args)).evaluate(args.agent, tasks, baseline=args.baseline)
+        trainer = Trainer(**_settings(args))
+        trainer._remember(Invocation(args.agent, val=args.data))
+        result = trainer.evaluate(args.agent, tasks, baseline=args.baseline)
     _show(args, dataclasses.asdict(result), output.evaluated(result))
     if result.error:
         raise AGLError(result.error)
@@ -100,7 +104,11 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _status(args: argparse.Namespace) -> int:
-    report = asyncio.run(reading.status(args.run))
+    async def read() -> dict[str, Any]:
+        async with StoredRun.open(args.run) as run:
+            return (await run.reading()).summary()
+
+    report = asyncio.run(read())
     _show(args, report, output.status(report))
     return 0
 
@@ -111,7 +119,7 @@ def _triplets(args: argparse.Namespace) -> int:
             async for text in transcripts(args.run, args.mode, args.step):
                 print(text)
             return
-        async for row in reading.triplets(args.run, args.mode, args.step, args.images):
+        async for row in run_contents.triplets(args.run, args.mode, args.step, args.images):
             print(json.dumps(row))
 
     asyncio.run(print_all())

@@ -19,7 +19,7 @@ from agl._storage.lineage import resolve_prompts
 from agl._storage.opening import open_store
 from agl._storage.run_folder import RunFolder
 from agl._training.config import folded, parse_assignment
-from agl._training.inheritance import inherited
+from agl._training.inheritance import with_inherited
 from agl._training.plan import Plan
 
 logger = logging.getLogger("agl")
@@ -46,7 +46,7 @@ class HostCommand:
             HTTPService(args.host, args.port),
             folded(dict(map(parse_assignment, args.set))),
         )
-        values = inherited(args.model, given) | given | {"model": args.model}
+        values = with_inherited(given | {"model": args.model}, "host")
         plan = Plan(values)
         core, engine = plan.core, plan.engine(args.model, training=False)
         policies = plan.engine_options().model_dump().get("policies", [])

@@ -8,6 +8,7 @@ import sysconfig
 from typing import Any
 
 from agl._cli.doctor import Report
+from agl._contracts.returns import Standing, are_equal
 from agl._reports.scores import Change, Score
 from agl._training.dry_run import Rehearsal
 from agl._training.evaluation import EvalResult, Measured, Moved
@@ -26,9 +27,11 @@ def _counts(counts: dict[str, int]) -> str:
 
 def _score(score: Score) -> str:
     mean = "no score" if score.mean_reward is None else f"{score.mean_reward:.3f}"
-    if score.failed:
-        return f"{mean} on {score.scored} of {score.tasks} tasks; failed: {_counts(score.failures)}"
-    return f"{mean} on {score.tasks} tasks"
+    if score.scored == score.tasks and not score.failed:
+        return f"{mean} on {score.tasks} tasks"
+    text = f"{mean} on {score.scored} of {score.tasks} tasks"
+    text += f"; failed: {_counts(score.failures)}" * bool(score.failed)
+    return text + f"; {score.unfinished} unfinished" * bool(score.unfinished)
 
 
 def _change(change: Change | None) -> list[tuple[str, str]]:
@@ -50,8 +53,11 @@ def _verdict(result: TrainResult) -> list[str]:
     if not (result.before and result.after):
         return []
     said, change = [], result.change
-    if (result.after.mean_reward or 0) <= (result.before.mean_reward or 0):
+    before, after = (Standing(s.mean_reward or 0, s.failed) for s in (result.before, result.after))
+    if not before < after:
         said.append("The result is no better than the start.")
+    elif are_equal([before.mean, after.mean]):
+        said.append("The mean is the same, and fewer tasks fail.")
     elif change and change.low <= 0:
         said.append("The gain may be chance: its interval reaches zero.")
     if result.best_step == 0:
@@ -151,12 +157,24 @@ def evaluated(result: EvalResult) -> str:
 
 
 def status(report: dict[str, Any]) -> str:
-    rows = [("step", str(report["step"]))]
+    since, error = report["since"], report["error"]
+    state = report["state"] + f" since {since}" * bool(since) + f": {error}" * bool(error)
+    rows = [("state", _printable(state)), ("step", str(report["step"]))]
     rows += [(name, _counts(report[name])) for name in ("rollouts", "dropped", "failures")]
     if scores := report["validation"]:
         rows.append(
             ("validation", ", ".join(f"{s['mean_reward']:.3f} at {s['step']}" for s in scores))
         )
+        rows += _change(report["change"] and Change(**report["change"]))
+    for each in report["evaluations"]:
+        about = (each["model"], each["data"] and f"on {each['data']}", f"({each['state']})")
+        rows += [("evaluation", _printable(" ".join(filter(None, about))))]
+        rows += [("", _score(Score(**each["score"])))]
+        if baseline := each["baseline_score"]:
+            rows += [
+                ("baseline", f"{_score(Score(**baseline))}, by {each['baseline'] or 'a model'}")
+            ]
+            rows += _change(each["change"] and Change(**each["change"]))
     if (share := report["exact_continuation"]) is not None:
         rows.append(("turns", f"{share:.0%} continue their history's tokens exactly"))
     rows += [("checkpoint", path) for path in report["checkpoints"]]

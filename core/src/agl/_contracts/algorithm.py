@@ -1,6 +1,6 @@
 """An algorithm asks a run for rollouts, reads their triplets, and publishes better resources."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
@@ -34,7 +34,9 @@ class SavedSteps(Protocol):
         """
         ...
 
-    def keep_only(self, steps: set[int]) -> None: ...
+    def keep_only(self, steps: set[int]) -> None:
+        """Removes the others, but for any whose validation is or may become the best."""
+        ...
 
 
 class Run(Protocol):
@@ -53,6 +55,19 @@ class Run(Protocol):
     """The agent's prompts at the start, by parameter. Complete after the first rollout."""
     request_defaults: dict[str, Any]
     """The `extra` fields that the run's settings add to the agent's calls."""
+
+    @property
+    def lowest_return(self) -> float:
+        """The lower of 0 and the lowest return so far: what a failure counts as in a mean."""
+        ...
+
+    @property
+    def validated_steps(self) -> list[int]:
+        """Those whose validation was reported, before a resume too."""
+        ...
+
+    @property
+    def validations_since_best(self) -> int: ...
 
     async def collect(
         self,
@@ -90,8 +105,12 @@ class Run(Protocol):
     async def validate(self, step: int) -> dict[str, float]:
         """Run the validation tasks once, and return the metrics to report.
 
-        Choose among checkpoints by `val_worst_case`, which no failure of any kind can raise.
+        Save the step first. The run then keeps its checkpoint for as long as it may be the best.
         """
+        ...
+
+    def validation_rollouts(self, step: int) -> AsyncIterator[Trajectory]:
+        """Those of this step's validation."""
         ...
 
     def selects(self, triplet: Triplet) -> bool:
@@ -110,7 +129,7 @@ class Run(Protocol):
     async def report(self, step: int, metrics: Mapping[str, float]) -> None:
         """Store and show a step's metrics, with those of the groups collected since the last.
 
-        Call it once, before the step's checkpoint.
+        Call it before the step's checkpoint, and once more with its validation's metrics.
         """
         ...
 

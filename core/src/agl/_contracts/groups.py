@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from agl._contracts.options import ReturnOptions
-from agl._contracts.returns import add_up, below_all, kept, outcomes
+from agl._contracts.returns import add_up, are_equal, earned_return, group_floor, rank
 from agl._contracts.trajectories import Trajectory, Triplet
 
 Selects = Callable[[Triplet], bool]
@@ -42,7 +42,7 @@ class Scored:
     step_rewards: list[float]
     """One for each call. An agent's reward stands at the last of its calls."""
     finished: bool = True
-    """False if it failed, and `reward` is a stand-in."""
+    """False if it failed. Then `reward` is all that it counts as."""
 
     @property
     def total(self) -> float:
@@ -51,7 +51,7 @@ class Scored:
 
 
 def sift(
-    group: Sequence[Trajectory], selects: Selects, options: GroupOptions
+    group: Sequence[Trajectory], selects: Selects, options: ReturnOptions
 ) -> tuple[list[Scored], dict[str, str | None]]:
     """The rollouts that can be trained on, and for each of the others the reason why not."""
     scored = _score(group, selects, selects, options)
@@ -60,7 +60,7 @@ def sift(
 
 
 def sides(
-    group: Sequence[Trajectory], selects: Selects, options: GroupOptions
+    group: Sequence[Trajectory], selects: Selects, options: ReturnOptions
 ) -> list[list[Scored]]:
     """The usable rollouts, once for each policy and for each agent with rewards of its own.
 
@@ -84,36 +84,64 @@ def sides(
     return list(filter(None, map(members, dict.fromkeys(map(side_of, calls)))))
 
 
+def why_incomparable(rollouts: Sequence[Scored]) -> str | None:
+    """Why these teach a method that compares them nothing. None if they do teach it."""
+    if len(rollouts) < 2:
+        return "group_too_small"
+    return "equal_rewards" if are_equal([each.total for each in rollouts]) else None
+
+
+def is_flat(group: Sequence[Trajectory], selects: Selects, options: ReturnOptions) -> bool:
+    """Whether its rollouts could be compared, and none did better than another.
+
+    So it is with equal rewards, and when the policy failed in every one.
+    """
+    ended = [each.rollout.earnings for each in group if each.rollout.has_ended]
+    if len(ranked := [each for each in ended if each.fault in (None, "policy")]) < 2:
+        return False
+    if found := sides(group, selects, options):
+        return all(map(why_incomparable, found))
+    floor = group_floor(list(map(earned_return, ranked)))  # it has no tokens, or none finished
+    values = [value for each in ranked if (value := rank(each, options, floor)) is not None]
+    return not values or are_equal(values)
+
+
 def _score(
-    group: Sequence[Trajectory], owns: Selects, shares: Selects, options: GroupOptions
+    group: Sequence[Trajectory], owns: Selects, shares: Selects, options: ReturnOptions
 ) -> list[Scored]:
-    parts = [_emitted(each, owns, shares) for each in group]
-    rollouts = [each.rollout for each in group]
-    found = outcomes(rollouts, [part.total for part in parts], options, below_all)
-    return [
-        dataclasses.replace(part, reward=add_up(outcome, [part.reward]))
-        for each, part, outcome in zip(group, parts, found, strict=True)
-        if outcome is not None and part.calls and not each.token_errors
+    placed = [_placed(each, owns, shares) for each in group]
+    earned = [
+        dataclasses.replace(each.rollout.earnings, step_rewards=[*steps, *rest], agent_rewards={})
+        for each, (_, steps, rest) in zip(group, placed, strict=True)
     ]
+    floor, scored = group_floor(list(map(earned_return, earned))), []
+    for each, (calls, steps, _), own in zip(group, placed, earned, strict=True):
+        total = rank(own, options, floor)
+        if total is not None and calls and not each.token_errors:
+            steps = [0.0] * len(calls) if own.fault else steps
+            outcome = add_up(total, (-step for step in steps))
+            scored.append(Scored(each.rollout.id, outcome, calls, steps, not own.fault))
+    return scored
 
 
-def _emitted(trajectory: Trajectory, owns: Selects, shares: Selects) -> Scored:
-    """All but the outcome. The step rewards of calls that it only `shares` go with no call."""
-    rollout, calls = trajectory.rollout, list(filter(shares, trajectory.triplets))
+def _placed(
+    trajectory: Trajectory, owns: Selects, shares: Selects
+) -> tuple[list[Triplet], list[float], list[float]]:
+    """Its own calls, the step reward of each, and the emitted rewards that go with none of them."""
+    calls = list(filter(shares, trajectory.triplets))
     # A call with several choices has a triplet for each.
     last_choices = {call.call_id or index: index for index, call in enumerate(calls)}.values()
-    steps = {i: kept(calls[i].step_reward - calls[i].agent_reward, rollout) for i in last_choices}
+    steps = {i: calls[i].step_reward - calls[i].agent_reward for i in last_choices}
     own = {index: steps.pop(index, 0.0) for index, call in enumerate(calls) if owns(call)}
     for index in {calls[index].agent: index for index in own}.values():
-        own[index] += kept(calls[index].agent_reward, rollout)
-    unplaced = (kept(reward, rollout) for reward in trajectory.unplaced.values())
-    rest, finished = add_up(0.0, [*unplaced, *steps.values()]), rollout.reward is not None
-    return Scored(rollout.id, rest, [calls[i] for i in own], list(own.values()), finished)
+        own[index] += calls[index].agent_reward
+    rest = [*trajectory.unplaced.values(), *steps.values()]
+    return [calls[index] for index in own], list(own.values()), rest
 
 
 def _why_not(trajectory: Trajectory) -> str:
     rollout = trajectory.rollout
-    if rollout.reward is None:
+    if rollout.reward is None or rollout.earnings.fault:
         return rollout.reason or rollout.status
     if trajectory.token_errors:
         return "no_token_ids"

@@ -44,7 +44,8 @@ class ReturnOptions(Options):
         "`drop` or a number.",
     )
     failure_reward: Literal["lowest", "drop"] | float = Field(
-        default="drop", description="The same choices, for an agent that crashed or timed out."
+        default="lowest",
+        description="The same choices, for an agent that raised or timed out after a reply.",
     )
 
 

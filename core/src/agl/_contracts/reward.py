@@ -53,5 +53,8 @@ class Reward(abc.ABC):
         return
 
     @abc.abstractmethod
-    async def score(self, group: Sequence[Trajectory]) -> Sequence[float]:
-        """One number for each rollout. Raises ScoringError."""
+    async def score(self, group: Sequence[Trajectory]) -> Sequence[float | Exception]:
+        """For each rollout a number, or the error that it caused: that counts as its crash.
+
+        Raises ScoringError if none can be scored.
+        """

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from agl._contracts.earnings import EXHAUSTED, Earnings, inferred
+
 Task = dict[str, Any]
 Mode = Literal["train", "val", "eval"]
 RolloutStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 AttemptStatus = Literal["running", "succeeded", "failed", "expired", "cancelled"]
 
-# The policy's own doing: a retry would only hide it.
-EXHAUSTED = ("context_length_exceeded", "call_limit_exceeded")
-CRASHED = ("agent_error", "timeout", "process_died")
 # Perhaps another task's doing. The next try runs in a process of its own.
 SUSPECTED = ("runner_lost", "runner_unfit")
 ATTEMPTS = "agl.attempts"
-"""A resource, by `max_attempts`: how many of them a rollout's own failures may use."""
+"""A resource, by `max_attempts`: a JSON list of how many of them a rollout's own failures may
+use, in general and when the failure is a passing one."""
 AWAITING_REVIEW = "awaiting_review"
 RECORDED = "agl.conversation"
 """The only key in the task of a rollout that `agl host` recorded."""
@@ -66,7 +66,19 @@ class Rollout:
     dropped: str | None = None
     """Why it was left out."""
     notes: dict[str, Any] = field(default_factory=dict)
-    """What was worked out after it ended, such as its advantages and the parts of its reward."""
+    """What was worked out after it ended, such as its advantages."""
+    stored_earnings: Earnings | None = None
+    """As the store was given them, if it was. Read `earnings`."""
+
+    @property
+    def earnings(self) -> Earnings:
+        """What it earned, or why it failed. Empty until it has ended."""
+        return self.stored_earnings or inferred(self.reward, self.reason, self.notes)
+
+    @property
+    def has_ended(self) -> bool:
+        """False if it still waits or runs, or was cancelled: that is no failure."""
+        return self.reward is not None or self.reason is not None
 
     @property
     def exhausted(self) -> bool:
@@ -80,16 +92,13 @@ class Rollout:
 
     def blended(self) -> "Rollout":
         """With the reward that the `rewards` setting gave it, in place of the agent's own."""
-        if error := self.notes.get("reward_error"):
-            return replace(self, reward=None, reason="reward_failed", error=error)
-        if "reward" in self.notes and self.reward is not None:
-            return replace(self, reward=self.notes["reward"])
+        earned = self.earnings
+        if earned.parts_error:
+            failure = {"reason": earned.reason, "error": earned.parts_error}
+            return replace(self, reward=None, stored_earnings=earned, **failure)
+        if earned.weighted_parts is not None and self.reward is not None:
+            return replace(self, reward=earned.weighted_parts, stored_earnings=earned)
         return self
-
-    @property
-    def emitted(self) -> float:
-        """What `emit_reward` adds to its return."""
-        return self.notes.get("emitted", 0.0)
 
 
 @dataclass(frozen=True)
@@ -136,3 +145,5 @@ class Outcome:
     reason: str | None = None
     error: str | None = None
     retry: bool = False
+    earnings: Earnings | None = None
+    """The rollout keeps them if this attempt is its last."""

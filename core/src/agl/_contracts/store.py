@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
+from agl._contracts.earnings import Earnings
 from agl._contracts.rollouts import Attempt, Claim, Filter, Outcome, Resource, Rollout
 from agl._contracts.trajectories import Span
 
@@ -69,7 +70,7 @@ class RunnerStore(StoreReader, Protocol):
         ...
 
     async def finish(self, attempt_id: str, outcome: Outcome) -> str | None:
-        """Returns the rollout's id if this very call ended it.
+        """Returns the rollout's id if this very call ended it. It then has the `earnings`.
 
         Raises StaleAttemptError unless the attempt is live, or already ended this way.
         """
@@ -91,6 +92,10 @@ class TrainerStore(StoreReader, Protocol):
 
     async def annotate(self, notes: Mapping[str, Mapping[str, Any]]) -> None:
         """For each rollout id, set these of its notes, and keep its others."""
+        ...
+
+    async def put_earnings(self, earnings: Mapping[str, Earnings]) -> None:
+        """For each rollout id, replace its `stored_earnings`, and its `reason` with theirs."""
         ...
 
     async def rewind(self, run: str, step: int | None) -> None:

@@ -77,14 +77,42 @@ class Trajectory:
         return None if None in costs else sum(filter(None, costs), 0.0)
 
     def conversation(self) -> list[Message]:
-        """All that was said, in order. What a call repeats of the one before it appears once."""
+        """All that was said, in order. Each reply is there once, as the model wrote it."""
         said: list[Message] = []
-        previous: list[tuple[Any, Any]] = []
+        seen: set[_Key] = set()
+        previous: list[_Key] = []
         for call in self.calls:
-            messages = [*call.model_call["messages"], call.model_call["choices"][0]["message"]]
-            keys = [(message.get("role"), message.get("content") or "") for message in messages]
-            pairs = enumerate(zip(previous, keys[:-1], strict=False))
-            shared = min(len(previous), len(keys) - 1)
-            said += messages[next((i for i, (a, b) in pairs if a != b), shared) :]
-            previous = keys
+            asked, reply = call.model_call["messages"], call.model_call["choices"][0]["message"]
+            keys = list(map(_key, asked))
+            said += [asked[index] for index in _new_in(keys, previous, seen)] + [reply]
+            previous = [*keys, _key(reply)]
+            seen.update(previous)
         return said
+
+
+_Key = tuple[str, str]
+
+
+def _key(message: Message) -> _Key:
+    return message.get("role", ""), str(message.get("content") or "").strip()
+
+
+def _new_in(keys: list[_Key], previous: list[_Key], seen: set[_Key]) -> list[int]:
+    """The indices of a call's messages that no earlier call has shown.
+
+    The agent may have trimmed, edited or reordered its history since the call before.
+    """
+    pairs = enumerate(zip(previous, keys, strict=False))
+    shared = next((i for i, (a, b) in pairs if a != b), min(len(previous), len(keys)))
+    history = max((i + 1 for i, (role, _) in enumerate(keys) if role == "assistant"), default=0)
+    # In a conversation that goes on, an assistant's message is a copy of a reply, however edited.
+    goes_on = any(key in seen for key in keys if key[0] not in ("system", "developer"))
+    last_reply = previous[-1][1] if previous else None
+
+    def is_new(index: int) -> bool:
+        role, text = keys[index]
+        if role == "assistant" and last_reply is not None and (goes_on or text in last_reply):
+            return False
+        return index >= history or keys[index] not in seen
+
+    return list(filter(is_new, range(shared, len(keys))))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from agl._contracts.deltas import expanded
 from agl._contracts.images import image_urls, restore, restore_spans
-from agl._contracts.returns import add_up, kept
 from agl._contracts.rollouts import Rollout
 from agl._contracts.store import StoreReader
 from agl._contracts.trajectories import Span, Trajectory, Triplet
@@ -26,15 +25,15 @@ async def read_trajectory(
 
 
 def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
-    rollout, calls = rollout.blended(), sorted(_delivered(spans), key=_end)
+    rollout, calls = rollout.blended(), sorted(delivered(spans), key=_end)
     agent_spans = [span for span in spans if span.kind == "agent"]
     agents = {call.id: _agent_of(call, agent_spans) for call in calls}
     steps, by_agent, unplaced = _emitted(spans, calls, agents)
-    rewards = (
-        kept(value, rollout) for each in (steps, by_agent, unplaced) for value in each.values()
-    )
-    if (emitted := add_up(0.0, rewards)) != rollout.emitted:
-        rollout = dataclasses.replace(rollout, notes=rollout.notes | {"emitted": emitted})
+    if not rollout.stored_earnings and (steps or by_agent or unplaced):
+        # Store formats 1 and 2 kept these in spans alone.
+        emitted = {"step_rewards": [*steps.values(), *unplaced.values()], "agent_rewards": by_agent}
+        earned = dataclasses.replace(rollout.earnings, **emitted)
+        rollout = dataclasses.replace(rollout, stored_earnings=earned)
     calls = [dataclasses.replace(call, agent=agents[call.id]) for call in calls]
     trajectory = Trajectory(rollout, [], spans=list(spans), calls=calls, unplaced=unplaced)
     earlier = _Histories(trajectory.triplets)
@@ -73,7 +72,8 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
     return trajectory
 
 
-def _delivered(spans: Sequence[Span]) -> list[Span]:
+def delivered(spans: Sequence[Span]) -> list[Span]:
+    """The calls whose reply the agent received."""
     lost = {span.attributes["call"] for span in spans if span.kind == "undelivered"}
     calls = [span for span in spans if span.kind == "model" and span.id not in lost]
     if relayed := {span.attributes["call"]: span for span in spans if span.kind == "relay"}:
@@ -154,4 +154,4 @@ def _emitted(
             steps[(same_span or same_agent or before)[-1].id] += value
         else:
             unplaced[named] += value
-    return steps, by_agent, dict(unplaced)
+    return steps, dict(by_agent), dict(unplaced)

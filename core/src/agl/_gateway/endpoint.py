@@ -27,6 +27,9 @@ class EndpointOptions(options.Options):
         description="Further tries of a call that fails. Three rounds of failed calls in a row "
         "stop the run.",
     )
+    endpoint_timeout: float = Field(
+        default=900.0, gt=0, description="Seconds of the server's silence before a call fails."
+    )
     max_retry_wait: float = Field(
         default=120.0, gt=0, description="Stop if the server asks to wait more seconds than this."
     )
@@ -58,8 +61,8 @@ class EndpointEngine:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(
-                sock_connect=10
-            ),  # the rollout's time-out bounds the rest
+                sock_connect=10, sock_read=self._options.endpoint_timeout
+            ),
             headers={"Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {self._key}"} if self._key else {}),
         )

@@ -9,12 +9,11 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from agl._contracts.background import background_tasks
-from agl._contracts.capabilities import CountsTokens, ReportsQueue
+from agl._contracts.capabilities import CountsTokens
 from agl._contracts.chat import ChatRequest, Completion
 from agl._contracts.deltas import RecentCalls
 from agl._contracts.engine import Engine
@@ -27,6 +26,7 @@ from agl._contracts.errors import (
     describe,
 )
 from agl._contracts.images import stow_spans
+from agl._contracts.masking import masked_text
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
@@ -37,6 +37,7 @@ from agl._gateway.images import ImageGate
 from agl._gateway.notices import Notices
 from agl._gateway.options import CallOptions
 from agl._gateway.responding import OnDelta
+from agl._gateway.stopwatch import Stopwatch
 
 logger = logging.getLogger("agl")
 
@@ -68,7 +69,7 @@ class _Ledger:
     repeats: Counter[str] = field(default_factory=Counter)
     latest: dict[str, str] = field(default_factory=dict)
     calls: int = 0
-    queued: float = 0.0
+    waited: Stopwatch = field(default_factory=Stopwatch)
     recent: RecentCalls = field(default_factory=RecentCalls)
 
 
@@ -76,7 +77,6 @@ class Recorder:
     def __init__(self, store: RunnerStore | None, options: CallOptions, meter: Meter) -> None:
         self.meter = meter
         self._engine: Engine | None = None
-        self._queued: Callable[[str], float] | None = None
         self.needs_tokens = False
         self.failure: AGLError | None = None
         """Set when no further call can be of use: the run should stop."""
@@ -93,9 +93,17 @@ class Recorder:
         self._notices = Notices()
         self._images = ImageGate(options)
 
-    def use(self, engine: Engine) -> None:
+    def use(self, engine: Engine, options: CallOptions | None = None) -> None:
+        """From now on this engine answers, under these settings if any are given."""
         self._engine = engine
-        self._queued = engine.queued if isinstance(engine, ReportsQueue) else None
+        if options:
+            self._options, self._defaults = options, options.request_defaults
+            self._images = ImageGate(options)
+
+    def waited(self, claim: Claim) -> float:
+        """The seconds for which this attempt has had a call in flight."""
+        ledger = self._ledgers.get(claim.rollout.id, {}).get(claim.attempt.id)
+        return ledger.waited.seconds if ledger else 0.0
 
     def fail(self, error: AGLError) -> None:
         self.failure = error
@@ -108,9 +116,15 @@ class Recorder:
             self._notices.rollouts_ended()
 
     async def answer(self, call: Call, on_delta: OnDelta | None = None) -> Completion:
-        call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
         ledgers = self._ledgers.setdefault(call.claim.rollout.id, {})
         ledger = ledgers.setdefault(call.claim.attempt.id, _Ledger())
+        # An agent that goes on asking past max_calls must still time out.
+        is_over = ledger.calls > self._options.max_calls
+        with contextlib.nullcontext() if is_over else ledger.waited.running():
+            return await self._answer(call, ledger, on_delta)
+
+    async def _answer(self, call: Call, ledger: _Ledger, on_delta: OnDelta | None) -> Completion:
+        call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
         # The reply to an earlier try may have been written just as the client gave up on it.
         identity = call.idempotency_key or call.digest
         replaces = ledger.latest.get(identity) if call.idempotency_key or call.is_retry else None
@@ -129,8 +143,7 @@ class Recorder:
             call.request = dataclasses.replace(call.request, messages=request.messages)
             given = self.given.get(call.claim.rollout.id)
             if not (completion := given and given.answer(request, call.id, replaces)):
-                async with self._noting_queue(call, ledger):
-                    completion = await self._complete(request, on_delta)
+                completion = await self._complete(request, on_delta)
         except RequestError as error:
             await self._record(call, "refusal", {"code": error.code}, str(error))
             raise
@@ -156,33 +169,10 @@ class Recorder:
         with contextlib.suppress(StaleAttemptError):
             await self._record(call, "undelivered", {"call": call.id})
 
-    @contextlib.asynccontextmanager
-    async def _noting_queue(self, call: Call, ledger: _Ledger) -> AsyncIterator[None]:
-        """Tells the runner how long the attempt has waited in the engine's queue."""
-        if not (queued := self._queued):
-            yield
-            return
-        interval = min(5, call.claim.rollout.timeout / 4)
-
-        async def note() -> None:
-            if (seconds := queued(call.claim.attempt.id)) >= ledger.queued + interval / 2:
-                ledger.queued = seconds
-                await self._record(call, "queued", {"seconds": seconds})
-
-        async def keep_noting() -> None:
-            with contextlib.suppress(AGLError):  # the call's own record will meet it too
-                while True:
-                    await asyncio.sleep(interval)
-                    await note()
-
-        async with background_tasks() as spawn:
-            spawn(keep_noting())
-            yield
-        await note()
-
     def _under_rules(self, call: Call, repeat: int) -> ChatRequest:
         request, sampling = call.request, call.claim.rollout.sampling
-        source = f"{sampling.seed}/{call.claim.attempt.number}/{call.digest}/{repeat}"
+        # A retry draws the same replies: fresh ones would favour those that meet fewer faults.
+        source = f"{sampling.seed}/1/{call.digest}/{repeat}"
         seed = int.from_bytes(hashlib.sha256(source.encode()).digest()[:4]) >> 1
         request = rules.with_settings(request, self._options, self._defaults)
         if sampling.temperature is None:
@@ -240,7 +230,7 @@ class Recorder:
             parent_id=call.parent_id,
             agent=call.agent,
             attributes={**attributes, "digest": call.digest},
-            error=error,
+            error=error and masked_text(error),
         )
         if self._store:  # `agl host` may keep nothing
             await self._store.add_spans(span.attempt_id, await stow_spans(self._store, [span]))

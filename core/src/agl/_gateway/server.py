@@ -16,7 +16,7 @@ from agl._contracts.images import restore_spans
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
-from agl._gateway import http, messages, otlp
+from agl._gateway import http, messages, otlp, stopwatch
 from agl._gateway.bodies import read_json
 from agl._gateway.recorder import Call, Recorder
 from agl._gateway.responding import OnDelta, respond
@@ -36,6 +36,7 @@ class Gateway:
         for path in http.COUNTING_ROUTES:
             app.router.add_post(path, self._count_tokens)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get(stopwatch.ROUTE, self._waited)
         app.router.add_post(otlp.ROUTE, functools.partial(otlp.over_http, self._store))
         async with http.serving(app) as url:
             yield f"{url}/v1"
@@ -44,6 +45,10 @@ class Gateway:
         rollout = (await http.authorize(self._store, http.keys_of(request))).rollout
         model = await self._store.resource(rollout.run, "llm", rollout.resources["llm"])
         return http.model_list([model.value])
+
+    async def _waited(self, request: web.Request) -> web.Response:
+        claim = await http.authorize(self._store, http.keys_of(request))
+        return web.json_response({"seconds": self._recorder.waited(claim)})
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         claim = await http.authorize(self._store, http.keys_of(request))

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from agl._contracts.chat import ModelCall
+from agl._contracts.returns import reaches, return_of
 from agl._contracts.trajectories import Trajectory
 
 
 @dataclass(frozen=True)
 class Behaviour:
-    """Means over all rollouts, failed ones included."""
+    """Means over all rollouts that ended, failed ones included."""
 
     success_rate: float
     mean_turns: float
@@ -26,13 +27,16 @@ class Behaviour:
 
 def usage(trajectory: Trajectory, success_reward: float) -> Counter[str]:
     """Sums over one rollout, which can then be let go."""
-    reward, spans = trajectory.rollout.reward, trajectory.spans
+    if not trajectory.rollout.has_ended:
+        return Counter(cost=trajectory.cost or 0.0)  # type: ignore[return-value]
+    reward, spans = return_of(trajectory.rollout), trajectory.spans
     calls = [call.model_call for call in trajectory.calls]
     valid = [verdict for call in calls for verdict in _tool_calls(call)]
     seconds = max(s.end for s in spans) - min(s.start for s in spans) if spans else 0.0
     sums: dict[str, Any] = {
         "rollouts": 1,
-        "successes": reward is not None and reward >= success_reward,
+        "judged": trajectory.rollout.earnings.fault != "world",
+        "successes": reward is not None and reaches(reward, success_reward),
         "calls": len(calls),
         "tool_calls": len(valid),
         "valid": sum(valid),
@@ -46,9 +50,9 @@ def usage(trajectory: Trajectory, success_reward: float) -> Counter[str]:
 
 
 def behaviour(sums: Counter[str]) -> Behaviour:
-    count = sums["rollouts"]
+    count = sums["rollouts"] or 1
     return Behaviour(
-        success_rate=sums["successes"] / count,
+        success_rate=sums["successes"] / (sums["judged"] or 1),
         mean_turns=sums["calls"] / count,
         valid_tool_calls=sums["valid"] / sums["tool_calls"] if sums["tool_calls"] else None,
         prompt_tokens=sums["prompt_tokens"] / count,

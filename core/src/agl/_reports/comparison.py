@@ -1,13 +1,14 @@
-"""A run's before and after, task by task. The terminal and the dashboard both show this."""
+"""Passes over held-out tasks, alone or beside another on the same tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from agl._contracts.options import ReturnOptions, parse
-from agl._contracts.rollouts import Mode, Rollout
+from agl._contracts.options import ReturnOptions
+from agl._contracts.returns import Returns, are_equal, return_of, returns, score_floor
+from agl._contracts.rollouts import Rollout
 from agl._contracts.store import StoreReader
-from agl._reports.scores import Change, Returns, Score, change, score, side_by_side
+from agl._reports.leaks import identities
+from agl._reports.scores import Change, History, Score, change, gains, lowest_return, score
 from agl._storage.scanning import scan
 
 
@@ -28,27 +29,42 @@ class Comparison:
     after: Measurement
     change: Change | None
 
+    @property
+    def moved(self) -> dict[int, tuple[float, float]]:
+        """Both returns of each task whose return changed, by its index."""
+        both = gains(self.before.returns, self.after.returns) if self.before else {}
+        return {index: pair for index, pair in both.items() if not are_equal(pair)}
 
-async def compare(store: StoreReader, run: str, settings: Mapping[str, Any]) -> Comparison | None:
-    """None until the run has measured something. `settings` say what a failure counts as."""
-    metrics = await store.metrics(run)
-    if validated := [step for step, values in metrics.items() if "val_reward" in values]:
-        steps, lowest = [validated[0], validated[-1]], metrics[validated[-1]].get("val_lowest", 0)
-        passes = [await _latest_pass(store, run, "val", step) for step in steps]
-    else:  # an evaluation's model is step 0, and its baseline step 1
-        steps, lowest = [1, 0], 0.0
-        passes = [await _latest_pass(store, run, "eval", step) for step in steps]
-    if not passes[1]:
+
+def compared(
+    before: Sequence[Rollout], after: Sequence[Rollout], options: ReturnOptions, lowest: float = 0.0
+) -> Comparison:
+    """The failures of both passes have one floor. `before` may be empty."""
+    floor = score_floor(map(return_of, (*before, *after)), lowest)
+
+    def measured(rollouts: Sequence[Rollout]) -> Measurement:
+        values = returns(rollouts, options, floor)
+        step = rollouts[0].step if rollouts else 0
+        return Measurement(step, list(rollouts), values, score(rollouts, values))
+
+    last = measured(after)
+    if not before:
+        return Comparison(None, last, None)
+    first, tasks = measured(before), identities([each.task for each in after])
+    return Comparison(first, last, change(first.returns, last.returns, tasks))
+
+
+async def first_and_last(
+    store: StoreReader, run: str, history: History, options: ReturnOptions
+) -> Comparison | None:
+    """A run's first validation beside its last. None until it has one."""
+    if not (steps := [step for step, values in history.items() if "val_reward" in values]):
         return None
-    returns = side_by_side(passes, parse(ReturnOptions, settings), lowest)
-    before, after = (
-        Measurement(step, rollouts, values, score(rollouts, values))
-        for step, rollouts, values in zip(steps, passes, returns, strict=True)
-    )
-    return Comparison(before if before.rollouts else None, after, change(*returns))
+    first, last = [await validation_at(store, run, step) for step in (steps[0], steps[-1])]
+    return compared(first, last, options, lowest_return(history))
 
 
-async def _latest_pass(store: StoreReader, run: str, mode: Mode, step: int) -> list[Rollout]:
-    """Any pass before it was interrupted."""
-    by_task = {rollout.group: rollout async for rollout in scan(store, run, mode, step)}
+async def validation_at(store: StoreReader, run: str, step: int) -> list[Rollout]:
+    """The last one of this step. Any before it was interrupted."""
+    by_task = {rollout.group: rollout async for rollout in scan(store, run, "val", step)}
     return [by_task[task] for task in sorted(by_task)]

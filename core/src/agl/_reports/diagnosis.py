@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from agl._contracts.store import StoreReader
+from agl._reports.scores import History
 from agl._reports.typical_replies import typical_replies
 
 logger = logging.getLogger("agl")
 
-History = Mapping[int, Mapping[str, float]]
 _RECENT = 5
+_WATCHED = 200  # steps, besides the first ones and the validations
 
 
 @dataclass(frozen=True)
@@ -212,9 +213,15 @@ class Watch:
         self._history: dict[int, Mapping[str, float]] = {}
         self._holding: set[str] = set()
 
+    def revise(self, step: int, metrics: Mapping[str, float]) -> None:
+        if step in self._history:
+            self._history[step] = {**self._history[step], **metrics}
+
     async def note(self, step: int, metrics: Mapping[str, float]) -> None:
         self._history = self._history or dict(await self._store.metrics(self._run))
-        self._history[step] = metrics
+        self._history[step] = {**self._history.get(step, {}), **metrics}
+        if (old := step - _WATCHED) > _RECENT and "val_reward" not in self._history.get(old, {}):
+            self._history.pop(old, None)  # or each step would take longer than the last
         findings = await diagnose(self._store, self._run, self._history)
         for each in findings:
             if each.name not in self._holding:

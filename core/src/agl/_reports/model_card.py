@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from agl._contracts.errors import AGLError
-from agl._reports.reading import opened
+from agl._reports.run_contents import opened
 from agl._storage.run_folder import RunFolder
 
 logger = logging.getLogger("agl")

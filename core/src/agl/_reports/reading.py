@@ -1,121 +1,119 @@
-"""Reads what a run has stored."""
+"""The one reading of a run. The terminal, `--json` and the dashboard all show it."""
 
-import contextlib
-from collections.abc import AsyncIterator
-from pathlib import Path
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any, get_args
 
-from agl._contracts.errors import AGLError, UsageError
-from agl._contracts.images import references_in
-from agl._contracts.rollouts import Mode, RolloutStatus
-from agl._contracts.store import Store
-from agl._contracts.trajectories import Trajectory
-from agl._contracts.triplets import read_trajectory
-from agl._reports.diagnosis import diagnose
-from agl._storage.opening import open_store
-from agl._storage.run_folder import RunFolder
-from agl._storage.scanning import scan
+from agl._contracts.rollouts import Filter, RolloutStatus
+from agl._contracts.store import StoreReader
+from agl._reports.comparison import Comparison
+from agl._reports.diagnosis import Finding
+from agl._reports.evaluations import Evaluation
+from agl._reports.scores import History, standings
+from agl._storage.activity import State
 
 
-async def check_store(folder: RunFolder, store: Store) -> None:
-    """An emptied or replaced store would give figures as if the run had done nothing."""
-    try:
-        if folder.record.get("started"):
-            await store.resource(folder.id, "llm", 0)
-    except KeyError:
-        fix = "restore it, or start a new --run"
-        raise UsageError(f"{folder.path}: its store holds nothing of this run; {fix}") from None
+@dataclass(frozen=True)
+class Counts:
+    rollouts: dict[str, int]
+    """By status."""
+    dropped: dict[str, int]
+    """By the reason why they were left out."""
+    failures: dict[str, int]
+    """By the reason why they failed."""
 
 
-@contextlib.asynccontextmanager
-async def opened(path: Path) -> AsyncIterator[tuple[RunFolder, Store]]:
-    folder = RunFolder.existing(path)
-    folder.check_whole()
-    store = await open_store(folder.store_url)
-    try:
-        await check_store(folder, store)
-        yield folder, store
-    finally:
-        await store.close()
+@dataclass(frozen=True)
+class Reading:
+    state: State
+    since: str | None
+    """When it ended or died, in ISO 8601. None while it runs, or if that is not known."""
+    error: str | None
+    """Why it stopped."""
+    counts: Counts
+    history: History
+    validation: Comparison | None
+    """Its first validation beside its last."""
+    evaluations: list[Evaluation]
+    kept_steps: list[int] | None
+    """Those with a checkpoint. None if the run's folder is not at hand."""
+    checkpoints: list[str]
+    diagnosis: list[Finding]
 
+    @property
+    def step(self) -> int:
+        return max(self.history, default=0)
 
-async def read_run(path: Path) -> list[Trajectory]:
-    """Every rollout in a run folder, in the order asked for."""
-    async with opened(path) as (folder, store):
-        return [await read_trajectory(store, rollout) async for rollout in scan(store, folder.id)]
+    @property
+    def best_step(self) -> int | None:
+        """Of the kept checkpoint that validated best. 0 is the model that the run began with."""
+        found, kept = standings(self.history), self.kept_steps
+        steps = [step for step in found if kept is None or step in (0, *kept)]
+        return max(steps, key=found.__getitem__, default=None)
 
-
-async def status(path: Path) -> dict[str, Any]:
-    async with opened(path) as (folder, store):
-        metrics = await store.metrics(folder.id)
-        step = max(metrics, default=0)
-        turns = sum(values.get("later_turns", 0) for values in metrics.values())
-        exact = sum(values.get("exact_turns", 0) for values in metrics.values())
-        statuses = dict.fromkeys(get_args(RolloutStatus), 0) | await store.count(
-            folder.id, "status"
+    def summary(self) -> dict[str, Any]:
+        """As JSON."""
+        history = self.history
+        turns, exact = (
+            sum(values.get(name, 0) for values in history.values())
+            for name in ("later_turns", "exact_turns")
         )
-        dropped = await store.count(folder.id, "dropped")
-        if (left := statuses["queued"] + statuses["running"]) and not folder.is_in_use:
-            # Its trainer was killed before it could cancel them.
-            statuses |= {"queued": 0, "running": 0, "cancelled": statuses["cancelled"] + left}
-            dropped["interrupted"] = dropped.get("interrupted", 0) + left
         return {
-            "step": step,
-            "rollouts": statuses,
-            "dropped": dropped,
-            "failures": await store.count(folder.id, "reason"),
+            "state": self.state,
+            "since": self.since,
+            "error": self.error,
+            "step": self.step,
+            **vars(self.counts),
             "validation": [
-                {"step": number, "mean_reward": values["val_reward"]}
-                for number, values in metrics.items()
+                {"step": step, "mean_reward": values["val_reward"]}
+                for step, values in history.items()
                 if "val_reward" in values
             ],
+            "best_step": self.best_step,
+            **_scores(self.validation, "before", "after"),
+            "evaluations": [
+                {name: getattr(each, name) for name in ("model", "baseline", "data", "state")}
+                | _scores(each.comparison, "baseline_score", "score")
+                for each in self.evaluations
+            ],
             "exact_continuation": exact / turns if turns else None,
-            "checkpoints": [str(folder.checkpoints.folder(n)) for n in folder.checkpoints.steps()],
-            "metrics": metrics.get(step, {}),
-            "diagnosis": [vars(each) for each in await diagnose(store, folder.id, metrics)],
+            "checkpoints": self.checkpoints,
+            "metrics": dict(history.get(self.step, {})),
+            "diagnosis": list(map(vars, self.diagnosis)),
         }
 
 
-async def counted(
-    store: Store, run: str, mode: Mode | None, step: int | None
-) -> AsyncIterator[Trajectory]:
-    """The rollouts that succeeded or were trained on."""
-    async for rollout in scan(store, run, mode, step):
-        counts = rollout.status == "succeeded" or rollout.trained
-        if counts and rollout.dropped != "interrupted":
-            yield await read_trajectory(store, rollout, with_images=False)
+async def count(store: StoreReader, run: str, *, is_under_way: bool) -> Counts:
+    """What a run left unfinished when it stopped or died counts as interrupted."""
+    rollouts = dict.fromkeys(get_args(RolloutStatus), 0) | await store.count(run, "status")
+    dropped, failures = Counter(await store.count(run, "dropped")), await store.count(run, "reason")
+    # The store has these as succeeded: their agents finished, and then a reward part failed.
+    rollouts["succeeded"] -= failures.get("reward_failed", 0)
+    rollouts["failed"] += failures.get("reward_failed", 0)
+    if not is_under_way:
+        left = rollouts["queued"] + rollouts["running"]
+        rollouts |= {"queued": 0, "running": 0, "cancelled": rollouts["cancelled"] + left}
+        dropped["interrupted"] += left + await _never_used(store, run)
+    return Counts(rollouts, dict((+dropped).most_common()), failures)
 
 
-async def triplets(
-    path: Path, mode: Mode | None, step: int | None, images: Path | None = None
-) -> AsyncIterator[dict[str, Any]]:
-    """The calls of each rollout that counts. Raises at the end if some had no token ids.
-
-    The images that they refer to are written to the folder `images`.
-    """
-    unusable, why = 0, ""
-    async with opened(path) as (folder, store):
-        async for trajectory in counted(store, folder.id, mode, step):
-            if errors := trajectory.token_errors:
-                unusable, why = unusable + len(errors), errors[0]
-            keys = ("task", "mode", "step", "group", "dropped")
-            about = {key: getattr(trajectory.rollout, key) for key in keys}
-            if images:
-                shown = [about["task"], *(each.images for each in trajectory.triplets)]
-                await _write_images(store, shown, images)
-            for triplet in trajectory.triplets:
-                yield vars(triplet) | about
-    if unusable:
-        raise AGLError(f"{unusable} calls have no triplet: {why}")
+async def _never_used(store: StoreReader, run: str) -> int:
+    """The training rollouts that succeeded, and whose step never came."""
+    total, after, where = 0, None, Filter("train", status="succeeded")
+    while page := await store.scan(run, where, after=after, backwards=True):
+        if not (unused := sum(not (each.trained or each.dropped) for each in page)):
+            break
+        total, after = total + unused, page[-1].id
+    return total
 
 
-async def _write_images(store: Any, value: Any, folder: Path) -> None:
-    for reference, digest, kind in references_in(value):
-        try:
-            if not (path := folder / f"{digest}.{kind}").exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(await store.image(digest))
-        except OSError as error:
-            raise UsageError(f"{folder}: cannot be written ({error.strerror})") from None
-        except KeyError:
-            raise AGLError(f"the run's store lacks {reference}") from None
+def _scores(found: Comparison | None, before: str, after: str) -> dict[str, Any]:
+    if not found:
+        return dict.fromkeys((before, after, "change"))
+    is_pair = found.before and found.before.step != found.after.step
+    return {
+        before: dataclasses.asdict(found.before.score) if found.before and is_pair else None,
+        after: dataclasses.asdict(found.after.score),
+        "change": vars(found.change) if found.change and is_pair else None,
+    }

@@ -2,18 +2,22 @@
 
 import math
 import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from agl._contracts.options import ReturnOptions
-from agl._contracts.returns import returns
+from agl._contracts.returns import Returns, Standing, returns, worst_case
 from agl._contracts.rollouts import Rollout
+from agl._reports.leaks import identities
+
+History = Mapping[int, Mapping[str, float]]
+"""A run's metrics, by step."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """`mean_reward` is the mean return of the `scored` tasks: a crash has none, and is not a 0."""
+    """`mean_reward` covers the `scored` tasks: those that finished, and the policy's failures."""
 
     tasks: int
     succeeded: int
@@ -21,6 +25,8 @@ class Score:
     mean_reward: float | None
     failures: dict[str, int]
     scored: int
+    unfinished: int
+    """Still under way, or interrupted."""
 
 
 @dataclass(frozen=True)
@@ -28,34 +34,58 @@ class Change:
     """The mean difference over the tasks scored both times, and its paired 95% interval."""
 
     pairs: int
+    """How many different tasks those are."""
     difference: float
     low: float
     high: float
 
 
-Returns = Sequence[float | None]
-"""One for each task, in the dataset's order."""
-
-
 def score(rollouts: Sequence[Rollout], values: Returns) -> Score:
     counted = [value for value in values if value is not None]
-    failures = Counter(r.reason or r.status for r in rollouts if r.reward is None)
+    failures = Counter(r.reason for r in rollouts if r.reason)
+    ended = sum(rollout.has_ended for rollout in rollouts)
     return Score(
         tasks=len(rollouts),
-        succeeded=len(rollouts) - failures.total(),
+        succeeded=ended - failures.total(),
         failed=failures.total(),
         mean_reward=statistics.fmean(counted) if counted else None,
         failures=dict(failures),
         scored=len(counted),
+        unfinished=len(rollouts) - ended,
     )
 
 
-def side_by_side(
-    runs: Sequence[Sequence[Rollout]], options: ReturnOptions, lowest: float = 0.0
-) -> list[Returns]:
-    """The returns of several passes over the same tasks, with one floor for all their failures."""
-    values = iter(returns([rollout for run in runs for rollout in run], options, lowest))
-    return [[next(values) for _ in run] for run in runs]
+def validation_metrics(
+    rollouts: Sequence[Rollout], options: ReturnOptions, floor: float
+) -> dict[str, float]:
+    """Empty if no rollout counts. `floor` is the run's, which these rollouts have lowered."""
+    values = returns(rollouts, options, floor)
+    tasks = identities([rollout.task for rollout in rollouts])
+    if not (counted := [pair for pair in zip(values, tasks, strict=True) if pair[0] is not None]):
+        return {}
+    scored = [value for value in values if value is not None]
+    return {
+        "val_reward": statistics.fmean(scored),
+        "val_error": standard_error(scored, [task for _, task in counted]),
+        "val_failed": sum(bool(rollout.earnings.fault) for rollout in rollouts),
+        "val_lowest": floor,
+        "val_worst_case": statistics.fmean(worst_case(values, floor)),
+    }
+
+
+def standings(history: History) -> dict[int, Standing]:
+    """Of each step that was validated. The first release stored no worst case."""
+    return {
+        step: Standing(m.get("val_worst_case", m["val_reward"]), int(m.get("val_failed", 0)))
+        for step, m in history.items()
+        if "val_reward" in m
+    }
+
+
+def lowest_return(history: History) -> float:
+    """The floor of a run's scores: the lower of 0 and the lowest return that it has seen."""
+    names = ("lowest_return", "val_lowest")
+    return min([0.0, *(m.get(name, 0.0) for m in history.values() for name in names)])
 
 
 def gains(before: Returns, after: Returns) -> dict[int, tuple[float, float]]:
@@ -64,18 +94,29 @@ def gains(before: Returns, after: Returns) -> dict[int, tuple[float, float]]:
     return {i: (old, new) for i, (old, new) in pairs if old is not None and new is not None}
 
 
-def change(before: Returns, after: Returns) -> Change | None:
-    """Student's interval. A bootstrap's is too narrow on a few dozen tasks."""
-    differences = [new - old for old, new in gains(before, after).values()]
-    if len(differences) < 2:
+def change(before: Returns, after: Returns, tasks: Sequence[Hashable] = ()) -> Change | None:
+    """Student's interval. A bootstrap's is too narrow on a few dozen tasks.
+
+    `tasks` has one value for each row, which copies of a task share.
+    """
+    paired = gains(before, after)
+    differences = [new - old for old, new in paired.values()]
+    units = [tasks[index] if tasks else index for index in paired]
+    if (count := len(set(units))) < 2:
         return None
     mean = statistics.fmean(differences)
-    margin = _student_975(len(differences) - 1) * standard_error(differences)
-    return Change(len(differences), mean, mean - margin, mean + margin)
+    margin = _student_975(count - 1) * standard_error(differences, units)
+    return Change(count, mean, mean - margin, mean + margin)
 
 
-def standard_error(values: Sequence[float]) -> float:
-    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+def standard_error(values: Sequence[float], units: Sequence[Hashable]) -> float:
+    """Of their mean, clustered: values of one unit are not independent evidence."""
+    mean, residuals = statistics.fmean(values), defaultdict[Hashable, float](float)
+    for value, unit in zip(values, units, strict=True):
+        residuals[unit] += value - mean
+    if (count := len(residuals)) < 2:
+        return 0.0
+    return math.hypot(*residuals.values()) * math.sqrt(count / (count - 1)) / len(values)
 
 
 def _student_975(degrees: int) -> float:
@@ -85,9 +126,10 @@ def _student_975(degrees: int) -> float:
     return {1: 12.706, 2: 4.303}.get(degrees, series)
 
 
-def commonest_failure(rollouts: Sequence[Rollout]) -> str:
-    """One line on the failure that most of them share."""
-    lines = Counter(
-        f"{r.reason}: {(r.error or '').splitlines()[0]}" for r in rollouts if r.reason and r.error
-    )
-    return lines.most_common(1)[0][0] if lines else "they were cancelled"
+def commonest_failure(rollouts: Sequence[Rollout], *, whole: bool = False) -> str:
+    """One line on the failure that most of them share. With `whole`, its traceback too."""
+    failed = [f"{r.reason}: {r.error}" for r in rollouts if r.reason and r.error]
+    if not failed:
+        return "they were cancelled"
+    ((line, _),) = Counter(text.splitlines()[0] for text in failed).most_common(1)
+    return next(text for text in failed if text.startswith(line)).rstrip() if whole else line

@@ -4,16 +4,23 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from agl._contracts.images import REFERENCE, restore
-from agl._contracts.rollouts import ABOUT, Mode, Rollout
+from agl._contracts.options import ReturnOptions, parse
+from agl._contracts.rollouts import ABOUT, Filter, Mode, Rollout
 from agl._contracts.store import Store
 from agl._contracts.trajectories import Trajectory
 from agl._contracts.triplets import read_trajectory
-from agl._reports import comparison, diagnosis
-from agl._reports.reading import opened
+from agl._reports import evaluations
+from agl._reports.comparison import first_and_last
+from agl._reports.diagnosis import diagnose
+from agl._reports.reading import Reading, count
+from agl._reports.run_contents import opened
+from agl._storage.activity import EVALUATION, MAIN, Activity, read_activities
+from agl._storage.run_folder import RunFolder
 from agl._storage.scanning import scan
 
 
@@ -23,13 +30,16 @@ class StoredRun:
     id: str
     name: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
+    folder: RunFolder | None = None
+    _ended: dict[int, evaluations.Evaluation] = field(default_factory=dict, repr=False)
 
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, path: Path) -> AsyncIterator["StoredRun"]:
         """The run in this folder. It may be running."""
         async with opened(path) as (folder, store):
-            run = cls(store, folder.id, path.resolve().name, folder.record.get("settings", {}))
+            settings = folder.record.get("settings", {})
+            run = cls(store, folder.id, path.resolve().name, settings, folder)
             await run.read_settings()
             yield run
 
@@ -56,10 +66,59 @@ class StoredRun:
             raise KeyError("no such image")
         return url
 
-    async def compare(self) -> comparison.Comparison | None:
-        """Its first validation and its last, or an evaluation's baseline and model."""
-        return await comparison.compare(self.store, self.id, self.settings)
+    async def reading(self) -> Reading:
+        """Its state, its counts, its scores and its diagnosis, as `agl status` shows them."""
+        store, folder = self.store, self.folder
+        activity, records = await self._activities()
+        history, options = await store.metrics(self.id), parse(ReturnOptions, self.settings)
+        found = []
+        if not records or records[0].about["step"]:
+            found = await evaluations.unrecorded(store, self.id, options, activity.state)
+        # A recorded conversation waits for its reward, whether or not its host runs.
+        is_hosted = any(each.comparison.after.rollouts[0].is_from_use for each in found)
+        for number, record in enumerate(records):
+            known = self._ended.get(number) or await evaluations.recorded(store, self.id, record)
+            found.append(known)
+            if record.state != "running":
+                self._ended[number] = known
+        is_running, kept = activity.state == "running", folder and folder.checkpoints.steps()
+        ended = datetime.fromtimestamp(activity.at).astimezone().isoformat(timespec="seconds")
+        return Reading(
+            state=activity.state,
+            since=ended if activity.at and not is_running else None,
+            error=activity.error,
+            counts=await count(store, self.id, is_under_way=is_running or is_hosted),
+            history=history,
+            validation=await first_and_last(store, self.id, history, options),
+            evaluations=found,
+            kept_steps=kept if folder else None,
+            checkpoints=[str(folder.checkpoints.folder(n)) for n in kept or ()] if folder else [],
+            diagnosis=await diagnose(store, self.id, history),
+        )
 
-    async def diagnose(self, history: diagnosis.History) -> list[diagnosis.Finding]:
-        """Why it is not learning, given its metrics by step."""
-        return await diagnosis.diagnose(self.store, self.id, history)
+    async def _activities(self) -> tuple[Activity, list[Activity]]:
+        """The one that gives the run its state, and the record of each evaluation."""
+        was_in_use = self.folder.is_in_use if self.folder else None
+        main, records = [await read_activities(self.store, self.id, n) for n in (MAIN, EVALUATION)]
+        # Before and after, since a run may start or end while its records are read.
+        is_in_use = was_in_use or (self.folder.is_in_use if self.folder else None)
+        main, records = ([each.given(is_in_use) for each in some] for some in (main, records))
+        if is_in_use or any(each.state == "running" for each in (*main, *records)):
+            return Activity("running", 0.0), records
+        is_training = await self.store.scan(self.id, Filter("train", 1), limit=1)
+        known = main or ([] if is_training else records[-1:])
+        return known[0] if known else await self._guess(), records
+
+    async def _guess(self) -> Activity:
+        """A store of format 1 or 2 has no record of how its run ended."""
+        log = self.folder and self.folder.path / "run.log"
+        at = log.stat().st_mtime if log and log.is_file() else 0.0
+        statuses = await self.store.count(self.id, "status")
+        if statuses.get("queued") or statuses.get("running"):
+            is_hosted = self.folder and self.folder.record.get("hosted")
+            return Activity("stopped" if is_hosted else "dead", at)
+        if history := await self.store.metrics(self.id):
+            is_whole = max(history) >= self.settings.get("steps", 0)
+        else:
+            is_whole = not statuses.get("cancelled")
+        return Activity("finished" if is_whole else "stopped", at)

@@ -15,7 +15,7 @@ from agl._contracts.options import options_of
 from agl._contracts.registry import load_plugin
 from agl._contracts.rollouts import Mode, Rollout
 from agl._contracts.trajectories import Span
-from agl._reports.reading import counted, opened
+from agl._reports.run_contents import counted, opened
 from agl._storage.lineage import resolve_model
 
 logger = logging.getLogger("agl")
@@ -33,7 +33,8 @@ async def transcripts(path: Path, mode: Mode | None, step: int | None) -> AsyncI
         async for trajectory in counted(store, folder.id, mode, step):
             rollout = trajectory.rollout
             model = await store.resource(folder.id, "llm", rollout.resources["llm"])
-            decode = decoder(folder.record.get("engine"), trained or model.value)
+            name = model.value if rollout.mode == "eval" else trained or model.value
+            decode = decoder(folder.record.get("engine"), name)
             for number, call in enumerate(trajectory.calls, 1):
                 text = _transcript(rollout, number, call, decode)
                 yield _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

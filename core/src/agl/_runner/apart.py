@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 
 from agl._contracts.errors import AGLError, StaleAttemptError
 from agl._contracts.executor import RunnerSpec
+from agl._contracts.outcomes import failure
 from agl._contracts.rollouts import SUSPECTED, Attempt, Claim, Outcome
 from agl._contracts.store import RunnerStore
 from agl._runner.attempt import finish
@@ -68,9 +69,9 @@ class Triage:
                 process, is_new = await self._process(fresh)
                 outcome = await self._watch(process, claim, loss)
             if outcome and not is_new:
-                outcome = dataclasses.replace(outcome, reason="runner_lost")
+                outcome = failure("world", "runner_lost", outcome.error, retry=True)
         except AGLError as error:
-            outcome = Outcome(reason="runner_lost", error=str(error), retry=True)
+            outcome = failure("world", "runner_lost", str(error), retry=True)
         finally:
             self._apart -= 1
             while self._idle and not self._apart:
@@ -95,22 +96,19 @@ class Triage:
     async def _watch(self, process: RunnerProcess, claim: Claim, loss: Attempt) -> Outcome | None:
         """None if the process reported the outcome itself."""
         limit, task = claim.rollout.timeout, f"the task {json.dumps(claim.rollout.task):.200}"
-        deadline = time.monotonic() + limit
         process.send({"key": claim.key, "cause": loss.error})
         try:
-            while report := await process.receive(
-                max(deadline - time.monotonic(), _SILENCE_SECONDS)
-            ):
+            while report := await process.receive(max(limit, _SILENCE_SECONDS)):
                 if report["error"]:
                     raise AGLError(report["error"])
                 if "fit" in report:
                     self._idle += [process] * report["fit"]
                     return None
             error = f"the process of {task} {await process.ending()}"
-            return Outcome(reason="process_died", error=error, retry=True)
+            return failure("policy", "process_died", error, retry=True)
         except TimeoutError:
             error = f"{task} froze its process, and gave no result within {limit:g} s"
-            return Outcome(reason="timeout", error=error, retry=True)
+            return failure("policy", "timeout", error, retry=True)
         finally:
             if process not in self._idle:
                 await process.stop()

@@ -3,20 +3,25 @@
 import asyncio
 import contextlib
 import dataclasses
+import json
 import secrets
 import time
 
 from agl._contracts.chat import LLM
+from agl._contracts.earnings import EXHAUSTED
 from agl._contracts.errors import RequestError, StaleAttemptError
 from agl._contracts.images import restore, stow_spans
-from agl._contracts.outcomes import judge
+from agl._contracts.outcomes import Emitted, failure, judge
 from agl._contracts.prompts import PromptTemplate
-from agl._contracts.rollouts import ATTEMPTS, EXHAUSTED, SUSPECTED, Claim, Outcome
+from agl._contracts.rollouts import ATTEMPTS, SUSPECTED, Claim, Outcome
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
+from agl._contracts.triplets import delivered
 from agl._runner.calling import ALARM_ADVICE, Agent
 from agl._runner.command import AgentError
+from agl._runner.deadline import ends_in_time
 from agl._runner.guard import kill_trees
+from agl._runner.transient import pause_after
 from agl._tracing.spans import Trace, redact, warnings
 
 _FLUSH_SECONDS = 0.5
@@ -48,9 +53,11 @@ async def run_attempt(
                         spans += _warnings(attempt_id)
                     if spans:
                         await store.add_spans(attempt_id, await stow_spans(store, spans))
-                outcome = await _gateway_verdict(store, attempt_id) or running.result()
+                outcome = (
+                    await _gateway_verdict(store, attempt_id, trace.rewards) or running.result()
+                )
             except RequestError as error:
-                outcome = Outcome(reason="span_too_large", error=f"{error}: emit less at once")
+                outcome = failure("policy", "span_too_large", f"{error}: emit less at once")
             await finish(store, claim, outcome)
     finally:
         traces.pop(claim.key).take(close=True)
@@ -59,15 +66,41 @@ async def run_attempt(
 
 
 async def finish(store: RunnerStore, claim: Claim, outcome: Outcome) -> None:
-    """Tries that another task may have spoiled do not count against the setting `attempts`."""
-    rollout, retry = claim.rollout, outcome.retry
-    if retry and outcome.reason not in SUSPECTED:
-        with contextlib.suppress(KeyError):  # whoever enqueued it left no tries to spare
-            allowed = await store.resource(rollout.run, ATTEMPTS, rollout.max_attempts)
-            tries = await store.attempts(rollout.id)
-            retry = sum(each.reason not in SUSPECTED for each in tries) < int(allowed.value)
+    """Reports how the attempt ended, once it is known whose fault a failure was."""
+    earned = outcome.earnings
+    if earned and earned.fault == "policy" and outcome.reason not in EXHAUSTED:
+        if await _had_a_reply(store, claim):
+            # Another try would sample again, and hide the reply that caused it.
+            outcome = dataclasses.replace(outcome, retry=False)
+        else:
+            outcome = dataclasses.replace(
+                outcome, earnings=dataclasses.replace(earned, fault="world")
+            )
+    if outcome.retry and outcome.reason not in SUSPECTED:
+        is_transient = bool(earned and earned.fault == "world" and outcome.reason == "agent_error")
+        outcome = dataclasses.replace(outcome, retry=await _may_retry(store, claim, is_transient))
     error = outcome.error and redact(outcome.error, claim.key)[:_MAX_ERROR]
-    await store.finish(claim.attempt.id, dataclasses.replace(outcome, error=error, retry=retry))
+    await store.finish(claim.attempt.id, dataclasses.replace(outcome, error=error))
+
+
+async def _had_a_reply(store: RunnerStore, claim: Claim) -> bool:
+    kinds = ("model", "undelivered")
+    return bool(delivered([s for kind in kinds for s in await store.spans(claim.attempt.id, kind)]))
+
+
+async def _may_retry(store: RunnerStore, claim: Claim, is_transient: bool) -> bool:
+    """Tries that another task may have spoiled do not count against the setting `attempts`."""
+    rollout = claim.rollout
+    try:
+        allowed = json.loads(
+            (await store.resource(rollout.run, ATTEMPTS, rollout.max_attempts)).value
+        )
+    except KeyError:  # whoever enqueued it left no tries to spare
+        return True
+    used = sum(each.reason not in SUSPECTED for each in await store.attempts(rollout.id))
+    if (may := used < allowed[is_transient]) and is_transient:
+        await pause_after(used)
+    return may
 
 
 def _warnings(attempt_id: str) -> list[Span]:
@@ -83,27 +116,28 @@ async def _outcome(
     blocked_before, limit = agent.blocked, claim.rollout.timeout
     working = asyncio.create_task(agent.run(claim.rollout, trace, prompts))
     try:
-        in_time = await _ends_in_time(store, claim, working)
+        in_time = await ends_in_time(working, limit, trace.llm)
     finally:
         blocked = agent.blocked - blocked_before
         if working.cancel():
             kill_trees([child.pid for child in trace.children if child.returncode is None])
             await asyncio.wait([working])
-    failure = working.exception() if in_time else None
+    raised = working.exception() if in_time else None
     unfit = None
     if trace.wanted_alarm:
         unfit = ALARM_ADVICE
-    elif failure and agent.has_run_dry:
+    elif raised and agent.has_run_dry:
         unfit = "a runner ran out of memory, files or threads, and was replaced"
     elif not in_time and blocked > limit / 10:
         unfit = "an async agent blocked the event loop that its rollouts share"
     if unfit and agent.shares_process:
-        return Outcome(reason="runner_unfit", error=unfit, retry=True)
+        return failure("world", "runner_unfit", unfit, retry=True)
     if not in_time:
-        error = f"no result within {limit:g} s; raise --timeout if it needs more"
-        return Outcome(reason="timeout", error=error, retry=True)
-    if isinstance(failure, AgentError):
-        return Outcome(reason="agent_error", error=str(failure), retry=True)
+        error = f"no result within {limit:g} s, besides its model calls; raise --timeout if need be"
+        return failure("policy", "timeout", error, trace.rewards, retry=True)
+    if isinstance(raised, AgentError):
+        fault = "world" if raised.is_transient else "policy"
+        return failure(fault, "agent_error", str(raised), trace.rewards, retry=True)
     if trace.wanted_alarm:
         warnings.add(f"The agent caught an error that may spoil its reward: {unfit}.")
     returned = working.result()
@@ -117,17 +151,7 @@ async def _outcome(
     return judge(returned, [*reported, *trace.rewards])
 
 
-async def _ends_in_time(store: RunnerStore, claim: Claim, working: asyncio.Task[object]) -> bool:
-    """The time that its calls waited in the engine's queue does not count."""
-    allowed, left = 0.0, claim.rollout.timeout
-    while left > 0 and not (await asyncio.wait([working], timeout=left))[0]:
-        waits = await store.spans(claim.attempt.id, "queued")
-        queued = max((span.attributes["seconds"] for span in waits), default=0.0)
-        allowed, left = queued, queued - allowed
-    return working.done()
-
-
-async def _gateway_verdict(store: RunnerStore, attempt_id: str) -> Outcome | None:
+async def _gateway_verdict(store: RunnerStore, attempt_id: str, emitted: Emitted) -> Outcome | None:
     """A refused call that the agent never made good decides the attempt, even if it was caught."""
     refusals = await store.spans(attempt_id, "refusal")
     answered = await store.spans(attempt_id, "model") if refusals else []
@@ -135,7 +159,7 @@ async def _gateway_verdict(store: RunnerStore, attempt_id: str) -> Outcome | Non
         code = refusal.attributes["code"]
         later = [call.attributes["digest"] for call in answered if call.start >= refusal.start]
         if code == "engine_error" and refusal.attributes["digest"] not in later:
-            return Outcome(reason=code, error=refusal.error, retry=True)
+            return failure("world", code, refusal.error, retry=True)
         if code in EXHAUSTED and not later:
-            return Outcome(reason=code, error=refusal.error)
+            return failure("policy", code, refusal.error, emitted)
     return None

@@ -16,6 +16,7 @@ from agl._contracts.executor import RunnerSpec
 from agl._contracts.loading import load_function
 from agl._contracts.rollouts import Rollout, Task
 from agl._runner.command import AgentError, run_command
+from agl._runner.transient import chain_of, is_transient
 from agl._tracing import spans
 from agl._tracing.parameters import arguments_for, name_of, prompts_of
 
@@ -96,11 +97,12 @@ class Agent:
             with contextlib.suppress(InvalidStateError):  # the runner stopped waiting
                 try:
                     root = spans.TracedSpan(trace, "rollout", "rollout", None, None)
+                    root._attributes = about
                     with spans.inside(root):
                         value = call()
                         if inspect.isawaitable(value):
                             value = self._await(value, result)
-                        root.end({**about, "returned_none": value is None})
+                        root.end({"returned_none": value is None})
                 except BaseException as error:
                     self.has_run_dry |= self.is_importable and _ran_dry(error)
                     result.set_exception(_agent_error(error, task))
@@ -150,19 +152,18 @@ class Agent:
         self._loop.close()
 
 
-def _ran_dry(error: BaseException | None) -> bool:
-    for _ in range(10):  # a client wraps the cause in errors of its own
-        code = getattr(error, "errno", None)
-        if isinstance(error, MemoryError) or code in (errno.ENOMEM, errno.EMFILE):
-            return True
-        if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
-            return True
-        error = error and (error.__cause__ or error.__context__)
-    return False
+def _ran_dry(error: BaseException) -> bool:
+    return any(
+        isinstance(each, MemoryError)
+        or getattr(each, "errno", None) in (errno.ENOMEM, errno.EMFILE)
+        or (isinstance(each, RuntimeError) and "can't start new thread" in str(each))
+        for each in chain_of(error)
+    )
 
 
 def _agent_error(error: BaseException, task: Task) -> AgentError:
     summary = describe(error)
     if isinstance(error, KeyError) and error.args and str(error.args[0]) not in task:
         summary += f" (the task's keys are {str(list(task))[1:-1]:.300})"
-    return AgentError(f"{summary}\n{''.join(traceback.format_exception(error))}")
+    where = "".join(traceback.format_exception(error))
+    return AgentError(f"{summary}\n{where}", is_transient=is_transient(error))

@@ -8,6 +8,7 @@ import signal
 
 from agl._contracts.chat import LLM
 from agl._contracts.rollouts import Task
+from agl._runner.transient import RETRY_EXIT_CODE, says_transient
 from agl._storage.opening import SECRET_VARIABLES
 
 _MOST_OUTPUT = 32 * 2**20
@@ -16,6 +17,10 @@ _TAIL = 4000
 
 class AgentError(Exception):
     """The user's code failed. The first line says how, and the rest where."""
+
+    def __init__(self, message: str, *, is_transient: bool = False) -> None:
+        super().__init__(message)
+        self.is_transient = is_transient
 
 
 async def run_command(command: str, task: Task, llm: LLM) -> str:
@@ -48,8 +53,23 @@ async def run_command(command: str, task: Task, llm: LLM) -> str:
         process._transport.close()  # type: ignore[attr-defined]  # or unread pipes stay open
     if process.returncode:
         last_line = tail.rpartition("\n")[2]
-        raise AgentError(f"the command exited with {process.returncode}: {last_line}\n{tail}")
+        raise AgentError(
+            f"the command exited with {process.returncode}: {last_line}\n{tail}",
+            is_transient=process.returncode == RETRY_EXIT_CODE
+            or any(map(says_transient, _raised(tail))),
+        )
     return output.decode(errors="replace")
+
+
+def _raised(printed: str) -> list[str]:
+    """The first line of each exception in the Python traceback that ends this text."""
+    *earlier, last = printed.split("Traceback (most recent call last):\n")
+    chained = [last] if earlier else []
+    for part in reversed(earlier[1:]):
+        if not part.rstrip().endswith(("following exception:", "exception occurred:")):
+            break
+        chained.append(part)
+    return [next((x for x in part.splitlines() if x[:1].strip()), "") for part in chained]
 
 
 async def _tail(stream: asyncio.StreamReader) -> str:

@@ -8,6 +8,7 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator
+from weakref import WeakKeyDictionary
 
 import aiohttp
 from aiohttp import web
@@ -15,7 +16,7 @@ from aiohttp import web
 from agl._contracts.errors import RequestError, describe
 from agl._contracts.retries import TransientError, retrying
 from agl._contracts.trajectories import Span
-from agl._gateway import http
+from agl._gateway import http, stopwatch
 from agl._gateway.bodies import read_body
 from agl._gateway.http import CALL_HEADER, RETRY_HEADER, passed_on
 from agl._tracing.spans import Trace
@@ -28,13 +29,14 @@ class Relay:
         self._has_provider = has_provider
         self.traces: dict[str, Trace] = {}
         """Of the attempts in hand, by their keys."""
+        self._waited: WeakKeyDictionary[Trace, stopwatch.Stopwatch] = WeakKeyDictionary()
         self._server = gateway.removesuffix("/v1")
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
         app = web.Application(middlewares=[http.errors])
         app.router.add_route("*", "/v1/{rest:.*}", self._forward)
-        timeout = aiohttp.ClientTimeout(sock_connect=10)  # the rollout's time-out bounds the rest
+        timeout = aiohttp.ClientTimeout(sock_connect=10)  # the engine bounds the rest
         connector = aiohttp.TCPConnector(limit=0)
         async with (
             aiohttp.ClientSession(connector=connector, timeout=timeout) as self._session,
@@ -50,9 +52,14 @@ class Relay:
             if ".." in request.path:
                 raise RequestError(f"no {request.method} {request.path}", status=404)
             return await _ask_provider(request)
+        # Its own, since the time that the server takes to restart is not the agent's either.
+        waited = self._waited.setdefault(trace, stopwatch.Stopwatch())
+        if request.path == stopwatch.ROUTE:
+            return web.json_response({"seconds": waited.seconds})
         started, call = time.time(), None
         try:
-            response = await self._until_answered(request, trace)
+            with waited.running():
+                response = await self._until_answered(request, trace)
             # No await lies between this and the write, which a hang-up would have cancelled.
             call = response.headers.get(CALL_HEADER)
             return response

@@ -23,6 +23,7 @@ class Checkpoints:
         self.pinned: dict[str, str] = {}
         """What a model's name stood for when the run began."""
         self.latest_kept = 1
+        self.always_kept: set[int] = set()
 
     def folder(self, step: int) -> Path:
         return self._path / f"step-{step:06d}"
@@ -74,7 +75,7 @@ class Checkpoints:
 
     def keep_only(self, steps: set[int]) -> None:
         older = self.steps()[: -self.latest_kept] if self.latest_kept > 1 else self.steps()
-        for step in set(older) - steps:
+        for step in set(older) - steps - self.always_kept:
             shutil.rmtree(self.folder(step).rename(self._scratch()))
 
     def _scratch(self) -> Path:

@@ -111,11 +111,12 @@ def _named_checkpoint(folder: RunFolder, wanted: str) -> Path:
     checkpoints, steps = folder.checkpoints, folder.checkpoints.steps()
     if wanted == "best":
         latest = checkpoints.state(steps[-1]) if steps else {}
-        if latest.get("best_score") is None:
-            raise UsageError(
-                f"{folder.path}@best: only GRPO, PPO, DPO and SFT name one, with --val"
-            )
-        if (wanted := str(latest["best_step"])) == "0" and 0 not in steps:
+        # Runs with stores of format 1 and 2 named it in their latest checkpoint.
+        earlier = [] if latest.get("best_score") is None else [latest["best_step"]]
+        ranking = [n for n in folder.record.get("best_first", earlier) if n in (0, *steps)]
+        if not ranking:
+            raise UsageError(f"{folder.path}@best: the run has no validation; train with --val")
+        if (wanted := str(ranking[0])) == "0" and 0 not in steps:
             start = folder.record["settings"]["model"]
             raise UsageError(
                 f"{folder.path}@best: no validation beat the model it began with, {start}"

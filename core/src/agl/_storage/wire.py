@@ -29,6 +29,7 @@ METHODS = {
 
 # Stores keep these as JSON. All other text and numbers go into columns and indexes.
 _FREE = ("task", "attributes", "error", "value", "sampling", "resources", "text")
+_FREE += ("step_rewards", "agent_rewards", "parts", "parts_error")
 _MAX_NAME = 250
 
 

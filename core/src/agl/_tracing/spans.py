@@ -14,6 +14,7 @@ from agl._contracts.adapter import Adapter, OpenSpan
 from agl._contracts.chat import LLM
 from agl._contracts.errors import describe
 from agl._contracts.images import stowed_length
+from agl._contracts.masking import masked_text
 from agl._contracts.nesting import MAX_DEPTH, nests_deeper
 from agl._contracts.trajectories import Span
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 
 _MAX_BUFFERED = 1000
 _MAX_VALUE = 2**20
-_PROVIDER_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "AGL_ENDPOINT_KEY", "AGL_TOKEN")
 
 _current: ContextVar["TracedSpan | None"] = ContextVar("agl_span", default=None)
 adapters: list[Adapter] = []
@@ -91,6 +91,8 @@ class TracedSpan:
         self._trace = trace
         self._name = name
         self._kind = kind
+        self._attributes: Mapping[str, Any] = {}
+        """Those that it has however it ends."""
         self._agent = agent or (parent._agent if parent else None)
         self._parent_id = parent._id if parent else None
         self._otel = adopted or otel.start(name, trace.attempt_id, parent and parent._otel)
@@ -106,7 +108,7 @@ class TracedSpan:
         error = describe(error) if isinstance(error, BaseException) else error
         if not self._trace.open.pop(self._id, None):
             return
-        values = {**(self._otel.attributes or {}), **(attributes or {})}
+        values = {**(self._otel.attributes or {}), **self._attributes, **(attributes or {})}
         key = self._trace.llm.api_key
         span = Span(
             id=self._id,
@@ -124,11 +126,8 @@ class TracedSpan:
 
 
 def redact(text: str, key: str) -> str:
-    """Blank out the attempt's key, and any provider's."""
-    for secret in (key, *(os.environ.get(name, "") for name in _PROVIDER_KEYS)):
-        if len(secret) >= 16:  # a shorter one is a placeholder, and may be a common word
-            text = text.replace(secret, "[key]")
-    return text
+    """Blank out the attempt's key, and any other secret."""
+    return masked_text(text.replace(key, "[key]") if key else text, "[key]")
 
 
 def storable(value: Any, key: str) -> Any:

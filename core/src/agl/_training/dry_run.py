@@ -19,6 +19,7 @@ from agl._training.options import CoreOptions
 from agl._training.plan import Plan, Program
 from agl._training.run import TrainingRun
 from agl._training.startup import started
+from agl._training.validations import Validations
 
 _TASKS = 4
 
@@ -59,9 +60,10 @@ class DryRun:
         with tempfile.TemporaryDirectory() as path:
             async with (
                 started(plan, program, Path(path)) as services,
-                services.session(engine, "the scripted model", prompts) as session,
+                services.session(plan, engine, prompts, name="the scripted model") as session,
             ):
-                run = TrainingRun(session, train, val)
+                validations = Validations(session.store, session.folder, plan.core)
+                run = TrainingRun(session, validations, train, val)
                 # Two of each at once, as in a group: state that rollouts share shows up here.
                 groups = await run.collect(1, tasks[:_TASKS], 2, None)
                 trajectories = [trajectory for group in groups for trajectory in group]
@@ -70,7 +72,9 @@ class DryRun:
         triplets = [triplet for each in trajectories for triplet in each.triplets]
         result = score(rollouts, returns(rollouts, plan.core))
         if not result.succeeded:
-            raise AGLError(f"every rollout of the dry run failed. {commonest_failure(rollouts)}")
+            raise AGLError(
+                f"every rollout of the dry run failed. {commonest_failure(rollouts, whole=True)}"
+            )
         if not triplets:
             raise AGLError(
                 "no call reached the model: build the client from the agent's `llm` "

@@ -1,16 +1,22 @@
 """`agl eval`: one model's score, or two models' on the same tasks."""
 
+import functools
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agl._contracts.errors import UsageError
+from agl._contracts.errors import AGLError, UsageError
+from agl._contracts.masking import masked_settings
 from agl._contracts.rollouts import Rollout, Task
 from agl._contracts.trajectories import Trajectory
 from agl._reports import leaks
 from agl._reports.behaviour import Behaviour, behaviour, usage
-from agl._reports.scores import Change, Score, change, gains, score, side_by_side
+from agl._reports.comparison import compared
+from agl._reports.evaluations import next_place
+from agl._reports.scores import Change, Score, commonest_failure
+from agl._storage.activity import EVALUATION, recorded_activity
 from agl._storage.lineage import resolve_prompts, trained_on
 from agl._training.plan import Plan, Program
 from agl._training.resuming import recorded_settings
@@ -48,49 +54,65 @@ class EvalResult(Measured):
 
 
 async def evaluate(
-    plan: Plan, program: Program | None, tasks: list[Task], path: Path, baseline: str | None
+    plans: Sequence[Plan], program: Program | None, tasks: list[Task], path: Path, data: str | None
 ) -> EvalResult:
-    core = plan.core
-    models = [core.model, baseline] if baseline else [core.model]
-    engines = [plan.engine(model, training=False) for model in models]
+    """`plans` holds the model's, and then the baseline's if there is one."""
+    core, models = plans[0].core, [plan.core.model for plan in plans]
+    engines = [plan.engine(plan.core.model, training=False) for plan in plans]
     leaked = leaks.leaked(tasks, {each for model in models for each in trained_on(model)})
-    runs: list[list[Rollout]] = []
-    sums: list[Counter[str]] = []
+    passes: list[list[Rollout]] = [[], []]
+    sums = [Counter[str]() for _ in plans]
+    settings, failure = recorded_settings([core]), None
 
-    def keep(trajectory: Trajectory) -> Rollout:
-        sums[-1].update(usage(trajectory, core.success_reward))
+    def keep(used: Counter[str], trajectory: Trajectory) -> Rollout:
+        used.update(usage(trajectory, core.success_reward))
         return trajectory.rollout
 
-    async with started(plan, program, path) as services:
+    async with started(plans[0], program, path) as services:
+        store, folder = services.store, services.folder
         if leaked:
             logger.warning("%s", leaks.warning(leaked, len(tasks)))
-        for engine, model in zip(engines, models, strict=True):
-            async with services.session(
-                engine, model, resolve_prompts(model), first_version=len(runs)
-            ) as session:
-                await session.describe(recorded_settings([core]))
-                session.progress.begin(0, 0)
-                sums.append(Counter())
-                # The baseline is step 1, and so draws other random numbers.
-                runs.append(await session.measure(tasks, "eval", len(runs), keep))
-            if any(each.reward is not None for each in runs[-1]) and not sums[-1]["calls"]:
-                logger.warning("No call reached the model, so this score is not the model's.")
-        failure = services.recorder.failure
-    if isinstance(failure, UsageError):
-        raise failure
-    values = side_by_side(runs, core)
+        version, first = await next_place(store, folder.id)
+        about = {"model": core.model, "baseline": models[1] if models[1:] else None, "data": data}
+        about = masked_settings(about) | {"step": first, "settings": settings}
+        try:
+            async with recorded_activity(store, folder.id, EVALUATION, version, **about):
+                for index, (plan, engine) in enumerate(zip(plans, engines, strict=True)):
+                    step, prompts = first + index, resolve_prompts(models[index])
+                    # Training's resources have the versions from 0 up.
+                    async with services.session(
+                        plan, engine, prompts, first_version=-1 - step
+                    ) as session:
+                        if not (index or "settings" in folder.record):
+                            await session.describe(settings)
+                        session.progress.begin(0, 0)
+                        kept = functools.partial(keep, sums[index])
+                        passes[index] = await session.measure(tasks, "eval", step, kept)
+                    _explain(passes[index], sums[index])
+                if failure := services.recorder.failure:
+                    raise failure
+        except AGLError as error:  # what was measured before an engine's failure still counts
+            if error is not failure or isinstance(error, UsageError):
+                raise
+    found = compared(passes[1], passes[0], core)
     measured, *other = (
-        Measured(**vars(score(run, each)), **vars(behaviour(used)), cost=used["cost"] or None)
-        for run, each, used in zip(runs, values, sums, strict=True)
+        Measured(**vars(each.score), **vars(behaviour(used)), cost=used["cost"] or None)
+        for each, used in zip(filter(None, (found.after, found.before)), sums, strict=True)
     )
-    after, before = values[0], values[-1]
-    moved = [Moved(row + 1, tasks[row], *pair) for row, pair in gains(before, after).items()]
+    moved = [Moved(row + 1, tasks[row], *pair) for row, pair in found.moved.items()]
     return EvalResult(
         **vars(measured),
         baseline=other[0] if other else None,
-        change=change(before, after) if other else None,
+        change=found.change,
         fixed=[each for each in moved if each.after > each.before],
         broken=[each for each in moved if each.after < each.before],
         leaked=leaked,
         error=failure and str(failure),
     )
+
+
+def _explain(rollouts: Sequence[Rollout], used: Counter[str]) -> None:
+    if all(each.reason for each in rollouts):
+        logger.warning("Every rollout failed. %s", commonest_failure(rollouts, whole=True))
+    elif any(each.reward is not None for each in rollouts) and not used["calls"]:
+        logger.warning("No call reached the model, so this score is not the model's.")

@@ -9,15 +9,16 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agl._contracts.algorithm import Algorithm, Run
+from agl._contracts.algorithm import Algorithm
 from agl._contracts.capabilities import BringsEngine, TakesGradients, TakesLosses, TakesReviews
 from agl._contracts.engine import Engine, TrainableEngine
-from agl._contracts.errors import UsageError
+from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.logger import LoggerSpec
 from agl._contracts.rollouts import Task
 from agl._reports import leaks
-from agl._reports.comparison import compare
-from agl._reports.scores import Change, Score
+from agl._reports.scores import Change, Score, commonest_failure
+from agl._reports.stored_run import StoredRun
+from agl._storage.activity import recorded_activity
 from agl._storage.lineage import pin, resolve_model, resolve_prompts, trained_on
 from agl._storage.run_folder import RunFolder
 from agl._training import resuming
@@ -26,6 +27,7 @@ from agl._training.plan import Plan, Program
 from agl._training.run import TrainingRun
 from agl._training.session import Session
 from agl._training.startup import started
+from agl._training.validations import Validations
 
 logger = logging.getLogger("agl")
 
@@ -62,7 +64,15 @@ async def fit(
         raise UsageError(f"{core.algorithm} samples by itself: leave out engine and --endpoint")
     async with training(plan, program, train, val, algorithm) as (run, session):
         began = time.monotonic()
-        await algorithm.train(run)
+        try:
+            await algorithm.train(run)
+            if run.last_failures and not run.has_any_finished:
+                raise AGLError("every rollout of the run failed.")
+        except AGLError as error:
+            if type(error) is not AGLError or not run.last_failures:
+                raise
+            cause = commonest_failure(run.last_failures, whole=True)
+            raise AGLError(f"{error}\n{cause}") from None
         return await _result(session, time.monotonic() - began)
 
 
@@ -73,7 +83,7 @@ async def training(
     train: list[Task],
     val: list[Task],
     algorithm: Algorithm | None,
-) -> AsyncIterator[tuple[Run, Session]]:
+) -> AsyncIterator[tuple[TrainingRun, Session]]:
     core, options = plan.core, [plan.core, *([plan.algorithm()[1]] if algorithm else [])]
     options += [] if isinstance(algorithm, BringsEngine) else [plan.engine_options()]
     path = Path(core.run or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
@@ -88,7 +98,7 @@ async def training(
         resuming.check_same_run(folder, wanted, options)
         if not folder.checkpoints.steps():
             folder.update(prompts=resolve_prompts(core.model))
-            folder.note_trained_on(trained_on(core.model) | set(map(leaks.fingerprint, train)))
+            folder.note_trained_on(trained_on(core.model).union(*leaks.fingerprints(train)))
         plan.pinned = folder.checkpoints.pinned = {core.model: pin(folder, core.model)}
         folder.checkpoints.latest_kept = core.keep_checkpoints
         engine = _engine_for(algorithm, plan)
@@ -97,8 +107,9 @@ async def training(
         services = await stack.enter_async_context(started(plan, program, path, prepare))
         folder, store = services.folder, services.store
         assert engine
+        await stack.enter_async_context(recorded_activity(store, folder.id))
         session = await stack.enter_async_context(
-            services.session(engine, core.model, folder.record.get("prompts", {}))
+            services.session(plan, engine, folder.record.get("prompts", {}))
         )
         saved = max(folder.checkpoints.steps(), default=-1)
         if saved >= 0:
@@ -115,11 +126,12 @@ async def training(
         if saved > 0 and saved not in await store.metrics(folder.id):
             logger.warning("The store is older than step %d, so its figures have gaps.", saved)
         await resuming.rewind(store, folder.id, saved)
+        await (validations := Validations(store, folder, core)).restore()
         session.recorder.needs_tokens = bool(algorithm and algorithm.needs != "text")
         session.progress.begin(max(saved, 0), core.steps)
         spec = LoggerSpec(folder.id, folder.path, wanted["settings"], saved + 1)
         listeners = [stack.enter_context(each.logging(spec)) for each in plan.loggers]
-        yield TrainingRun(session, train, val, listeners), session
+        yield TrainingRun(session, validations, train, val, listeners), session
 
 
 def _engine_for(algorithm: Algorithm | None, plan: Plan) -> Engine:
@@ -138,19 +150,15 @@ def _engine_for(algorithm: Algorithm | None, plan: Plan) -> Engine:
 
 async def _result(session: Session, seconds: float) -> TrainResult:
     folder, store, path = session.folder, session.store, str(session.folder.path)
-    history, kept = await store.metrics(folder.id), {0, *folder.checkpoints.steps()}
-    scores = {
-        n: m["val_worst_case"] for n, m in history.items() if n in kept and "val_worst_case" in m
-    }
-    best = max(scores, key=scores.__getitem__, default=None)
+    read = await StoredRun(store, folder.id, "", folder.record["settings"], folder).reading()
     result = TrainResult(
-        folder.path, max(history, default=0), seconds, None, None, None, best_step=best
+        folder.path, read.step, seconds, None, None, None, best_step=read.best_step
     )
     if folder.checkpoints.steps():
         model = resolve_model(path)
         other = None if Path(model).resolve().is_relative_to(folder.path.resolve()) else model
         result = dataclasses.replace(result, prompts=resolve_prompts(path), model=other)
-    if (found := await compare(store, folder.id, folder.record["settings"])) and found.before:
+    if (found := read.validation) and found.before:
         result = dataclasses.replace(
             result, before=found.before.score, after=found.after.score, change=found.change
         )

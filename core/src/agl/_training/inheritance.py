@@ -1,31 +1,58 @@
 """The settings that a run's model keeps wherever it is used, so that it answers as trained."""
 
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
 
 from agl._contracts.errors import UsageError
 from agl._contracts.options import options_of
-from agl._contracts.registry import load_plugin
+from agl._contracts.registry import load_plugin, missing_package
+from agl._storage.checkpoints import STATE
 from agl._storage.lineage import locate
+from agl._storage.run_folder import RunFolder
+from agl._storage.versioned_files import read_versioned
 from agl._training.options import CoreOptions
 
-# What a model must keep from its run, to answer as it did in validation.
-_INHERITED = ("engine", "chat_template_kwargs", "reasoning_effort", "max_tokens", "val_temperature")
-_INHERITED += ("context_length", "policies", "precision")
-_INHERITED += ("max_images", "max_image_bytes", "max_image_pixels")
+Use = Literal["train", "eval", "host"]
+
+# How the model is prompted, and where it stops.
+_ALWAYS = ("chat_template_kwargs", "reasoning_effort", "max_tokens", "max_calls", "context_length")
+_ALWAYS += ("max_images", "max_image_bytes", "max_image_pixels")
+# How it answered in validation.
+_IN_USE = ("val_temperature", "policies", "precision")
 
 
-def inherited(model: str, given: dict[str, Any]) -> dict[str, Any]:
-    located = locate(model)
-    settings = located[0].record.get("settings", {}) if located else {}
-    if located and located[0].record.get("engine") == "endpoint" and not given.get("endpoint"):
-        raise UsageError(f"{model} used a model on a server: name it with --set endpoint=URL")
-    engine = (
-        given.get("engine")
-        or settings.get("engine")
-        or ("endpoint" if given.get("endpoint") else "torch")
+def with_inherited(values: Mapping[str, Any], use: Use) -> dict[str, Any]:
+    """These settings, over those of the run that `model` names, if it names one."""
+    model, resumed = str(values.get("model") or ""), RunFolder(Path(str(values.get("run") or "")))
+    if use == "train" and values.get("run") and resumed.checkpoints.steps():
+        return _over(values, resumed.record.get("settings", {}), _ALWAYS)  # that run may be gone
+    if not (located := model and locate(model)):
+        return dict(values)
+    folder, checkpoint = located
+    settings, given = folder.record.get("settings", {}), values.get("endpoint")
+    # Weights can be scored on any engine. A model's name means something on its own alone.
+    if not given and (
+        use == "host" or (use == "eval" and read_versioned(checkpoint / STATE)["model"])
+    ):
+        if folder.record.get("engine") == "endpoint" and not values.get("engine"):
+            raise UsageError(f"{model} used a model on a server: name it with --set endpoint=URL")
+        values = {"engine": settings.get("engine"), **values}
+    return _over(values, settings, _ALWAYS if use == "train" else (*_ALWAYS, *_IN_USE))
+
+
+def _over(
+    values: Mapping[str, Any], settings: Mapping[str, Any], names: tuple[str, ...]
+) -> dict[str, Any]:
+    engine = values.get("engine") or ("endpoint" if values.get("endpoint") else "torch")
+    known = set(CoreOptions.model_fields)
+    if any(settings.get(name) for name in set(names) - known) and not missing_package(
+        "engine", engine
+    ):
+        known |= options_of(load_plugin("engine", engine)).model_fields.keys()
+    merged = {name: settings[name] for name in known & set(names) if name in settings} | dict(
+        values
     )
-    known = (
-        CoreOptions.model_fields.keys()
-        | options_of(load_plugin("engine", engine)).model_fields.keys()
-    )
-    return {key: settings[key] for key in _INHERITED if key in settings and key in known}
+    if isinstance(given := values.get("chat_template_kwargs"), Mapping) and given:
+        merged["chat_template_kwargs"] = settings.get("chat_template_kwargs", {}) | given
+    return merged

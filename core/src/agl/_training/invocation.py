@@ -1,7 +1,9 @@
 """What `agl train` was given. A run folder remembers it, so that `--run DIR` alone resumes."""
 
+import contextlib
 import dataclasses
 import json
+import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +11,12 @@ from typing import Any
 
 import yaml
 
+from agl._contracts.errors import UsageError
+from agl._contracts.masking import HIDDEN, masked_settings
 from agl._storage.opening import without_password
 from agl._storage.run_folder import RunFolder
+
+logger = logging.getLogger("agl")
 
 _URL_KEYS = ("endpoint", "store", "server")
 
@@ -48,29 +54,53 @@ class Invocation:
         if given.settings.keys() & {"store", "server"}:
             for key in ("store", "server"):
                 earlier.settings.pop(key, None)
+        remembered = {
+            key: usable
+            for key, value in earlier.settings.items()
+            if key not in given.settings and ((usable := _usable(key, value)) or usable == value)
+        }
         return Invocation(
             given.agent or earlier.agent,
             given.train or earlier.train,
             given.val or earlier.val,
-            earlier.settings | given.settings,
+            remembered | given.settings,
         )
 
     def to_store(self, run: Path) -> dict[str, Any]:
         """Its folder is relative to the run's, so that the two can move together."""
         settings = {key: value for key, value in self.settings.items() if key != "run"}
-        fields = dataclasses.asdict(dataclasses.replace(self, settings=_without_secrets(settings)))
+        settings = masked_settings(_without_keys_in_urls(settings))
+        fields = dataclasses.asdict(dataclasses.replace(self, settings=settings))
         return json.loads(json.dumps(fields, default=str)) | {
             "folder": os.path.relpath(Path.cwd(), run.resolve())
         }
 
 
-def _without_secrets(value: Any, key: str = "") -> Any:
+def _without_keys_in_urls(value: Any, key: str = "") -> Any:
+    """These have a variable of their own, so a resumed run does not miss them."""
     if isinstance(value, dict):
-        return {name: _without_secrets(each, str(name)) for name, each in value.items()}
+        return {name: _without_keys_in_urls(each, str(name)) for name, each in value.items()}
     if isinstance(value, list):
-        return list(map(_without_secrets, value))
+        return list(map(_without_keys_in_urls, value))
     if isinstance(value, str) and key.endswith(_URL_KEYS):
         return without_password(value.partition("?")[0] if key.endswith("endpoint") else value)
-    if isinstance(value, str) and key == "rewards":  # YAML, from --set
-        return _without_secrets(yaml.safe_load(value))
+    if isinstance(value, str) and key != "command" and (key == "rewards" or value[:1] in "{["):
+        with contextlib.suppress(yaml.YAMLError):  # YAML, from --set
+            parsed = _without_keys_in_urls(yaml.safe_load(value))
+            return parsed if key == "rewards" or masked_settings(parsed, key) != parsed else value
     return value
+
+
+def _usable(name: str, value: Any) -> Any:
+    """A remembered setting. An entry that was a secret is left out, and comes back as None."""
+    if HIDDEN not in str(value):
+        return value
+    if value == HIDDEN and "." in name:
+        logger.warning(
+            "%s is a secret, and was not remembered: if it is needed, set it again.", name
+        )
+        return None
+    if not isinstance(value, dict):
+        raise UsageError(f"{name} held a secret, which a run does not remember: give it again")
+    entries = {key: _usable(f"{name}.{key}", each) for key, each in value.items()}
+    return {key: each for key, each in entries.items() if each is not None or value[key] is None}

@@ -64,10 +64,13 @@ class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
     timeout: float = Field(
         default=600.0,
         gt=0,
-        description="Seconds for one attempt. Time in the torch engine's queue does not count.",
+        description="Seconds for one attempt. The time that its model calls take does not count.",
     )
-    attempts: int = Field(
-        default=3, ge=1, description="Tries at a rollout that crashes or times out."
+    attempts: int | None = Field(
+        default=None,
+        ge=1,
+        description="Tries at a rollout whose failure the policy cannot have caused. By default 3, "
+        "or 8 after a network error or `agl.Retry`.",
     )
     val_temperature: float | None = Field(
         default=0.0,
@@ -87,6 +90,11 @@ class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
     @property
     def engine_name(self) -> str:
         return self.engine or ("endpoint" if self.endpoint else "torch")
+
+    @property
+    def tries(self) -> tuple[int, int]:
+        """In general, and after a failure that may pass."""
+        return self.attempts or 3, self.attempts or 8
 
     @field_validator("store")
     @classmethod

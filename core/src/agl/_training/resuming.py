@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agl._contracts.errors import UsageError
+from agl._contracts.masking import masked_settings
 from agl._contracts.options import Options
 from agl._contracts.rollouts import Filter, Task
 from agl._contracts.store import TrainerStore
@@ -26,7 +27,7 @@ def recorded_settings(options: Sequence[Options]) -> dict[str, Any]:
     }
     if Path(settings["model"]).exists():
         settings["model"] = str(Path(settings["model"]).resolve())
-    return {key: value for key, value in settings.items() if key not in _NOT_RECORDED}
+    return masked_settings({k: v for k, v in settings.items() if k not in _NOT_RECORDED})
 
 
 def identity(options: Sequence[Options], train: list[Task], val: list[Task]) -> dict[str, Any]:

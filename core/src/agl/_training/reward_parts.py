@@ -1,7 +1,4 @@
-"""The `rewards` setting: a weighted sum of parts takes the place of the agent's own reward.
-
-A rollout's notes keep each part under `rewards`, and the sum under `reward`.
-"""
+"""The `rewards` setting: a weighted sum of parts takes the place of the agent's own reward."""
 
 import asyncio
 import dataclasses
@@ -9,12 +6,15 @@ import functools
 import inspect
 import logging
 import random
+import traceback
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from agl._contracts.errors import UsageError
+from agl._contracts.earnings import Earnings, Fault
+from agl._contracts.errors import UsageError, describe
 from agl._contracts.loading import load_function
+from agl._contracts.masking import masked_text
 from agl._contracts.outcomes import as_number
 from agl._contracts.registry import load_plugin
 from agl._contracts.reward import Reward, RewardPart, ScoringError
@@ -24,6 +24,7 @@ from agl._contracts.trajectories import Trajectory
 from agl._contracts.triplets import read_trajectory, to_trajectory
 from agl._gateway.budget import Meter
 from agl._gateway.helper_models import Metered, Models
+from agl._runner.transient import is_transient, pause_after
 from agl._training.options import CoreOptions
 
 logger = logging.getLogger("agl")
@@ -79,13 +80,15 @@ class RewardParts:
             return group
         if len(await self._awaiting()) + len(group) > _MOST_AWAITING:
             return group
-        held = [each.rollout.id for each in group if each.rollout.reward is not None]
+        # The policy's failures wait too: without their group they would rank below nothing.
+        held = [
+            each.rollout.id for each in group if each.rollout.earnings.fault in (None, "policy")
+        ]
+        if all(each.rollout.reward is None for each in group):
+            return group
         await self._store.annotate({id: {"peers": held} for id in held})
         await self._store.account(dict.fromkeys(held, AWAITING_REVIEW))
-        return [
-            _with(each, reward=None, reason=AWAITING_REVIEW) if each.rollout.id in held else each
-            for each in group
-        ]
+        return [_held(each) if each.rollout.id in held else each for each in group]
 
     async def reviewed(self) -> list[list[Trajectory]]:
         if not (human := self._human):
@@ -95,59 +98,88 @@ class RewardParts:
             groups[tuple(rollout.notes["peers"])].append(rollout)
         ready = []
         for group in groups.values():
-            if all("human_score" in rollout.notes for rollout in group):
-                notes = {
-                    r.id: self._sum(
-                        r.notes.get("rewards", {}) | {human.name: r.notes["human_score"]}
-                    )
-                    for r in group
-                }
-                await self._store.annotate(notes)
-                scored = await self._store.rollouts(list(notes))
-                ready.append([await read_trajectory(self._store, rollout) for rollout in scored])
+            if all(each.earnings.human_scores or each.earnings.fault for each in group):
+                read = [await read_trajectory(self._store, rollout) for rollout in group]
+                earned = [each.rollout.earnings for each in read]
+                scored = [
+                    e if e.fault else self._scored(e, e.human_scores[-1], human) for e in earned
+                ]
+                ready.append(await self._stored(read, scored))
         return ready
 
     async def _awaiting(self) -> list[Rollout]:
         where = Filter(dropped=AWAITING_REVIEW)
         return await self._store.scan(self._run, where, limit=2 * _MOST_AWAITING)
 
-    def _sum(self, parts: dict[str, float]) -> dict[str, Any]:
+    def _sum(self, earned: Earnings, parts: dict[str, float]) -> Earnings:
         weights = {part.name: part.weight for part in self._options.rewards}
         total = sum(weights.get(name, 0.0) * value for name, value in parts.items())
-        return {"rewards": parts, "reward": total}
+        return dataclasses.replace(earned, parts=parts, weighted_parts=total)
 
     async def _blended(self, group: list[Trajectory]) -> list[Trajectory]:
         if not (ended := [each for each in group if each.rollout.reward is not None]):
             return group
-        values: dict[str, list[float]] = {}
+        earned = [each.rollout.earnings for each in ended]
         for part, scorer in self._scorers:
             if scorer.only_ranks and group[0].rollout.mode != "train":
                 continue
             try:
                 async with self._room:
-                    values[part.name] = _checked(await scorer.score(ended), len(ended))
+                    scores = await self._ask(scorer, ended)
+                if len(scores) != len(ended):
+                    raise ScoringError(f"it gave {len(scores)} scores for {len(ended)} rollouts")
             except ScoringError as error:
-                problem = f"the reward {part.name!r} failed: {error}"
-                logger.warning("A group is left out, since %s", problem)
-                notes = {each.rollout.id: {"reward_error": problem} for each in ended}
-                await self._store.account(dict.fromkeys(notes, "reward_failed"))
+                logger.warning("A group is left out: the reward %r failed: %s", part.name, error)
+                earned = [_failed(each, "reward", part, str(error)) for each in earned]
                 break
-        else:
-            notes = {
-                each.rollout.id: self._sum({name: scores[i] for name, scores in values.items()})
-                for i, each in enumerate(ended)
-            }
-        await self._store.annotate(notes)
-        return [_with(each, notes=notes.get(each.rollout.id, {})) for each in group]
+            earned = [self._scored(*pair, part) for pair in zip(earned, scores, strict=True)]
+        scored = {each.rollout.id: each for each in await self._stored(ended, earned)}
+        failed = [id for id, each in scored.items() if each.rollout.reason]
+        await self._store.account(dict.fromkeys(failed, "reward_failed"))
+        return [scored.get(each.rollout.id, each) for each in group]
+
+    async def _ask(self, scorer: Reward, group: list[Trajectory]) -> Sequence[float | Exception]:
+        """Again for those that met a failure which may pass."""
+        scores = list(await scorer.score(group))
+        for tries in range(1, self._options.tries[1] if len(scores) == len(group) else 0):
+            again = [
+                i for i, s in enumerate(scores) if isinstance(s, Exception) and is_transient(s)
+            ]
+            if not again:
+                break
+            await pause_after(tries)
+            for index, score in zip(
+                again, await scorer.score([group[i] for i in again]), strict=False
+            ):
+                scores[index] = score
+        return scores
+
+    def _scored(self, earned: Earnings, score: Any, part: RewardPart) -> Earnings:
+        if earned.fault:
+            return earned
+        if isinstance(score, Exception):
+            fault = "world" if is_transient(score) else "policy"
+            where = "".join(traceback.format_exception(score))
+            return _failed(earned, fault, part, f"{describe(score)}\n{where}")
+        if (number := as_number(score)) is None:
+            return _failed(earned, "reward", part, f"it returned {score!r:.60}, which is no number")
+        return self._sum(earned, earned.parts | {part.name: number})
+
+    async def _stored(self, group: list[Trajectory], earned: list[Earnings]) -> list[Trajectory]:
+        pairs = list(zip(group, earned, strict=True))
+        await self._store.put_earnings({each.rollout.id: new for each, new in pairs})
+        return [_with(each, stored_earnings=new) for each, new in pairs]
 
 
-def _checked(scores: Sequence[Any], count: int) -> list[float]:
-    for score in scores:
-        if as_number(score) is None:
-            raise ScoringError(f"it returned {score!r:.60}, which is no finite number")
-    if len(scores) != count:
-        raise ScoringError(f"it gave {len(scores)} scores for {count} rollouts")
-    return list(map(float, scores))
+def _failed(earned: Earnings, fault: Fault, part: RewardPart, cause: str) -> Earnings:
+    error = masked_text(f"the reward {part.name!r} failed: {cause}")
+    return dataclasses.replace(earned, fault=fault, reason="reward_failed", parts_error=error)
+
+
+def _held(trajectory: Trajectory) -> Trajectory:
+    """Until people have scored it, it has no return."""
+    waiting = Earnings(fault="world", reason=AWAITING_REVIEW)
+    return _with(trajectory, reward=None, reason=AWAITING_REVIEW, stored_earnings=waiting)
 
 
 def _with(trajectory: Trajectory, **changes: Any) -> Trajectory:

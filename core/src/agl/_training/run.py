@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
@@ -12,22 +11,28 @@ from agl._contracts.capabilities import Encodes
 from agl._contracts.chat import Message
 from agl._contracts.engine import Engine
 from agl._contracts.errors import AGLError, UsageError
+from agl._contracts.groups import is_flat
 from agl._contracts.logger import Listener
-from agl._contracts.returns import return_of, returns, worst_case
 from agl._contracts.rollouts import Resource, Rollout, Task
 from agl._contracts.trajectories import Trajectory, Triplet
+from agl._contracts.triplets import read_trajectory
 from agl._gateway.given_replies import GivenReplies
 from agl._gateway.helper_models import Metered
+from agl._reports.comparison import validation_at
 from agl._reports.diagnosis import Watch
-from agl._reports.scores import commonest_failure, standard_error
-from agl._reports.step_metrics import Tally, is_equal
+from agl._reports.scores import commonest_failure, validation_metrics
+from agl._reports.step_metrics import Tally
 from agl._training.session import Session
+from agl._training.validations import Validations
+
+_FAILURES_KEPT = 100
 
 
 class TrainingRun(Run):
     def __init__(
         self,
         session: Session,
+        validations: Validations,
         train_tasks: list[Task],
         val_tasks: list[Task],
         listeners: Sequence[Listener] = (),
@@ -50,7 +55,22 @@ class TrainingRun(Run):
         self._agents_seen: set[str | None] = set()
         self._any_selected = False
         self._tally = Tally(session.options, self.success_reward)
-        self._lowest = 0.0
+        self._validations = validations
+        self.has_any_finished = False
+        self.last_failures: list[Rollout] = []
+        """Some of the rollouts that have failed since one last finished."""
+
+    @property
+    def lowest_return(self) -> float:
+        return self._validations.floor
+
+    @property
+    def validated_steps(self) -> list[int]:
+        return self._validations.steps
+
+    @property
+    def validations_since_best(self) -> int:
+        return self._validations.since_best
 
     async def collect(
         self,
@@ -68,13 +88,14 @@ class TrainingRun(Run):
         groups = await session.roll_out(numbered, step, range(first), temperature, resources)
         if first < group_size:
             pairs = zip(numbered, groups, strict=True)
-            varied = {n: group for n, group in pairs if not is_equal(group, session.options)}
+            varied = {n: group for n, group in pairs if not self._is_flat(group)}
             again, rest = {n: numbered[n] for n in varied}, range(first, group_size)
             more = await session.roll_out(again, step, rest, temperature, resources)
             for group, others in zip(varied.values(), more, strict=True):
                 group += others
         for group in groups:
-            self._tally.add(group)
+            self._tally.add(group, first, is_flat=self._is_flat(group))
+        self._see([each.rollout for each in itertools.chain(*groups)])
         self._check_selection(itertools.chain(*groups))
         return [await session.rewards.hold_for_review(group) for group in groups]
 
@@ -94,23 +115,20 @@ class TrainingRun(Run):
 
     async def validate(self, step: int) -> dict[str, float]:
         session = self._session
+        interrupted = await validation_at(session.store, session.folder.id, step)
+        await session.store.account({each.id: "interrupted" for each in interrupted})
         rollouts = await session.measure(self.val_tasks, "val", step, self._note)
         if session.recorder.failure:
             raise session.recorder.failure
-        # The floor never rises, or a policy would gain by looping on its worst tasks.
-        history = await session.store.metrics(session.folder.id)
-        lows = [*map(return_of, rollouts), *(each.get("val_lowest") for each in history.values())]
-        self._lowest = min([self._lowest, *worst_case(lows)])
-        values = returns(rollouts, session.options, self._lowest)
-        if not (counted := [value for value in values if value is not None]):
+        self._see(rollouts)
+        if not (metrics := validation_metrics(rollouts, session.options, self.lowest_return)):
             raise AGLError(f"every validation rollout failed. {commonest_failure(rollouts)}")
-        return {
-            "val_reward": statistics.fmean(counted),
-            "val_error": standard_error(counted),
-            "val_failed": sum(rollout.reward is None for rollout in rollouts),
-            "val_lowest": self._lowest,
-            "val_worst_case": statistics.fmean(worst_case(values, self._lowest)),
-        }
+        return metrics
+
+    async def validation_rollouts(self, step: int) -> AsyncIterator[Trajectory]:
+        store = self._session.store
+        for rollout in await validation_at(store, self._session.folder.id, step):
+            yield await read_trajectory(store, rollout)
 
     def selects(self, triplet: Triplet) -> bool:
         return triplet.policy is not None and self._matches(triplet.agent)
@@ -133,11 +151,15 @@ class TrainingRun(Run):
     async def report(self, step: int, metrics: Mapping[str, float]) -> None:
         meter = self._session.recorder.meter
         spent = {"tokens": meter.tokens} | ({"cost": meter.cost} if meter.cost else {})
-        metrics, self._tally = (
-            {**self._tally.metrics(), **spent, **metrics},
-            Tally(self._session.options, self.success_reward),
-        )
+        floor = {"lowest_return": self.lowest_return} if self.lowest_return else {}
+        metrics = {**self._tally.metrics(self.lowest_return), **spent, **floor, **metrics}
+        self._tally = Tally(self._session.options, self.success_reward)
         await self._session.store.put_metrics(self._session.folder.id, step, metrics)
+        if "val_reward" in metrics:
+            self._validations.add(step, metrics)
+        for at, revised in (await self._validations.settle()).items():
+            metrics |= revised if at == step else {}
+            self._watch.revise(at, revised)
         self._session.progress.step_done(step, metrics)
         await self._watch.note(step, metrics)
         for listener in self._listeners:
@@ -173,6 +195,16 @@ class TrainingRun(Run):
             session.recorder.use(session.engine)
             session.resources["llm"] = before
             await session.models.release(engine)
+
+    def _is_flat(self, group: Sequence[Trajectory]) -> bool:
+        return is_flat(group, self.selects, self._session.options)
+
+    def _see(self, rollouts: Sequence[Rollout]) -> None:
+        self._validations.see(rollouts)
+        if any(each.reward is not None for each in rollouts):
+            self.has_any_finished, self.last_failures = True, []
+        else:
+            self.last_failures = [*self.last_failures, *rollouts][-_FAILURES_KEPT:]
 
     def _check_selection(self, trajectories: Iterable[Trajectory]) -> None:
         for trajectory in trajectories:

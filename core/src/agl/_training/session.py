@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from agl._contracts.engine import Engine
+from agl._contracts.errors import UsageError
 from agl._contracts.images import stow
 from agl._contracts.rollouts import ABOUT, Mode, Resource, Rollout, Sampling, Task
-from agl._contracts.store import TrainerStore
+from agl._contracts.store import Store
 from agl._contracts.trajectories import Trajectory
 from agl._contracts.triplets import read_trajectory
 from agl._gateway.given_replies import GivenReplies
@@ -33,7 +34,7 @@ T = TypeVar("T")
 class Session:
     options: CoreOptions
     folder: RunFolder
-    store: TrainerStore
+    store: Store
     engine: Engine
     recorder: Recorder
     progress: Progress
@@ -70,12 +71,7 @@ class Session:
         ended = await self._run(numbered, mode, step, range(1), self.options.val_temperature)
         # A part of `rewards` may wait for a model, so a few are scored at once.
         for batch in _batched(ended, 8 if self.options.rewards else 1):
-            read = [each for (each,) in await self._read(_batched(batch, 1))]
-            rollouts = [each.rollout for each in read]
-            # So that a score can be worked out again without the spans.
-            if notes := {r.id: {"emitted": r.emitted} for r in rollouts if r.emitted}:
-                await self.store.annotate(notes)
-            kept += map(keep, read)
+            kept += (keep(each) for (each,) in await self._read(_batched(batch, 1)))
         return kept
 
     async def publish(self, resource: Resource) -> None:
@@ -104,7 +100,9 @@ class Session:
     ) -> list[Rollout]:
         options, run = self.options, self.folder.id
         # Validation draws the same random numbers each time, so that its scores pair up.
-        stream = f"{options.seed}/{'held-out' if mode == 'val' else step}"
+        # So does each evaluation, whose baseline has the odd step, and draws others.
+        draws = {"train": step, "val": "held-out", "eval": step % 2}[mode]
+        stream = f"{options.seed}/{draws}"
         tasks = {group: await stow(self.store, task) for group, task in tasks.items()}
         rollouts = [
             Rollout(
@@ -144,6 +142,8 @@ class Session:
             for span in trajectory.spans:
                 if span.kind == "warning":
                     self.warn_once(span.name)
+                elif span.kind == "fatal":
+                    raise UsageError(span.error or span.name)
             callers = {call.agent or "(unnamed)" for call in trajectory.calls}
             if callers and any(name and value for name, value in trajectory.unplaced.items()):
                 self.warn_once(

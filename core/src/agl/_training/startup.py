@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -20,7 +21,7 @@ from agl._gateway.helper_models import Models
 from agl._gateway.recorder import Recorder
 from agl._gateway.server import Gateway
 from agl._gateway.tunnel import attached
-from agl._reports.reading import check_store
+from agl._reports.run_contents import check_store
 from agl._storage.http_store import Address
 from agl._storage.lineage import follow_move
 from agl._storage.opening import is_server, open_store, patient, without_password
@@ -51,7 +52,6 @@ def _held(path: Path) -> Iterator[RunFolder]:
 class Services:
     """A run's folder, store, gateway and runners, with no model yet."""
 
-    plan: Plan
     folder: RunFolder
     store: Store
     recorder: Recorder
@@ -62,14 +62,21 @@ class Services:
 
     @contextlib.asynccontextmanager
     async def session(
-        self, engine: Engine, model: str, prompts: Mapping[str, str], *, first_version: int = 0
+        self,
+        plan: Plan,
+        engine: Engine,
+        prompts: Mapping[str, str],
+        *,
+        name: str | None = None,
+        first_version: int = 0,
     ) -> AsyncIterator[Session]:
         """Load the engine. While the block runs, dead runners are replaced."""
-        options, folder, store, recorder = self.plan.core, self.folder, self.store, self.recorder
+        options, folder, store, recorder = plan.core, self.folder, self.store, self.recorder
+        model = name or options.model
         waiter = Waiter(store, folder.id, lambda: recorder.failure, recorder.forget)
-        models = Models(self.plan.other_engine)
-        rewards = RewardParts(options, store, folder.id, self.plan.rewards)
-        tries = options.attempts + self.spare_attempts
+        models = Models(plan.other_engine)
+        rewards = RewardParts(options, store, folder.id, plan.rewards)
+        tries = max(options.tries) + self.spare_attempts
         session = Session(
             options, folder, store, engine, recorder, self.progress, waiter, models, rewards, tries
         )
@@ -98,12 +105,16 @@ class Services:
             await rewards.start(models, recorder.meter)
             logger.info("Loading %s", model)
             await engine.start()
-            recorder.use(engine)
+            recorder.use(engine, options)
             await store.put_resource(
-                folder.id, Resource(ATTEMPTS, "setting", str(options.attempts), tries)
+                folder.id, Resource(ATTEMPTS, "setting", json.dumps(options.tries), tries)
             )
             await session.publish(Resource("llm", "model", model, first_version))
-            folder.update(started=True, engine=options.engine_name)
+            # An evaluation in a training run's folder leaves that run's engine on record.
+            engine_name = (
+                first_version < 0 and "settings" in folder.record and folder.record.get("engine")
+            )
+            folder.update(started=True, engine=engine_name or options.engine_name)
             for name, template in prompts.items():
                 await session.publish(Resource(name, "prompt", template, first_version))
             yield session
@@ -176,4 +187,4 @@ async def started(
             assert executor
             _on_exit(stack, executor.stop)
             await executor.start()
-        yield Services(plan, folder, store, recorder, progress, executor, 0 if is_object else 10)
+        yield Services(folder, store, recorder, progress, executor, 0 if is_object else 10)

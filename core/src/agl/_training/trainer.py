@@ -11,6 +11,7 @@ from typing import Any
 from agl._contracts.algorithm import Run
 from agl._contracts.errors import UsageError
 from agl._contracts.options import parse
+from agl._storage.lineage import locate
 from agl._storage.opening import is_server
 from agl._training.blocking import run_to_end
 from agl._training.config import folded, read_config
@@ -19,6 +20,7 @@ from agl._training.datasets import Dataset, load_tasks
 from agl._training.dry_run import DryRun
 from agl._training.evaluation import EvalResult, evaluate
 from agl._training.fitting import TrainResult, fit, training
+from agl._training.inheritance import with_inherited
 from agl._training.invocation import Invocation
 from agl._training.plan import Function, Plan, Program
 
@@ -45,15 +47,11 @@ class Trainer:
                 )
             values["store"] = server
         self._command, self._reward = values.pop("command", None), values.pop("reward", None)
+        self._values = values
         self._chosen = DryRun(values) if dry_run else Plan(values)
         self._images = parse(DatasetOptions, values).image_columns
         self._run = Path(str(values.get("run") or ""))
-
-    @property
-    def _plan(self) -> Plan:
-        if isinstance(self._chosen, DryRun):
-            raise UsageError("dry_run is for `fit`: to evaluate with no model, set engine=scripted")
-        return self._chosen
+        self._invocation: Invocation | None = None
 
     def fit(
         self, agent: Function | None, train_dataset: Dataset, val_dataset: Dataset | None = None
@@ -68,21 +66,33 @@ class Trainer:
             assert program
             rehearsal = run_to_end(self._chosen.rehearse(program, train, val))
             return TrainResult(self._run, 0, 0.0, None, None, None, rehearsal)
-        return run_to_end(fit(self._plan, program, train, val))
+        plan = Plan(with_inherited(self._values, "train"))
+        plan.invocation = self._invocation
+        return run_to_end(fit(plan, program, train, val))
 
     def evaluate(
         self, agent: Function | None, dataset: Dataset, *, baseline: str | None = None
     ) -> EvalResult:
         """Run each task once, and once more on the `baseline` model if one is given."""
+        if isinstance(self._chosen, DryRun):
+            raise UsageError("dry_run is for `fit`: to evaluate with no model, set engine=scripted")
         program = self._program(agent)
         tasks = load_tasks(dataset, image_columns=self._images)
+        data = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
+        data = self._invocation.val if self._invocation else data
+        settings = [with_inherited(self._values, "eval")]
+        if baseline := baseline and os.fspath(baseline):
+            # One that no run trained is prompted as the model is, as it was before that run.
+            given = self._values if locate(baseline) else settings[0]
+            settings.append(with_inherited(given | {"model": baseline}, "eval"))
         with contextlib.ExitStack() as stack:
-            path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
-            return run_to_end(evaluate(self._plan, program, tasks, Path(path), baseline))
+            path = self._chosen.core.run or stack.enter_context(tempfile.TemporaryDirectory())
+            plans = list(map(Plan, settings))
+            return run_to_end(evaluate(plans, program, tasks, Path(path), data))
 
     def _remember(self, invocation: Invocation) -> None:
-        if isinstance(self._chosen, Plan):
-            self._chosen.invocation = invocation
+        """The command line reads the files itself, and says here what it was given."""
+        self._invocation = invocation
 
     def _program(self, agent: Function | None) -> Program | None:
         """None if every runner comes through a server."""

@@ -2,7 +2,7 @@
 
 import { chart, zoomNote } from "./chart.js";
 import { h } from "./dom.js";
-import { changeText, count, empty, link, number, select, table, title, words } from "./elements.js";
+import { badge, changeText, count, empty, link, number, select, table, title, words } from "./elements.js";
 import { amend } from "./place.js";
 
 const TONES = ["accent", "good", "warm", "bad", "teal", "dim"];
@@ -21,31 +21,36 @@ function metricPicker(names, query, usual) {
   return [chosen, h(".line", h("h2", "Any metric"), picker)];
 }
 
-function scoreTiles({ is_evaluation, before, after, change }) {
-  const scored = ({ scored, tasks, failed }) => `${count(scored)} of ${count(tasks)} tasks scored, ${count(failed)} failed`;
-  if (!is_evaluation) {
-    return tile("Validation", number(after.mean_reward), change ? [changeText(change), ` since step ${before.step}`] : scored(after));
-  }
-  return [
-    tile("Score", number(after.mean_reward), scored(after)),
-    before && tile("Baseline", number(before.mean_reward), scored(before)),
-    change && h(".card", h("p.dim", "Change"), h("p", changeText(change)), link("compare", {}, "Fixed and broken tasks")),
-  ];
+function scored({ scored, tasks, failed, unfinished }) {
+  return `${count(scored)} of ${count(tasks)} tasks scored, ${count(failed)} failed${unfinished ? `, ${count(unfinished)} unfinished` : ""}`;
 }
 
-export function overview({ step, series, diagnosis, rollouts, scores }, query) {
+function evaluationTiles({ model, baseline, data, state, score, baseline_score, change }, evaluation) {
+  return h(".stack", { key: `evaluation-${evaluation}` },
+    h(".line", h("h2", ["Evaluation", model && ` of ${model}`, data && ` on ${data}`]), badge(state, "dim")),
+    h(".columns.tiles",
+      tile("Score", number(score.mean_reward), scored(score)),
+      baseline_score && tile(["Baseline", baseline && `: ${baseline}`], number(baseline_score.mean_reward), scored(baseline_score)),
+      change && h(".card", h("p.dim", "Change"), h("p", changeText(change)), link("compare", { evaluation }, "Fixed and broken tasks"))));
+}
+
+export function overview({ state, since, error, step, series, diagnosis, rollouts, validation: validations, after, change, evaluations }, query) {
   const total = Object.values(rollouts).reduce((sum, each) => sum + each, 0);
-  if (!total) return empty("No rollouts yet. This page fills in as the run goes on.");
-  const { reward } = series, running = (rollouts.running ?? 0) + (rollouts.queued ?? 0);
-  const counted = tile("Rollouts", count(total), `${count(running)} under way, ${count(rollouts.failed ?? 0)} failed`);
-  if (scores?.is_evaluation) return h(".columns.tiles", scoreTiles(scores), counted);
+  const stateTile = tile("State", state, [since && `since ${new Date(since).toLocaleString()}`, error && `: ${error}`]);
+  if (!total) return empty(error ? `No rollouts. The run stopped: ${error}` : "No rollouts yet. This page fills in as the run goes on.");
+  const { reward } = series, running = rollouts.running + rollouts.queued;
+  const counted = tile("Rollouts", count(total), `${count(running)} under way, ${count(rollouts.failed)} failed`);
+  const evaluated = evaluations.map(evaluationTiles).reverse();
+  if (evaluations.length && !Object.keys(series).length) return [evaluated, h(".columns.tiles", { key: "tiles" }, counted, stateTile)];
   const [chosen, picker] = metricPicker(Object.keys(series), query, ["best_reward", "loss"]);
   const validation = withInterval(series.val_reward, series.val_error);
   return [
     h(".columns.tiles", { key: "tiles" },
       tile("Step", count(step)),
       tile("Training reward", number(reward?.y.at(-1)), reward && `${number(reward.y[0])} at step ${reward.x[0]}`),
-      scores ? scoreTiles(scores) : tile("Validation", number(null)), counted),
+      tile("Validation", number(after?.mean_reward), change ? [changeText(change), ` since step ${validations[0].step}`] : after && scored(after)),
+      counted, stateTile),
+    evaluated,
     diagnosis.map((finding) => h(".card.finding", { key: finding.name }, h("b.warm", `Diagnosis: ${words(finding.name)}`),
       h("p", `${finding.evidence}.`), h("p.dim", `Try: ${finding.advice}.`))),
     zoomNote(query),

@@ -63,12 +63,11 @@ export function group({ members }) {
   ];
 }
 
-export function compare({ scores, tasks, chosen, pair, fixed, broken }) {
+export function compare({ before, after, change, labels, tasks, chosen, pair, fixed, broken }, query) {
   if (!tasks.length) return empty("This view needs two validations, or an evaluation with --baseline.");
-  const { is_evaluation, before, after, change } = scores;
-  const [first, last] = is_evaluation ? ["Baseline", "Model"] : [`Before, at step ${before.step}`, `After, at step ${after.step}`];
+  const [first, last] = labels;
   const row = (task) => h(task.group === chosen ? "tr.chosen" : "tr", { key: task.group },
-    h("td.task", link("compare", { group: task.group }, taskText(task.task))),
+    h("td.task", link("compare", { ...query, group: task.group }, taskText(task.task))),
     h("td", number(task.before)), h("td", number(task.after)), h("td", signed(task.change)));
   return [
     title("Before and after", [
@@ -90,8 +89,8 @@ export function prompts({ prompts: all }) {
 const REASONS = {
   equal_rewards: "Its whole group got the same reward, so nothing could be preferred.",
   group_too_small: "Fewer than two rollouts of its group had a reward.",
-  agent_error: "The agent raised an error in every attempt.",
-  timeout: "Every attempt ran out of time.",
+  agent_error: "The agent raised an error.",
+  timeout: "It ran out of time.",
   context_length_exceeded: "The prompt outgrew the model's context.",
   call_limit_exceeded: "It used up max_calls.",
   no_calls: "No call reached the model.",
@@ -109,8 +108,8 @@ export function dropped({ reasons, total }) {
   const entries = Object.entries(reasons), sum = entries.reduce((sum, [, n]) => sum + n, 0);
   if (!sum) return empty("No rollout was dropped.");
   const row = ([reason, n]) => h("tr",
-    h("td", link("rollouts", { dropped: reason, mode: "train" }, words(reason))), h("td", count(n)),
+    h("td", link("rollouts", { dropped: reason }, words(reason))), h("td", count(n)),
     h("td.share", h("span.track.accent", h("i", { style: { width: `${(100 * n) / sum}%` } }))),
     h("td.prose.dim", REASONS[reason] ?? "Open one to read its error."));
-  return [title("Dropped rollouts", `${count(sum)} of ${count(total)} training rollouts were not trained on.`), table(["Reason", "Rollouts", "Share", "Meaning"], entries.map(row))];
+  return [title("Dropped rollouts", `${count(sum)} of ${count(total)} rollouts were left out.`), table(["Reason", "Rollouts", "Share", "Meaning"], entries.map(row))];
 }

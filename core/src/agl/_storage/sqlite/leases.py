@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from sqlite3 import Connection, Row
 
+from agl._contracts.earnings import Earnings
 from agl._contracts.errors import StaleAttemptError
 from agl._contracts.rollouts import Attempt, Claim, Outcome, Rollout, Sampling
 
@@ -18,7 +19,8 @@ def to_rollout(row: Row) -> Rollout:
     del fields["position"], fields["body"]
     fields.update(sampling=Sampling(**fields["sampling"]), trained=bool(row["trained"]))
     fields.update(task=json.loads(row["task"]), notes=json.loads(row["notes"]))
-    return Rollout(**fields)
+    earned = fields.pop("earnings", None)  # a read-only store of format 2 has no such column
+    return Rollout(**fields, stored_earnings=earned and Earnings(**json.loads(earned)))
 
 
 def to_attempt(row: Row) -> Attempt:
@@ -126,10 +128,11 @@ def _end(db: Connection, attempt: Row, status: str, outcome: Outcome) -> str | N
     if outcome.retry and attempt["number"] < rollout.max_attempts:
         db.execute("UPDATE rollouts SET status = 'queued' WHERE id = ?", (rollout.id,))
         return None
+    earned = outcome.earnings and json.dumps(vars(outcome.earnings))
     db.execute(
-        "UPDATE rollouts SET status = ?, reward = ?, reason = ?, error = ?, dropped = ?"
-        " WHERE id = ?",
-        ("failed" if outcome.reason else "succeeded", *result, outcome.reason, rollout.id),
+        "UPDATE rollouts SET status = ?, reward = ?, reason = ?, error = ?, dropped = ?,"
+        " earnings = ? WHERE id = ?",
+        ("failed" if outcome.reason else "succeeded", *result, outcome.reason, earned, rollout.id),
     )
     return rollout.id
 

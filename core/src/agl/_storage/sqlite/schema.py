@@ -4,7 +4,7 @@ import sqlite3
 
 from agl._contracts.errors import UsageError
 
-FORMAT = 2
+FORMAT = 3
 _APPLICATION_ID = 0x41474C31  # "AGL1"
 
 _TABLES = """
@@ -38,7 +38,10 @@ CREATE TABLE metrics (
     PRIMARY KEY (run, step, name)
 )
 """
-_ADDED_IN_2 = "CREATE TABLE images (digest TEXT PRIMARY KEY, data BLOB NOT NULL)"
+_MIGRATIONS = {  # by the format that each starts from
+    1: "CREATE TABLE images (digest TEXT PRIMARY KEY, data BLOB NOT NULL)",
+    2: "ALTER TABLE rollouts ADD COLUMN earnings TEXT",
+}
 
 
 def ensure_schema(db: sqlite3.Connection, label: str, *, read_only: bool) -> int:
@@ -51,11 +54,11 @@ def ensure_schema(db: sqlite3.Connection, label: str, *, read_only: bool) -> int
     if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise UsageError(f"{label}: this database is not an AGL store; choose another file")
     version = db.execute("PRAGMA user_version").fetchone()[0]
-    if version == 1 and not read_only:
-        db.execute(_ADDED_IN_2)
-        db.execute("PRAGMA user_version = 2")
-        version = 2
-    if version not in (1, FORMAT):
+    while version in _MIGRATIONS and not read_only:
+        db.execute(_MIGRATIONS[version])
+        version += 1
+        db.execute(f"PRAGMA user_version = {version}")
+    if version not in (*_MIGRATIONS, FORMAT):
         raise UsageError(
             f"{label}: store format {version}, but this AGL reads {FORMAT}; upgrade it"
         )

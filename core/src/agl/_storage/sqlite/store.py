@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agl._contracts import fastjson
+from agl._contracts.earnings import Earnings
 from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.rollouts import Attempt, Claim, Filter, Outcome, Resource, Rollout
 from agl._contracts.trajectories import Span
@@ -115,6 +116,10 @@ class SQLiteStore:
                     db.execute("UPDATE rollouts SET notes = ? WHERE id = ?", (merged, id))
 
         await self._db.write(merge)
+
+    async def put_earnings(self, earnings: Mapping[str, Earnings]) -> None:
+        rows = [(_dump(earned), earned.reason, id) for id, earned in earnings.items()]
+        await self._write_many("UPDATE rollouts SET earnings = ?, reason = ? WHERE id = ?", rows)
 
     async def rewind(self, run: str, step: int | None) -> None:
         def rewind(db: sqlite3.Connection) -> None:

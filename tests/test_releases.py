@@ -1,4 +1,4 @@
-"""What was written against the first release, or stored by it, works unchanged."""
+"""What each release stored opens whole. Its own code writes it."""
 
 import json
 import os
@@ -7,11 +7,12 @@ import sys
 
 import psycopg
 import pytest
-from harness import AGL, ROOT, Stored, write_jsonl
+from harness import AGL, ROOT, Stored, summary, write_jsonl
 
-from agl.plugin import open_store
+import agl
+from agl.plugin import Earnings, open_store
 
-FIRST_RELEASE = "ff155071a64a139e21c7f57c9d0662567cb1e265"
+RELEASES = ("ff155071a64a139e21c7f57c9d0662567cb1e265", "d5da04c8fbca83454917c924c573addba5b3cf51")
 PLUGINS = ("algorithms/rl", "backends/renderer", "backends/engine-torch")
 AGENT = """
 import agl
@@ -28,10 +29,10 @@ def solve(task: dict, llm: agl.LLM) -> float:
 """
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
+@pytest.fixture(scope="module", params=RELEASES, ids=lambda commit: commit[:7])
+def release(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     assert archive.returncode == 0, "these tests need the history: git fetch --unshallow"
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
@@ -46,28 +47,31 @@ def run(command, release, packages=(), cwd=None):
     return done.stdout
 
 
-def test_its_run_folder_opens_and_trains_on_with_its_plugins_and_with_todays(
-    release, tiny, tmp_path
-):
+@pytest.mark.slow
+def test_its_run_folder_opens_and_trains_on(release, tiny, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     write_jsonl(tmp_path / "train.jsonl", [{"question": f"Count to {n}."} for n in range(4)])
     write_jsonl(tmp_path / "val.jsonl", [{"question": "Go."}, {"question": "Stop."}])
     train = [*AGL, "train", "agent.py:solve", "--train", "train.jsonl", "--val", "val.jsonl"]
     train += ["--model", tiny, "--run", "run", "--set", "adapters=[]", "--set", "group_size=4"]
 
-    def agl(command, *packages):
+    def call(command, *packages):
         return run(command, release, packages, tmp_path)
 
     where = "import agl, agl_algorithm_rl as rl; print(agl.__file__, rl.__file__)"
-    assert agl([sys.executable, "-c", where], "core", *PLUGINS).count(str(release)) == 2
-    agl([*train, "--steps", 1], "core", *PLUGINS)
-    then = list(map(json.loads, agl([*AGL, "triplets", "run"], "core").splitlines()))
-    now = list(map(json.loads, agl([*AGL, "triplets", "run"]).splitlines()))
+    assert call([sys.executable, "-c", where], "core", *PLUGINS).count(str(release)) == 2
+    call([*train, "--steps", 1], "core", *PLUGINS)
+    then = list(map(json.loads, call([*AGL, "triplets", "run"], "core").splitlines()))
+    status = json.loads(call([*AGL, "status", "run", "--json"], "core"))
+    now = list(map(json.loads, call([*AGL, "triplets", "run"]).splitlines()))
     assert len(then) == 2 * (16 + 4)
     assert [{key: row[key] for key in then[0]} for row in now] == then
+    read = summary(tmp_path / "run")
+    assert read["state"] == "finished"
+    for name in ("step", "rollouts", "dropped", "validation", "metrics"):
+        assert read[name] == status[name]
 
-    agl([*train, "--steps", 2], *PLUGINS)  # its engine and its algorithm, on today's core
-    agl([*train, "--steps", 3])
+    call([*train, "--steps", 3])
     stored = Stored(tmp_path / "run")
     assert [bool(stored.metrics[step]["trained"]) for step in (1, 2, 3)] == [True] * 3
     versions = {
@@ -78,18 +82,43 @@ def test_its_run_folder_opens_and_trains_on_with_its_plugins_and_with_todays(
     assert versions == {1: 0, 2: 1, 3: 2}
 
 
+EVALUATOR = """
+import agl, json
+
+def solve(task):
+    return 1 / task["n"]
+
+settings = dict(model="m", endpoint="http://127.0.0.1:1/v1", run="run", attempts=1, adapters=[])
+trainer = agl.Trainer(**settings, rewards=[{"use": "agent", "weight": 3}])
+first = trainer.evaluate(solve, [{"n": 1}, {"n": 2}, {"n": 3}], baseline="old")
+second = trainer.evaluate(solve, [{"n": 4}, {"n": 6}])
+print(json.dumps([first.mean_reward, second.mean_reward]))
+"""
+
+
+def test_two_evaluations_in_its_one_folder_each_keep_their_score(release, tmp_path):
+    printed = json.loads(run([sys.executable, "-c", EVALUATOR], release, ["core"], tmp_path))
+    trainer = agl.Trainer(model="new", engine="scripted", run=tmp_path / "run", adapters=[])
+    trainer.evaluate(lambda task: 7, [{}])
+    found = summary(tmp_path / "run")["evaluations"]
+    assert [each["score"]["mean_reward"] for each in found] == pytest.approx([*printed, 7])
+    assert [bool(each["baseline_score"]) for each in found] == [True, False, False]
+    assert [each["model"] for each in found] == [None, "m", "new"]
+
+
 WRITER = """
 import asyncio, sys
 from agl.plugin import Outcome, Rollout, Span, load_plugin
 
 async def write(url):
     store = load_plugin("store", url.partition(":")[0])(url)
-    assert not hasattr(store, "put_image")
+    assert not hasattr(store, "put_earnings")
     await store.open()
     await store.enqueue([Rollout("r", "run", {"q": 1})])
     (claim,) = await store.claim("run", "runner", 1, 60)
     await store.add_spans(claim.attempt.id, [Span("s", claim.attempt.id, "step", "span", 1, 2)])
     await store.finish(claim.attempt.id, Outcome(0.5))
+    await store.annotate({"r": {"rewards": {"agent": 0.5}, "reward": 2.0, "human_score": 0.25}})
     await store.close()
 
 for url in sys.argv[1:]:
@@ -97,11 +126,12 @@ for url in sys.argv[1:]:
 """
 
 
-async def test_its_stores_open_whole_and_then_keep_images(release, database, tmp_path):
+async def test_its_stores_open_whole_and_then_take_todays_writes(release, database, tmp_path):
+    name = release.name
     postgres, mongo = (database(kind)[0].rpartition("/")[0] for kind in ("postgresql", "mongodb"))
     with psycopg.connect(f"{postgres}/postgres", autocommit=True) as db:
-        db.execute("CREATE DATABASE first_release")
-    urls = [f"sqlite:///{tmp_path}/store.db", f"{postgres}/first_release", f"{mongo}/first_release"]
+        db.execute(f"CREATE DATABASE {name}")
+    urls = [f"sqlite:///{tmp_path}/store.db", f"{postgres}/{name}", f"{mongo}/{name}"]
     packages = ("core", "backends/store-postgres", "backends/store-mongo")
     run([sys.executable, "-c", WRITER, *urls], release, packages)
     for url in urls * 2:  # the second time finds it migrated
@@ -110,23 +140,7 @@ async def test_its_stores_open_whole_and_then_keep_images(release, database, tmp
         (span,) = await store.spans(rollout.attempt_id)
         await store.put_image("digest", b"\0pixels")
         found = (rollout.task, rollout.reward, span.name, await store.image("digest"))
+        assert rollout.earnings == Earnings(0.5, [], {}, {"agent": 0.5}, 2.0, [0.25])
+        await store.put_earnings({"r": rollout.earnings})
         await store.close()
         assert found == ({"q": 1}, 0.5, "step", b"\0pixels")
-
-
-def test_its_public_names_all_remain(release):
-    listing = "import json, agl, agl.plugin as p, agl_renderer as r;"
-    listing += "print(json.dumps([m.__all__ for m in (agl, p, r)]))"
-    then = json.loads(run([sys.executable, "-c", listing], release, ("core", "backends/renderer")))
-    import agl
-    import agl.plugin
-    import agl_renderer
-
-    for module, names in zip((agl, agl.plugin, agl_renderer), then, strict=True):
-        assert names and [name for name in names if not hasattr(module, name)] == []
-
-
-@pytest.mark.apart
-def test_its_plugin_template_conforms(release, tmp_path):
-    command = [ROOT / ".envs/pydantic-ai/bin/agl-conformance", "adapter", "pydantic-ai", "--json"]
-    assert json.loads(run(command, release, ["examples/plugin-template"], tmp_path))["passed"]

@@ -1,0 +1,73 @@
+"""Reads each evaluation that a run holds, with its own model, data and baseline.
+
+An evaluation's rollouts have an even step of their own, and its baseline's have the next.
+"""
+
+import contextlib
+from dataclasses import dataclass
+
+from agl._contracts.options import ReturnOptions, parse
+from agl._contracts.rollouts import Filter, Rollout
+from agl._contracts.store import StoreReader
+from agl._reports.comparison import Comparison, compared
+from agl._storage.activity import EVALUATION, Activity, State, read_activities
+from agl._storage.scanning import scan
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str | None
+    baseline: str | None
+    data: str | None
+    """Its file. None for tasks that were given in Python, and where no record says."""
+    state: State
+    comparison: Comparison
+
+
+async def next_place(store: StoreReader, run: str) -> tuple[int, int]:
+    """The version of a new evaluation's record, and the step of its rollouts."""
+    if records := await read_activities(store, run, EVALUATION):
+        return len(records), records[-1].about["step"] + 2
+    return 0, 2 if await _has_first_step(store, run) else 0
+
+
+async def recorded(store: StoreReader, run: str, record: Activity) -> Evaluation:
+    about = record.about
+    after, before = [
+        [each async for each in scan(store, run, "eval", step)]
+        for step in (about["step"], about["step"] + 1)
+    ]
+    found = compared(before, after, parse(ReturnOptions, about["settings"]))
+    return Evaluation(about["model"], about["baseline"], about["data"], record.state, found)
+
+
+async def unrecorded(
+    store: StoreReader, run: str, options: ReturnOptions, state: State
+) -> list[Evaluation]:
+    """The conversations that `agl host` kept, or the evaluations in a store of format 1 or 2.
+
+    Those all have steps 0 and 1, so a new one begins wherever the first task comes again.
+    """
+    passes: list[tuple[list[Rollout], list[Rollout]]] = []
+    if not await _has_first_step(store, run):
+        return []
+    async for each in scan(store, run, "eval"):
+        if not passes or (each.step == each.group == 0 and not each.is_from_use):
+            passes.append(([], []))
+        if each.step < 2:
+            passes[-1][each.step].append(each)
+    found = []
+    for after, before in passes:
+        names: list[str | None] = [None, None]
+        for step in range(1 + bool(before)) if after is passes[-1][0] else ():
+            with contextlib.suppress(KeyError):  # each evaluation replaced the names of the last
+                names[step] = (await store.resource(run, "llm", step)).value
+        is_whole = all(each.has_ended for each in (*after, *before))
+        ended = "finished" if is_whole else "stopped"
+        own = state if after is passes[-1][0] and (after[0].is_from_use or not is_whole) else ended
+        found.append(Evaluation(names[0], names[1], None, own, compared(before, after, options)))
+    return found
+
+
+async def _has_first_step(store: StoreReader, run: str) -> bool:
+    return bool(await store.scan(run, Filter("eval", 0), limit=1))
