@@ -1,8 +1,4 @@
-"""Reads chats in OpenAI's fine-tuning format, whether JSON or Arrow has held them.
-
-Arrow pads each object with the keys of all the others, as nulls. To avoid that, people store
-`tools` or `messages` as JSON text.
-"""
+"""Reads a training row as a chat in OpenAI's format, whether JSON, CSV or Arrow has held it."""
 
 import json
 import re
@@ -11,10 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from agl import UsageError
+from agl_algorithm_rl._chat_layouts import messages_in
+from agl_algorithm_rl._chat_messages import (
+    THOUGHT_KEYS,
+    is_learned,
+    objects,
+    read_message,
+    unpadded,
+)
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 # A column called `image` may also name a container's.
 _IMAGE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\b", re.IGNORECASE)
+_IMAGE_TAG = re.compile(r"\n?<image>\n?")
+_THOUGHT_COLUMNS = {*THOUGHT_KEYS, "think", "rationale", "cot", "complex_cot", "chain_of_thought"}
+# Columns with which other trainers change the prompt, or what is learned.
+_REFUSED_COLUMN = re.compile(
+    r"(\w+_)?masks?|loss(_\w+)?|train_on_\w+|\w+_to_train|input_ids|chat_template|documents"
+    r"|audios?|videos?"
+)
+# These change nothing while they are 1, or true.
+_WEIGHT_COLUMNS = ("weight", "sample_weight", "train", "trainable", "kto_tag")
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,8 @@ class Chat:
     tools: list[dict[str, Any]]
     replies: list[int]
     """The indices of the messages to imitate."""
+    extra: dict[str, Any]
+    """The row's own `chat_template_kwargs` and `reasoning_effort`."""
 
 
 def read_chat(row: dict[str, Any], number: int) -> Chat:
@@ -34,7 +48,7 @@ def read_chat(row: dict[str, Any], number: int) -> Chat:
 
 def read_reply(message: dict[str, Any]) -> dict[str, Any]:
     """An assistant's message, as the chat API would send it. A tool call may lack its id."""
-    reply = _message(message | {"role": "assistant"}, [])
+    reply = read_message(message | {"role": "assistant"}, [])
     for call in reply.get("tool_calls", ()):
         function, arguments = call["function"], call["function"].get("arguments", {})
         function["arguments"] = arguments if isinstance(arguments, str) else json.dumps(arguments)
@@ -44,34 +58,85 @@ def read_reply(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(row: dict[str, Any]) -> Chat:
-    messages, tools = _objects(row, "messages"), _unpadded(_objects(row, "tools"))
-    if not messages or any(message.get("role") not in _ROLES for message in messages):
-        raise ValueError(
-            "with chats=true, `messages` must be a list of messages in OpenAI's format, whose "
-            f"roles are among {', '.join(_ROLES)}"
-        )
-    if row.get("functions") or any(message.get("function_call") for message in messages):
-        raise ValueError("write `functions` and `function_call` as `tools` and `tool_calls`")
-    if any(message.get("weight") not in (None, 0, 1) for message in messages):
-        raise ValueError("a message's `weight` is 0 or 1")
-    replies = [
-        index
-        for index, message in enumerate(messages)
-        if index and message["role"] == "assistant" and message.get("weight") != 0
-    ]
+    given, prompt = messages_in(row)
+    tools = _tools(row)
+    messages = _with_images([read_message(message, tools) for message in given], row)
+    _check_columns(row, messages)
+    replies = [n for n, each in enumerate(given) if is_learned(each) and n and n not in prompt]
     if not replies:
-        raise ValueError("no assistant's reply follows a message, or each has `weight` 0")
-    try:
-        messages = _with_images([_message(message, tools) for message in messages], row)
-        return Chat(messages, tools, replies)
-    except (LookupError, TypeError, AttributeError):
-        raise ValueError("its `tools` or `tool_calls` are not in OpenAI's format") from None
+        raise ValueError("no assistant's reply follows a message, or none is to be learned")
+    for index, message in enumerate(messages):
+        asks_nothing = message["role"] == "user" and message["content"] is None
+        if asks_nothing or (index in replies and _is_empty(message)):
+            raise ValueError(f"message {index + 1}, the {message['role']}'s, is empty")
+    return Chat(messages, tools, replies, _template_fields(row))
+
+
+def _is_empty(message: dict[str, Any]) -> bool:
+    content = message["content"] or ""
+    if isinstance(content, list):
+        content = "".join(part.get("text", "an image") for part in content)
+    return not (content.strip() or message.get("tool_calls"))
+
+
+def _tools(row: dict[str, Any]) -> list[dict[str, Any]]:
+    if row.get("functions"):
+        raise ValueError("write `functions` as `tools`")
+    tools = [
+        tool if "function" in tool else {"type": "function", "function": tool}
+        for tool in unpadded(objects(row.get("tools"), "tools"))
+    ]
+    for function in (tool["function"] for tool in tools):
+        if not (isinstance(function, dict) and "name" in function):
+            raise ValueError("each of `tools` needs a `function` with a `name`")
+        if "input_schema" in function or not isinstance(function.get("parameters", {}), dict):
+            raise ValueError("each of `tools` has its schema as an object, in `parameters`")
+    return tools
+
+
+def _template_fields(row: dict[str, Any]) -> dict[str, Any]:
+    given = unpadded(objects(row.get("chat_template_kwargs"), "chat_template_kwargs"))
+    variables = {key: value for each in given for key, value in each.items()}
+    if row.get("enable_thinking") not in (None, ""):
+        variables.setdefault("enable_thinking", row["enable_thinking"])
+    words = {"true": True, "false": False}  # a CSV file gives text, which would be true
+    variables = {k: words.get(str(v).lower(), v) for k, v in variables.items()}
+    fields = {"chat_template_kwargs": variables, "reasoning_effort": row.get("reasoning_effort")}
+    return {key: value for key, value in fields.items() if value}
+
+
+def _check_columns(row: dict[str, Any], messages: list[dict[str, Any]]) -> None:
+    for key, value in row.items():
+        if value in (None, "", [], {}):
+            continue
+        name = key.lower()
+        if name in _THOUGHT_COLUMNS and not _holds(messages, str(value).strip()):
+            raise ValueError(
+                f"no reply holds its `{key}`: put that in a reply's `reasoning_content`, or take "
+                "the column out"
+            )
+        is_weighted = name in _WEIGHT_COLUMNS and value != 1
+        is_token_labels = name == "labels" and isinstance(value, list) and -100 in value
+        is_bad_example = name == "label" and value is False
+        if _REFUSED_COLUMN.fullmatch(name) or is_weighted or is_token_labels or is_bad_example:
+            raise ValueError(
+                f"SFT cannot obey its `{key}`: take the column or the row out. A reply with "
+                '"weight": 0 is not learned'
+            )
+
+
+def _holds(messages: list[dict[str, Any]], text: str) -> bool:
+    replies = (each for each in messages if each["role"] == "assistant")
+    return any(text in f"{each.get('reasoning_content', '')}{each['content']}" for each in replies)
 
 
 def _with_images(messages: list[dict[str, Any]], row: dict[str, Any]) -> list[dict[str, Any]]:
-    """TRL's layout: the column `images` or `image` fills the parts of type "image", in order."""
+    """The column `images` or `image` fills TRL's parts of type "image", or LLaVA's tags."""
     column = row.get("images") or row.get("image") or []
     given = [v for v in (column if isinstance(column, list) else [column]) if _IMAGE.search(str(v))]
+    for message in messages if given else ():
+        if isinstance(text := message["content"], str) and message["role"] == "user":
+            message["content"] = _as_parts(text) if _IMAGE_TAG.search(text) else text
     parts = [p for m in messages if isinstance(m["content"], list) for p in m["content"]]
     places = [part for part in parts if part["type"] == "image"]
     user = next((message for message in messages if message["role"] == "user"), None)
@@ -89,44 +154,6 @@ def _with_images(messages: list[dict[str, Any]], row: dict[str, Any]) -> list[di
     return messages
 
 
-def _objects(row: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    def decoded(value: Any) -> Any:
-        try:
-            return json.loads(value) if isinstance(value, str) else value
-        except ValueError:
-            raise ValueError(f"`{key}` holds text that is not JSON") from None
-
-    found = decoded(row.get(key) or []) or []
-    if isinstance(found, list) and all(isinstance(each, dict) for each in map(decoded, found)):
-        return list(map(decoded, found))
-    raise ValueError(f"`{key}` must be a list of objects")
-
-
-def _message(message: dict[str, Any], tools: list[dict[str, Any]]) -> dict[str, Any]:
-    clean: dict[str, Any] = {"role": message["role"], "content": None, **_unpadded(message)}
-    clean.pop("weight", None)
-    schemas = {f["name"]: f.get("parameters", {}) for f in (t.get("function", t) for t in tools)}
-    calls: list[Any] = clean.get("tool_calls") or []
-    originals: list[Any] = message.get("tool_calls") or []
-    for call, given in zip(calls, originals, strict=True):
-        if isinstance(arguments := given["function"].get("arguments"), dict):
-            # A null that the tool requires was meant.
-            required = schemas.get(call["function"]["name"], {}).get("required", ())
-            kept = {k: v for k, v in arguments.items() if v is not None or k in required}
-            call["function"]["arguments"] = {k: _unpadded(v) for k, v in kept.items()}
-    return clean
-
-
-def _unpadded(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_unpadded, value))
-    if not isinstance(value, dict):
-        return value
-    nullable = "default" in value and '"null"' in json.dumps(
-        [value.get("type"), value.get("anyOf")]
-    )
-    return {
-        key: _unpadded(each)
-        for key, each in value.items()
-        if each is not None or (key == "default" and nullable)
-    }
+def _as_parts(text: str) -> list[dict[str, Any]]:
+    first, *rest = ([{"type": "text", "text": t}] * bool(t) for t in _IMAGE_TAG.split(text))
+    return first + [part for after in rest for part in ({"type": "image"}, *after)]

@@ -18,6 +18,7 @@ from agl.plugin import (
     read_run,
     return_of,
 )
+from agl_algorithm_rl._chat_tokens import encode_chat
 from agl_algorithm_rl._chats import read_chat
 
 logger = logging.getLogger("agl")
@@ -27,12 +28,8 @@ def from_chats(engine: capabilities.Encodes, run: Run) -> list[list[Triplet]]:
     examples = []
     for number, row in enumerate(run.train_tasks, 1):
         chat = read_chat(row, number)
-        about = {"tools": chat.tools, "agent": row.get("agent"), "extra": run.request_defaults}
         try:
-            calls = [
-                engine.encode(ChatRequest(chat.messages[:index], **about), chat.messages[index])
-                for index in chat.replies
-            ]
+            calls = encode_chat(engine, chat, row.get("agent"), run.request_defaults)
         except (RequestError, LookupError, TypeError) as error:
             raise UsageError(f"training row {number} cannot be rendered: {error}") from None
         if calls[0].policy is None:
