@@ -48,6 +48,7 @@ nav:
       - rewards.md
       - environments.md
       - algorithms.md
+      - sft.md
       - signal.md
       - prompts.md
       - seeing.md
