@@ -11,9 +11,12 @@ from huggingface_hub import hf_hub_download
 from tokenizers.pre_tokenizers import ByteLevel
 
 GRANITE = "ibm-granite/granite-4.0-350m"
+FAMILIES = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gemma3", "gemma4_v5", "mistral-v3"]
+FAMILIES += ["mistral-v11", "mistral_medium_3_5", "gptoss", "deepseek_r1_distill", "glm4_7"]
+"""One for each way of writing turns, calls and thoughts."""
 _MARKS = re.compile(
     r"<\|[\w\"]+\|?>|<\w+\|>|<｜[^｜]+｜>|\[/?[A-Z_]{4,}\]|</?s>"  # noqa: RUF001
-    r"|</?(?:think|tool_call|arg_key|arg_value|start_of_turn|end_of_turn)>"
+    r"|</?(?:think|tool_call|tool_response|arg_key|arg_value|start_of_turn|end_of_turn)>"
 )
 _ENDS = ("<|im_end|>", "<|eot_id|>", "<turn|>", "<|return|>", "<end_of_turn>", "<|end_of_text|>")
 

@@ -12,7 +12,10 @@ from typing import Any, NoReturn
 from agl_renderer._lark import Lark, Schema, either
 
 Arguments = dict[str, Any]
-NAME = r"[^\s<>\[\]{}]+"
+# Bounded, or a search would read a long word again from each place in it.
+NAME = r"[^\s<>\[\]{}]{1,256}"
+# The gateway takes 100 levels, and the request that sends a call back has some of its own.
+_MAX_DEPTH = 64
 _SPACE = re.compile(r"\s*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -48,6 +51,19 @@ def as_arguments(value: Any) -> Arguments:
     return value
 
 
+def check_portable(value: Any) -> None:
+    """Raises ValueError unless an agent could read it as JSON, and send it back."""
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            # Python reads 1e999 as infinity, and half a surrogate pair as a character.
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+            return
+    raise ValueError("the arguments nest too deep")
+
+
 class JsonArguments:
     def read(self, text: str, at: int, parameters: Schema) -> tuple[Arguments, int]:
         value, end = read_json(text, at)
@@ -65,7 +81,7 @@ class TaggedArguments:
         opening, _, closing = self._before.partition("{key}")
         line_break = r"\n?" if self._before.endswith("\n") else ""
         self._pattern = re.compile(
-            rf"\s*{loosely(opening)}(?P<key>[^<>]+?){loosely(closing)}{line_break}"
+            rf"\s*+{loosely(opening)}(?>(?P<key>[^<>]{{1,256}}?){loosely(closing)}){line_break}"
             rf"(?P<value>.*?){line_break}{loosely(self._after)}",
             re.DOTALL,
         )
@@ -99,24 +115,23 @@ class TaggedArguments:
 class QuotedArguments:
     """JSON with bare keys, and with a token for a quotation mark, inside which nothing escapes."""
 
-    _KEY = re.compile(r'([{,])\s*([^\s{}\[\],:"][^{}\[\],:]*?)\s*:')
+    _KEY = re.compile(r'([{,])\s*([^\s{}\[\],:"][^{}\[\],:]*+):')
 
     def __init__(self, quote: str, closer: str) -> None:
         self._quote = quote
-        self._closer = closer
+        self._bare_end = re.compile(f"{re.escape(quote)}|{re.escape(closer)}")
 
     def read(self, text: str, at: int, parameters: Schema) -> tuple[Arguments, int]:
-        as_json = ""
-        for index, piece in enumerate(text[at:].split(self._quote)):
-            if index % 2:
-                as_json += json.dumps(piece)
-            else:
-                bare, closed, _ = piece.partition(self._closer)
-                keyed = self._KEY.sub(lambda key: f"{key[1]}{json.dumps(key[2])}:", bare)
-                as_json += re.sub(r"(?<=[:,\[])None\b", "null", keyed)
-                if closed:
-                    return as_arguments(as_json), at + len(bare)
-            at += len(piece) + len(self._quote)
+        pieces = []
+        while found := self._bare_end.search(text, at):
+            bare = text[at : found.start()]
+            keyed = self._KEY.sub(lambda key: f"{key[1]}{json.dumps(key[2].rstrip())}:", bare)
+            pieces.append(re.sub(r"(?<=[:,\[])None\b", "null", keyed))
+            if found[0] != self._quote:
+                return as_arguments("".join(pieces)), found.start()
+            end = text.index(self._quote, found.end())
+            pieces.append(json.dumps(text[found.end() : end]))
+            at = end + len(self._quote)
         raise ValueError("the call is not closed")
 
     def grammar(self, lark: Lark, parameters: Schema) -> str:

@@ -11,6 +11,7 @@ from agl_renderer._arguments import (
     JsonArguments,
     QuotedArguments,
     TaggedArguments,
+    check_portable,
     loosely,
 )
 from agl_renderer._families import ChatFormat
@@ -25,6 +26,12 @@ class Call:
     name: str
     arguments: Arguments
     id: str | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        """Like any malformed call, one that could not come back in the history stays text."""
+        check_portable({self.name: self.arguments})
+        if not self.name:
+            raise ValueError("the call has no name")
 
 
 class CallSyntax(Protocol):
@@ -50,7 +57,7 @@ class PatternCalls:
         # The first tag begins a call, even if what follows it is wrong.
         first_tag = re.match(r".*?[>\]]|.*", opener.strip())
         self.mark = first_tag[0] if first_tag else opener
-        places = {"{name}": rf"\s*(?P<name>{NAME})\s*", "{id}": r"(?P<id>\w+)"}
+        places = {"{name}": rf"\s*+(?P<name>{NAME})\s*+", "{id}": r"(?P<id>\w{1,256})"}
         pieces = re.split(r"(\{name\}|\{id\})", self._before)
         self._head = re.compile(format.head or "".join(places.get(p) or loosely(p) for p in pieces))
         self._tail = re.compile(rf"\s*{loosely(self._after)}")

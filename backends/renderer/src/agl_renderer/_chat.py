@@ -1,7 +1,6 @@
 """All that an engine does around its sampler: read the model's files, render, and parse."""
 
 import asyncio
-import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -82,8 +81,9 @@ class Chat(ModelFiles):
         self, prompt: Prompt, index: int, on_delta: Callable[[Delta], None] | None
     ) -> Callable[[list[int]], bool]:
         """A sampler calls it after each token, from any thread, to ask if the reply has ended."""
+        has_stopped = self.renderer.stop_watcher(prompt)
         if not on_delta:
-            return functools.partial(self.renderer.stopped, prompt)
+            return has_stopped
         loop, follower = asyncio.get_running_loop(), self.renderer.follower(prompt)
 
         def follow(token: int) -> None:
@@ -91,7 +91,7 @@ class Chat(ModelFiles):
                 on_delta(Delta(index, *gained, len(prompt.ids)))
 
         def watch(ids: list[int]) -> bool:
-            if not (stopped := self.renderer.stopped(prompt, ids)):
+            if not (stopped := has_stopped(ids)):
                 loop.call_soon_threadsafe(follow, ids[-1])
             return stopped
 

@@ -51,8 +51,9 @@ _MISTRAL = ChatFormat(
     head=r"\[TOOL_CALLS\]\s*(?P<name>[^\s\[{]+)(?:\[CALL_ID\](?P<id>\w+))?(?:\[ARGS\])?",
     thinking=("[THINK]", "[/THINK]"),
 )
-_CHANNEL = r"<\|channel\|>\w+"
-_CONTENT_TYPE = r"\s*(?:<\|constrain\|>)?\w*"
+# Each repeat is bounded or possessive, so that matching takes linear time.
+_CHANNEL = r"<\|channel\|>\w{1,32}"
+_CONTENT_TYPE = r"\s*+(?:<\|constrain\|>)?\w{0,32}+"
 
 _BUILT_IN = {
     "qwen-xml": ChatFormat(
@@ -76,7 +77,7 @@ _BUILT_IN = {
     "gpt-oss": ChatFormat(
         call=" to=functions.{name}<|channel|>commentary json<|message|>{arguments}",
         # The template names the tool before the channel, and the model names it after.
-        head=rf"(?:{_CHANNEL})?\s*to=functions\.(?P<name>[^\s<]+)\s*(?:{_CHANNEL})?"
+        head=rf"(?:{_CHANNEL}\s*+)?to=functions\.(?P<name>[^\s<]{{1,256}}+)\s*+(?:{_CHANNEL})?"
         rf"{_CONTENT_TYPE}<\|message\|>",
         thinking=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
         answer="<|channel|>final<|message|>",

@@ -8,6 +8,7 @@ from typing import Any
 
 from agl.plugin import RequestError
 from agl_renderer import _images
+from agl_renderer._arguments import check_portable
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]]
@@ -52,8 +53,11 @@ def _text(content: str | list[dict[str, Any]] | None) -> str:
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments") or {}
-    with contextlib.suppress(ValueError):  # then the history is shown as the agent wrote it
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        # If it is no usable JSON, the history is shown as the agent wrote it.
+        with contextlib.suppress(ValueError, RecursionError):
+            check_portable(parsed := json.loads(arguments))
+            arguments = parsed
     function = {"name": call["function"]["name"], "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}
 

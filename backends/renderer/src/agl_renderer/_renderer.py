@@ -3,19 +3,21 @@
 import bisect
 import dataclasses
 import functools
+import itertools
 import logging
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from agl.plugin import ChatRequest, Choice, RequestError
 from agl_renderer import _fields, _images
+from agl_renderer._delimiters import Delimiters
 from agl_renderer._json_calls import JsonCalls
 from agl_renderer._messages import Message, normalise
 from agl_renderer._replies import Reply, read_reply
 from agl_renderer._schemas import LARK, forces_call, reply_schema
-from agl_renderer._streaming import Follower
+from agl_renderer._streaming import Follower, Splitter
 from agl_renderer._template import Template
 from agl_renderer._thinking import State
 from agl_renderer._turns import Turn, Turns, history_keys
@@ -31,12 +33,17 @@ _SAME_ENDS = {("<|eom_id|>", "<|eot_id|>")}
 class Prompt:
     request: ChatRequest
     ids: list[int]
-    text: str
+    escaped: str = field(repr=False)
+    """Its text, in which the delimiters that a user or a tool spelt are marked."""
     schema: dict[str, Any] | None
     """What the sampler must hold the reply to. `structured_outputs` says what kind it is."""
     thought: State = "off"
     images: list[str] = field(default_factory=list, repr=False)
     """The URLs of those whose places the ids hold, in that order."""
+
+    @property
+    def text(self) -> str:
+        return Delimiters.unescape(self.escaped)
 
     @property
     def may_think(self) -> bool:
@@ -57,6 +64,7 @@ class Renderer:
         """The one that is applied, which may be the tokenizer's own with tools added."""
         added = tokenizer.added_tokens_decoder
         self._special = {id: token.content for id, token in added.items() if token.special}
+        self._delimiters = Delimiters(tokenizer, template.delimiters)
         self._turns = Turns()
         self._told_of_hermes = False
 
@@ -97,6 +105,19 @@ class Renderer:
             return False
         return not prompt.may_think or self._has_stop(prompt, ids)
 
+    def stop_watcher(self, prompt: Prompt) -> Callable[[list[int]], bool]:
+        """`stopped`, to be asked after each token of one reply. It reads a thought only once."""
+        if not (prompt.request.stop and prompt.may_think):
+            return functools.partial(self.stopped, prompt)
+        splitter = Splitter(self._template.thinking, prompt.thought, self._tokenizer)
+
+        def stopped(ids: list[int]) -> bool:
+            if not splitter.is_answering:
+                splitter.add(ids[-1])
+            return self.stopped(prompt, ids) if splitter.is_answering else ids[-1] in self.end_ids
+
+        return stopped
+
     def follower(self, prompt: Prompt) -> Follower:
         about = (prompt.request, prompt.thought, self._template, self._tokenizer, self._special)
         return Follower(*about, has_grammar=prompt.schema is not None)
@@ -131,14 +152,16 @@ class Renderer:
         body = ids[:-1] if ended else ids
         json_calls = self._bare_json(prompt)
         syntax = json_calls and dataclasses.replace(json_calls, opener="", closer="")
-        written = read_reply(self._decode(body), request, self._template, prompt.thought, syntax)
+        text = self._decode(body)
+        written = read_reply(text, request, self._template, prompt.thought, syntax)
         reply = written if written.unparsed else self._without_special_tokens(written, body)
         message = reply.message(request.messages)
         in_full = not (json_calls and (reply.calls or forces_call(request)))
         if in_full and reply == written and not (reply.stop or reply.is_thinking):
             history = [normalise(each) for each in (*request.messages, message)]
             key = history_keys(request.conversation, request.tools, history)[-1]
-            turn = Turn(prompt.text, prompt.thought, reply, array("i", prompt.ids + ids), ended)
+            seen, spelt_ends = array("i", prompt.ids + ids), [*self._template.find_ends(text)]
+            turn = Turn(prompt.escaped, prompt.thought, reply, seen, ended, len(spelt_ends))
             self._turns.put(key, turn)
         finish = "length" if not (ended or reply.stop) else "tool_calls" if reply.calls else "stop"
         thinking = self._thinking_tokens(body) if reply.thought else 0
@@ -156,6 +179,7 @@ class Renderer:
             self.vision,
             _fields.template_variables(request),
         )
+        messages = list(map(self._delimiters.escape, messages))
         render = functools.partial(template.render, messages, request.tools, variables)
         if not (images := _images.urls_in(request.messages)):
             return render(open_reply=open_reply), []
@@ -196,7 +220,8 @@ class Renderer:
             turn = self._turns.get(key)
             if turn is None or not text.startswith(turn.prompt_text):
                 continue
-            if not (end := template.find_end(text, len(turn.prompt_text))):
+            ends = template.find_ends(text, len(turn.prompt_text))
+            if not (end := next(itertools.islice(ends, turn.spelt_ends, None), None)):
                 continue
             # A template may drop an earlier thought. The model must see what it would in service.
             shown = text[len(turn.prompt_text) : end.start()]
@@ -215,7 +240,7 @@ class Renderer:
         if _images.MARK.search(reply["content"]):
             raise RequestError("the reply holds an image, and the model writes only text")
         whole, _ = self._text(request, [*map(normalise, request.messages), reply], open_reply=False)
-        text = whole.removeprefix(prompt.text)
+        text = whole.removeprefix(prompt.escaped)
         thought = reply.get("reasoning_content", "") if prompt.may_think else ""
         lost = (
             thinking
@@ -253,7 +278,7 @@ class Renderer:
         return {"token": token, "logprob": logprob, "bytes": [*token.encode()], "top_logprobs": []}
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self._delimiters.encode(text)
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)

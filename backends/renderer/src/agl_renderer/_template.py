@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import jinja2
@@ -24,6 +24,12 @@ _QUESTION = {"role": "user", "content": "probe_question"}
 _PARTS = [{"type": "text", "text": "probe_one"}, {"type": "image"}]
 _SHOWING = {"role": "user", "content": [*_PARTS, {"type": "text", "text": "probe_two"}]}
 _WORDS = {"role": "assistant", "content": "probe_words"}
+_RESULT = {
+    "role": "tool",
+    "name": _PROBE.name,
+    "tool_call_id": _PROBE.id,
+    "content": "probe_result",
+}
 
 
 def _calling(*values: str, id: str | None = _PROBE.id) -> Message:
@@ -52,8 +58,11 @@ class Template:
         formats = known_formats().values()
         used = (f for f in formats if any(mark.strip() in self.source for mark in f.thinking))
         self.thinking = next(map(Thinking, used), None)
+        own_delimiters = self._find_delimiters()
         self._choose_syntax([PatternCalls(each) for each in formats])
         self._find_limits()
+        self.delimiters = own_delimiters | self._find_delimiters()
+        """The added tokens that begin or end a turn, or a tool's result."""
 
     def render(
         self,
@@ -106,8 +115,8 @@ class Template:
         asked = self.render([_QUESTION], tools, {})
         return self._after(asked, self.render([_QUESTION, wordless], tools, {}, open_reply=False))
 
-    def find_end(self, text: str, start: int = 0) -> re.Match[str] | None:
-        return re.compile("|".join(map(re.escape, self.end_tokens))).search(text, start)
+    def find_ends(self, text: str, start: int = 0) -> Iterator[re.Match[str]]:
+        return re.compile("|".join(map(re.escape, self.end_tokens))).finditer(text, start)
 
     def _after(self, prompt: str, whole: str) -> str:
         trim = self.thinking.without_empty_thought if self.thinking else str
@@ -138,7 +147,7 @@ class Template:
             return None
         ending = self._try([_QUESTION, _WORDS]).partition("probe_words")[2]
         written = self._after(asked, called).removesuffix(ending)
-        end = self.find_end(written)
+        end = next(self.find_ends(written), None)
         written = written[: end.start()] if end else written
         fitting = [each for each in candidates if _reads_probe(each, written)]
         exact = [each for each in fitting if each.opening(_PROBE.name, f"{_PROBE.id}") in written]
@@ -166,6 +175,27 @@ class Template:
         self._takes_words_beside_calls = bool(self._try([_QUESTION, both]))
         bare = [{"type": "function", "function": {"name": _PROBE.name}}]
         self._takes_bare_tools = bool(self._try([_QUESTION], True, bare))
+
+    def _find_delimiters(self) -> set[str]:
+        turns = [_system("x"), _QUESTION, _WORDS, _QUESTION]
+        written = "".join(self._try(each, True, []) for each in (turns, turns[1:]))
+        written += self._try(turns[1:3], False, [])
+        replies = [[_QUESTION, _calling("x")], [_QUESTION, _WORDS]]
+        results = [(self._try(each), self._try([*each, _RESULT], True)) for each in replies]
+        found = {
+            token
+            for token in self.added_tokens
+            if token in written
+            or token in self.end_tokens
+            or any(after.count(token) > before.count(token) for before, after in results if before)
+            if len(token) > 2 and re.search(r"[^\w\s▁]", token)  # some add words and line breaks
+        }
+        # A prompt may ask for a thought by its marks. Harmony's are those of a message, though.
+        if self.thinking and not self.thinking.format.answer:
+            found = {
+                token for token in found if token not in "".join(self.thinking.format.thinking)
+            }
+        return found
 
     def _try(self, messages: list[Message], open_reply: bool = False, tools: Tools = _TOOLS) -> str:
         """Empty if the template refuses."""

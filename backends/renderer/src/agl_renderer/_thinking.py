@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from agl_renderer._arguments import after_space
 from agl_renderer._families import ChatFormat
 
 State = Literal["open", "optional", "off"]
@@ -31,19 +32,20 @@ class Thinking:
 
     def split(self, text: str, state: State) -> tuple[str, str | None]:
         """The thought, and what follows it: None while the thought goes on."""
-        thoughts, opener, inside = [], self.opener.strip(), state == "open"
-        while inside or (state != "off" and text.lstrip().startswith(opener)):
-            thought, closed, text = text.lstrip().removeprefix(opener).partition(self.closer)
-            thoughts.append(thought.strip())
-            if not closed:
-                return "\n".join(thoughts), None
-            text, inside = text.lstrip(), False
-        return "\n".join(thoughts), text
+        thoughts, opener, inside, at = [], self.opener.strip(), state == "open", 0
+        while inside or (state != "off" and text.startswith(opener, after_space(text, at))):
+            at = after_space(text, at)
+            at += len(opener) * text.startswith(opener, at)
+            if (end := text.find(self.closer, at)) < 0:
+                return "\n".join([*thoughts, text[at:].strip()]), None
+            thoughts.append(text[at:end].strip())
+            at, inside = after_space(text, end + len(self.closer)), False
+        return "\n".join(thoughts), text[at:]
 
     def without_empty_thought(self, text: str) -> str:
         """A template's own marks at the end of a prompt, or the start of a reply, removed."""
         if self.format.answer:
             return text
         opener, closer = re.escape(self.opener.strip()), re.escape(self.closer)
-        marks = rf"(?:{opener}\s*(?:{closer})?|{closer})\s*"
+        marks = rf"(?:{opener}\s*+(?:{closer})?|{closer})\s*+"
         return re.sub(rf"\A\s*{marks}|{marks}\Z", "", text)

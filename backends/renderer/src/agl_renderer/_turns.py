@@ -23,6 +23,8 @@ class Turn:
     """The prompt and the reply."""
     ended: bool
     """Whether the last of them is an end token."""
+    spelt_ends: int
+    """How often the reply spells an end token in other tokens, as when it quotes one."""
 
 
 def history_keys(conversation: str, tools: list[Any], messages: list[Message]) -> list[bytes]:
