@@ -1,9 +1,9 @@
 """An engine answers model calls. A trainable one also takes gradient steps."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from agl._contracts.chat import ChatRequest, Completion
 from agl._contracts.trajectories import Triplet
@@ -17,6 +17,10 @@ class EngineSpec:
     device: str = "auto"
     seed: int = 0
     training: bool = False
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """What `Pins.pins` gave in the run that is resumed, or that made the model."""
+    request_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """For an export: the `extra` fields of the run's calls. Its template is to default to them."""
 
 
 class Engine(Protocol):

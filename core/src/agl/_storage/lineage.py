@@ -37,6 +37,11 @@ def resolve_prompts(model: str) -> dict[str, str]:
     return folder.record.get("prompts", {}) | read_versioned(checkpoint / STATE)["prompts"]
 
 
+def resolve_pins(model: str) -> dict[str, str]:
+    """What its run's engine pinned, such as the commit of a hub model."""
+    return located[0].record.get("pins", {}) if (located := locate(model)) else {}
+
+
 def trained_on(model: str) -> set[str]:
     """The fingerprints of the tasks that a run, and those that it started from, trained on."""
     return located[0].trained_on if (located := locate(model)) else set()

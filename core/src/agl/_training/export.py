@@ -8,8 +8,9 @@ from pathlib import Path
 from agl._contracts.capabilities import Exports, ExportsVariants
 from agl._contracts.engine import EngineSpec
 from agl._contracts.errors import UsageError
-from agl._contracts.options import options_of
+from agl._contracts.options import options_of, parse
 from agl._contracts.registry import load_plugin
+from agl._gateway.options import CallOptions
 from agl._reports.model_card import model_card
 from agl._storage.lineage import locate, resolve_model, resolve_prompts
 from agl._storage.run_folder import RunFolder
@@ -56,9 +57,12 @@ async def export(
 async def _export_weights(
     folder: RunFolder, model: str, out: Path, dtype: str | None, adapter: bool
 ) -> None:
-    name = folder.record["settings"]["engine"] or "torch"
+    settings = folder.record["settings"]
+    name, calls = settings["engine"] or "torch", parse(CallOptions, settings)
+    pins = folder.record.get("pins", {})
+    spec = EngineSpec(model, device="cpu", pins=pins, request_defaults=calls.request_defaults)
     engine_class = load_plugin("engine", name)
-    engine = engine_class(EngineSpec(model, device="cpu"), options_of(engine_class)())
+    engine = engine_class(spec, options_of(engine_class)())
     if isinstance(engine, ExportsVariants):
         await engine.export_as(out, dtype, adapter=adapter)
     elif isinstance(engine, Exports) and not (dtype or adapter):
