@@ -1,6 +1,6 @@
 """What a plugin may offer beyond its kind's protocol. To offer one, it just has the methods."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
@@ -75,6 +75,16 @@ class Exports(Protocol):
 class ExportsVariants(Protocol):
     async def export_as(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
         """As `export`, in this torch dtype; with `adapter`, only LoRA's weights."""
+        ...
+
+
+@runtime_checkable
+class Pins(Protocol):
+    def pins(self) -> Mapping[str, str]:
+        """What it found that could change, such as a hub model's commit, by name. No secrets.
+
+        The run keeps them, and gives them back in `EngineSpec.pins`.
+        """
         ...
 
 

@@ -27,8 +27,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 async def transcripts(path: Path, mode: Mode | None, step: int | None) -> AsyncIterator[str]:
     """Each call's tokens, decoded. Where the tokenizer is on a server, its messages instead."""
-    decoder = functools.cache(_decoder)
     async with opened(path) as (folder, store):
+        decoder = functools.cache(functools.partial(_decoder, folder.record.get("pins", {})))
         trained = folder.record.get("settings", {}).get("model")
         async for trajectory in counted(store, folder.id, mode, step):
             rollout = trajectory.rollout
@@ -40,12 +40,12 @@ async def transcripts(path: Path, mode: Mode | None, step: int | None) -> AsyncI
                 yield _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def _decoder(engine: str | None, model: str) -> Decode | None:
+def _decoder(pins: dict[str, str], engine: str | None, model: str) -> Decode | None:
     try:
         engine_class = engine and load_plugin("engine", engine)
         if not (engine_class and issubclass(engine_class, Decodes)):
             return None
-        spec = EngineSpec(resolve_model(model), device="cpu")
+        spec = EngineSpec(resolve_model(model), device="cpu", pins=pins)
         build: Any = engine_class
         return build(spec, options_of(engine_class)()).decode
     except UsageError as error:

@@ -10,7 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agl._contracts.algorithm import Algorithm
-from agl._contracts.capabilities import BringsEngine, TakesGradients, TakesLosses, TakesReviews
+from agl._contracts.capabilities import (
+    BringsEngine,
+    Pins,
+    TakesGradients,
+    TakesLosses,
+    TakesReviews,
+)
 from agl._contracts.engine import Engine, TrainableEngine
 from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.logger import LoggerSpec
@@ -19,7 +25,7 @@ from agl._reports import leaks
 from agl._reports.scores import Change, Score, commonest_failure
 from agl._reports.stored_run import StoredRun
 from agl._storage.activity import recorded_activity
-from agl._storage.lineage import pin, resolve_model, resolve_prompts, trained_on
+from agl._storage.lineage import pin, resolve_model, resolve_pins, resolve_prompts, trained_on
 from agl._storage.run_folder import RunFolder
 from agl._training import resuming
 from agl._training.dry_run import Rehearsal
@@ -97,9 +103,10 @@ async def training(
         nonlocal engine
         resuming.check_same_run(folder, wanted, options)
         if not folder.checkpoints.steps():
-            folder.update(prompts=resolve_prompts(core.model))
+            folder.update(prompts=resolve_prompts(core.model), pins=resolve_pins(core.model))
             folder.note_trained_on(trained_on(core.model).union(*leaks.fingerprints(train)))
         plan.pinned = folder.checkpoints.pinned = {core.model: pin(folder, core.model)}
+        plan.pins = folder.record.get("pins", {})
         folder.checkpoints.latest_kept = core.keep_checkpoints
         engine = _engine_for(algorithm, plan)
 
@@ -118,6 +125,8 @@ async def training(
                 logger.info("The setting %s changes from %r to %r", key, old, new)
             resuming.warn_of_changed_code(folder, program)
         folder.update(**wanted, code=resuming.code_digests(program))
+        if isinstance(engine, Pins):
+            folder.update(pins={**plan.pins, **engine.pins()})
         if plan.invocation:
             folder.update(invocation=plan.invocation.to_store(path))
         await session.describe(wanted["settings"])

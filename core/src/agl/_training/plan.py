@@ -13,7 +13,7 @@ from agl._contracts.executor import RunnerSpec
 from agl._contracts.logger import Logger
 from agl._contracts.options import Options, options_of, parse, reject_unknown
 from agl._runner.options import RunnerOptions
-from agl._storage.lineage import resolve_model
+from agl._storage.lineage import resolve_model, resolve_pins
 from agl._storage.opening import with_password
 from agl._training.invocation import Invocation
 from agl._training.options import CoreOptions
@@ -44,6 +44,8 @@ class Plan:
         self._values = values
         self.pinned: dict[str, str] = {}
         """What a model's name stood for when the run began."""
+        self.pins: dict[str, str] = {}
+        """What the run's engine has pinned."""
         self.invocation: Invocation | None = None
         """What `agl train` was given, for the run folder to remember."""
         core = self.core = parse(CoreOptions, values)
@@ -81,6 +83,7 @@ class Plan:
             self.core.device,
             self.core.seed,
             training,
+            self.pins if model in self.pinned else resolve_pins(model),
         )
 
     def engine(self, model: str, *, training: bool) -> Engine:
