@@ -5,6 +5,8 @@ import json
 import shutil
 import sys
 
+import peft
+import torch
 import transformers
 from harness import save_tiny_model
 
@@ -82,6 +84,26 @@ def save_seeing(folder, architecture):
     save_weights(folder, architecture, **config)
     pixels.save_pretrained(folder)
     return str(folder)
+
+
+def save_adapter(folder, base, config=None, *, tokens=(), embeddings="auto", **lora):
+    """As another trainer leaves one, with these tokens added. Returns the PeftModel."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    if tokens:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+        tokenizer.add_tokens(list(tokens))
+        tokenizer.save_pretrained(folder)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    if embeddings is True:
+        model.get_input_embeddings().weight.data[5:9] += 0.3
+    config = config or peft.LoraConfig(**{"r": 4, "task_type": "CAUSAL_LM"} | lora)
+    model = peft.get_peft_model(model, config).eval()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.05 * torch.randn_like(weight)
+    model.save_pretrained(folder, save_embedding_layers=embeddings)
+    return model
 
 
 @contextlib.asynccontextmanager

@@ -18,6 +18,8 @@ from agl_engine_torch._options import TorchOptions
 from agl_renderer import Chat
 
 HELLO = ChatRequest(say("Hello"), max_tokens=6, temperature=0)
+LLAMA_4 = {"num_local_experts": 2, "head_dim": 8, "intermediate_size_mlp": 32}
+MIXTURES = EXPERTS | {"llama4_text": LLAMA_4}
 
 
 async def step(engine):
@@ -84,9 +86,9 @@ async def test_another_models_checkpoint_is_refused(tiny, tmp_path):
             await engine.load(tmp_path / "saved")
 
 
-@pytest.mark.parametrize("architecture", EXPERTS)
+@pytest.mark.parametrize("architecture", MIXTURES)
 async def test_training_one_policy_of_a_mixture_changes_no_other(architecture, tmp_path):
-    model = save_tiny_model(tmp_path / "model", architecture, **EXPERTS[architecture])
+    model = save_tiny_model(tmp_path / "model", architecture, **MIXTURES[architecture])
 
     async def said(engine):
         calls = [ChatRequest(say("Hi"), max_tokens=5, temperature=0, agent=name) for name in "abc"]

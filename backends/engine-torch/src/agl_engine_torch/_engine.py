@@ -48,12 +48,10 @@ class TorchEngine:
         self._spec = spec
         self._options = options
         self._device = find_device(spec.device)
-        self._source = Source(spec.model, options)
+        self._source = Source(spec, options)
         self.quantized = bool(self._source.quantize)
         self._queue = QueueTimes()
-        chat = self._chat = self._source.chat
-        vocabulary = chat.config.get_text_config().vocab_size
-        self._grammars = Grammars(chat.tokenizer, vocabulary, chat.end_ids)
+        self._chat = self._source.chat
 
     async def start(self) -> None:
         self._worker = Worker()
@@ -81,6 +79,9 @@ class TorchEngine:
 
     def version(self) -> int:
         return self._worker.version
+
+    def pins(self) -> dict[str, str]:
+        return self._chat.pins
 
     def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
         policy = self._source.policies.of(request.agent)
@@ -201,6 +202,8 @@ class TorchEngine:
                 if network.takes_trees
                 else RowDecoder(network, policy, budgets)
             )
+        chat = self._chat
+        self._grammars = Grammars(chat.tokenizer, network.config.vocab_size, chat.end_ids)
         self._learner = Learner(network, self._grammars, options, budgets)
 
     def _drop_cache(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -25,6 +26,8 @@ class Fused:
             raise UnsupportedError(f"{config.model_type} has layers of another shape")
         if getattr(config, "num_local_experts", 0) or body.rotary_emb is None:
             raise UnsupportedError("it has experts, or no rotary positions")
+        if any(isinstance(m, BaseTunerLayer) and "norm" in n for n, m in body.named_modules()):
+            raise UnsupportedError("its norms have adapters")
         self.projections: list[Projection] = []
         self.elementwise = Elementwise()
         self._body, self._switch = body, switch

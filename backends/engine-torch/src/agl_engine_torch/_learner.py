@@ -29,7 +29,9 @@ class Learner:
         self._network = network
         self._grammars = grammars
         self._options = options
-        self.weights = [p for p in network.model.parameters() if p.requires_grad]
+        # LoRA's come first: earlier releases trained only those, and moments go by number.
+        named = sorted(network.model.named_parameters(), key=lambda each: "lora_" not in each[0])
+        self.weights = [weight for _, weight in named if weight.requires_grad]
         self._reference: list[torch.Tensor] | None = None
         self.rate_factor = 1.0
 

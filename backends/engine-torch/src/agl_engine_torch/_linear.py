@@ -170,4 +170,4 @@ def streamline(model: torch.nn.Module, switch: Switch) -> list[Projection]:
 def is_plain(layer: Any) -> bool:
     if type(layer) is lora.Linear and not (layer.lora_variant or any(layer.lora_bias.values())):
         layer = layer.base_layer
-    return type(layer) is torch.nn.Linear and not layer.weight.requires_grad
+    return type(layer) is torch.nn.Linear and not any(p.requires_grad for p in layer.parameters())

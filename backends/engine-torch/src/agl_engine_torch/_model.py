@@ -1,18 +1,20 @@
 """Loads and saves a Hugging Face model, with no LoRA adapter, one, or one for each policy."""
 
+import contextlib
 import logging
 import re
-import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import peft
-import safetensors.torch
 import torch
 import transformers
 
 from agl import UsageError
+from agl.plugin import EngineSpec
 from agl_engine_torch import _quantization
+from agl_engine_torch._adapter import SavedAdapter
 from agl_engine_torch._options import TorchOptions
 from agl_engine_torch._policies import Policies
 from agl_renderer import Chat, Vision
@@ -28,23 +30,24 @@ _LOADED_AS_TEXT = ("qwen3_5", "qwen3_5_moe")
 class Source:
     """Where a model's parts are. Building one reads no weights."""
 
-    def __init__(self, model: str, options: TorchOptions) -> None:
-        self._options = options
+    def __init__(self, spec: EngineSpec, options: TorchOptions) -> None:
+        self._options, self._request_defaults, model = options, spec.request_defaults, spec.model
         saved = Policies.saved_in(Path(model))
-        self.saved = {name: str(Path(model, name)) for name in saved.adapters.values()}
-        """The folder of each adapter that the model has already."""
-        self.chat = Chat(next(iter(self.saved.values()), model), options.context_length)
+        folders = {name: str(Path(model, name)) for name in saved.adapters.values()}
+        self.chat = Chat(next(iter(folders.values()), model), options.context_length, spec.pins)
         self.vision = self.chat.renderer.vision = _vision(self.chat, options)
         self.policies = Policies(options.policies or saved.patterns)
-        if self.saved and not self.chat.adapter:
+        if folders and not self.chat.adapter:
             raise UsageError(f"{model} holds a model for each policy: name one of its folders")
         if self.chat.adapter and self.policies != saved:
             raise UsageError(
                 f"{model} was trained with other policies: leave that setting out, or start "
                 "from the folder that `agl export` makes of it"
             )
-        if self.chat.adapter and not self.saved:
-            self.saved = {"default": self.chat.adapter}
+        if self.chat.adapter and not folders:
+            folders = {"default": self.chat.adapter}
+        self.saved = {name: SavedAdapter(folder) for name, folder in folders.items()}
+        """Each adapter that the model has already."""
         trained_with = self.chat.adapter and _quantization.saved_in(Path(self.chat.adapter))
         self.quantize = options.quantize or trained_with
         if self.quantize:
@@ -52,17 +55,14 @@ class Source:
         if options.quantize and not options.lora:
             raise UsageError("quantize=4bit freezes the model's weights: leave lora=true")
 
-    def merged(self, dtype: torch.dtype, adapter: str | None) -> Any:
+    def merged(self, dtype: torch.dtype, adapter: SavedAdapter | None) -> Any:
         model = self._base_model(dtype, torch.device("cpu"))
         if self.quantize:  # the adapter was fitted to the rounded weights
             model = model.dequantize(dtype)
-        if adapter:
-            with_adapter: Any = peft.PeftModel.from_pretrained(model, adapter)
-            return with_adapter.merge_and_unload()
-        return model
+        return adapter.merge(self._attach(adapter, model, "default")) if adapter else model
 
     def load(self, dtype: torch.dtype, device: torch.device, *, training: bool) -> Any:
-        options, adapter = self._options, self.chat.adapter
+        options, adapter = self._options, self.saved.get("default")
         if training and not options.lora:
             if self.policies.patterns:
                 raise UsageError("each of the policies is a LoRA adapter: leave lora=true")
@@ -73,40 +73,44 @@ class Source:
                 return self._base_model(dtype, device).requires_grad_(False)
             # Merging in bfloat16 would round much of an adapter away.
             if dtype == torch.float32 and not self.quantize:
-                return self.merged(dtype, adapter).requires_grad_(False)
+                with contextlib.suppress(UsageError):  # not every adapter can be merged
+                    return self.merged(dtype, adapter).requires_grad_(False)
         if self.saved and training:
-            logger.info("Training the model's own LoRA weights further, at their own rank.")
+            logger.info("Training the model's own adapter further, with its own rank and settings.")
         model = (self._with_saved if self.saved else self._with_new)(
             self._base_model(dtype, device)
         )
         for name, weight in model.named_parameters():
-            weight.requires_grad_(training and "lora_" in name)
+            # PEFT has marked what the first policy trains.
+            is_policys = bool(self.policies.patterns) and "lora_" in name
+            weight.requires_grad_(training and (weight.requires_grad or is_policys))
         return model
 
     def whole(self, model: Any) -> Any:
         """With its vision encoder. If that was left out, it is loaded and joined to this model."""
         if not (self.vision and self.chat.config.model_type in _LOADED_AS_TEXT):
             return model
-        whole = pretrained(transformers.AutoModelForImageTextToText, self.chat.base, model.dtype)
+        whole = self._pretrained(transformers.AutoModelForImageTextToText, model.dtype)
+        whole.config.text_config.vocab_size = model.config.vocab_size  # an adapter may change it
         whole.model.language_model, whole.lm_head = model.model, model.lm_head
         whole.model.visual.requires_grad_(False).to(model.device)
         return whole
 
     def save(self, model: Any, folder: Path) -> None:
-        if isinstance(model, peft.PeftModel):
-            model.save_pretrained(str(folder), save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
-            self.policies.save(folder)
-            for name in model.peft_config if self.quantize else ():
-                _quantization.save(self.quantize or "", _folder_of(name, folder))
-            for name in model.peft_config:
-                if self.vision:
-                    self.vision.save_settings(_folder_of(name, folder))
-        else:
-            self.whole(model).save_pretrained(folder)
-            if self.vision:
-                self.vision.save_processor(folder)
-            self.chat.tokenizer.save_pretrained(folder)
+        if not isinstance(model, peft.PeftModel):
+            return self._save_whole(model, folder, {})
+        for config in model.peft_config.values():
+            config.base_model_name_or_path, config.revision = self.chat.base, self.chat.revision
+        model.save_pretrained(str(folder), save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+        self.policies.save(folder)
+        stands_alone = self.chat.has_own_files or bool(self.vision and self.vision.is_adapters_own)
+        for name in model.peft_config:
+            if adapter := self.saved.get(name):
+                adapter.add_frozen_weights(_folder_of(name, folder))
+            self._save_settings(_folder_of(name, folder))
+            if stands_alone:
+                self._save_prompting(_folder_of(name, folder), {})
 
     def export(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
         """Merged in float32: rounding to bfloat16 first would erase much of a small adapter."""
@@ -118,21 +122,13 @@ class Source:
         for name, saved in (self.saved or {"default": None}).items():
             out = _folder_of(name, folder)
             if adapter and saved:
-                self.chat.tokenizer.save_pretrained(out)
-                shutil.copy(Path(saved, "adapter_config.json"), out)
-                if self.vision:
-                    self.vision.save_processor(out)
-                    self.vision.save_settings(out)
-                if self.quantize:
-                    _quantization.save(self.quantize, out)
-                weights = {
-                    k: v.to(kind) for k, v in peft.load_peft_weights(saved, device="cpu").items()
-                }
-                safetensors.torch.save_file(
-                    weights, out / "adapter_model.safetensors", {"format": "pt"}
-                )
+                saved.copy(out, kind, self.chat)
+                self._save_settings(out)
+                self._save_prompting(out, self._request_defaults)
             else:
-                self.save(self.merged(torch.float32, saved).to(kind), out)
+                self._save_whole(
+                    self.merged(torch.float32, saved).to(kind), out, self._request_defaults
+                )
         self.policies.save(folder)
 
     def restore(self, model: Any, folder: Path) -> int:
@@ -142,7 +138,7 @@ class Source:
         vision encoder too, which never trained.
         """
         if not isinstance(model, peft.PeftModel):
-            saved = Source(str(folder), self._options)
+            saved = Source(EngineSpec(str(folder)), self._options)
             model.load_state_dict(saved.merged(torch.float32, None).state_dict())
             return 0
         body: Any = model.get_base_model().base_model
@@ -159,22 +155,45 @@ class Source:
             peft.set_peft_model_state_dict(model, {key: weights[key] for key in own}, name)
         return skipped
 
+    def _save_whole(self, model: Any, folder: Path, request_defaults: Mapping[str, Any]) -> None:
+        self.whole(model).save_pretrained(folder)
+        self._save_prompting(folder, request_defaults)
+
+    def _save_prompting(self, folder: Path, request_defaults: Mapping[str, Any]) -> None:
+        if self.vision:
+            self.vision.save_processor(folder)
+        self.chat.save(folder, request_defaults)
+
+    def _save_settings(self, folder: Path) -> None:
+        """Those that an adapter was fitted to."""
+        if self.quantize:
+            _quantization.save(self.quantize, folder)
+        if self.vision:
+            self.vision.save_settings(folder)
+
     def _with_saved(self, model: Any) -> Any:
-        (first, folder), *others = self.saved.items()
-        model = peft.PeftModel.from_pretrained(model, folder, first, is_trainable=True)
-        for name, folder in others:
-            model.load_adapter(folder, name, is_trainable=True)
+        for name, adapter in self.saved.items():
+            model = self._attach(adapter, model, name)
         return model
 
+    def _attach(self, adapter: SavedAdapter, model: Any, name: str) -> Any:
+        renamed = getattr(model, "_checkpoint_conversion_mapping", None) or {}
+        if self.chat.config.model_type in _LOADED_AS_TEXT:  # other trainers load them whole
+            renamed = {r"^model\.language_model\.": "model."}
+        return adapter.attach(model, name, self.chat, renamed)
+
     def _with_new(self, model: Any) -> Any:
-        others_than_text = "|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model)) or None
+        # Llama 4's router is a linear layer that returns a pair, which PEFT cannot wrap.
+        linear = (each for each in model.named_modules() if isinstance(each[1], torch.nn.Linear))
+        routers = [name for name, layer in linear if type(layer).__name__.endswith("Router")]
+        left_out = "|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model) + routers)
 
         def config() -> peft.LoraConfig:
             sizes: Any = {"r": self._options.lora_rank, "lora_alpha": self._options.lora_alpha}
             return peft.LoraConfig(
                 **sizes,
                 target_modules="all-linear",
-                exclude_modules=others_than_text,
+                exclude_modules=left_out or None,
                 task_type="CAUSAL_LM",
             )
 
@@ -186,7 +205,6 @@ class Source:
             raise UsageError(f"{problem}: set lora=false ({error})") from None
         for name in others:
             model.add_adapter(name, config())
-            model.peft_config[name].base_model_name_or_path = self.chat.base
         return model
 
     def _base_model(self, dtype: torch.dtype, device: torch.device) -> Any:
@@ -205,10 +223,13 @@ class Source:
             settings["quantization_config"] = getattr(transformers, _UNPACKED[method])(
                 dequantize=True
             )
-        model = pretrained(loader, self.chat.base, dtype, **settings)
+        model = self._pretrained(loader, dtype, **settings)
         if getattr(model, "is_loaded_in_4bit", False):
             _quantization.prepare(model)
         return model
+
+    def _pretrained(self, loader: Any, dtype: torch.dtype, **settings: Any) -> Any:
+        return pretrained(loader, self.chat.base, dtype, revision=self.chat.revision, **settings)
 
 
 def _vision(chat: Chat, options: TorchOptions) -> Vision | None:

@@ -1,12 +1,13 @@
 """All that an engine does around its sampler: read the model's files, render, and parse."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from agl.plugin import ChatRequest, Completion, Delta, EngineError, RequestError, Triplet
-from agl_renderer import _images
+from agl_renderer import _images, _saving
 from agl_renderer._files import ModelFiles
 from agl_renderer._renderer import Prompt, Renderer
 from agl_renderer._vision import Vision
@@ -29,8 +30,16 @@ Sampler = Callable[[Prompt, int], Awaitable[list[Sampled]]]
 class Chat(ModelFiles):
     """Building one reads a model's config and tokenizer, and no weights."""
 
-    def __init__(self, model: str, context_length: int | None = None) -> None:
-        super().__init__(model)
+    def __init__(
+        self,
+        model: str,
+        context_length: int | None = None,
+        pins: Mapping[str, str] | None = None,
+        *,
+        base: str | None = None,
+    ) -> None:
+        """`pins` are the spec's. `base` names the model that the folder `model` was tuned from."""
+        super().__init__(model, pins or {}, base)
         own_limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         self.context: int = min(filter(None, (context_length, own_limit)), default=2**31)
         self.renderer = Renderer(self.tokenizer, self.end_ids)
@@ -108,6 +117,12 @@ class Chat(ModelFiles):
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def save(self, folder: Path, request_defaults: Mapping[str, Any] | None = None) -> None:
+        """Write what another program needs to prompt and stop as we do. Save the weights first."""
+        _saving.save_tokenizer(self.tokenizer, folder, request_defaults or {})
+        ends = sorted(self.end_ids, key=lambda id: (id != self.renderer.turn_end, id))
+        _saving.save_configs(self.generation_config, ends, folder)
 
     def _room(self, tokens: int) -> int:
         if tokens >= self.context:

@@ -1,6 +1,7 @@
 """What becomes of a request's `extra` fields on a model that AGL samples itself."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
@@ -31,11 +32,11 @@ def check(request: ChatRequest) -> None:
             raise RequestError(f"`{name}` cannot be honoured: {fix}", "unsupported_parameter")
 
 
-def template_variables(request: ChatRequest) -> dict[str, Any]:
-    given = request.extra.get("chat_template_kwargs") or {}
+def template_variables(extra: Mapping[str, Any]) -> dict[str, Any]:
+    given = extra.get("chat_template_kwargs") or {}
     if taken := sorted(given.keys() & {"messages", *_ARGUMENTS}):
         raise RequestError(f"chat_template_kwargs cannot set `{taken[0]}`")
-    if not (effort := request.extra.get("reasoning_effort")):
+    if not (effort := extra.get("reasoning_effort")):
         return given
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | given
 

@@ -1,48 +1,104 @@
 """Reads a model's config and tokenizer, and no weights."""
 
-import importlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils.hub import cached_file
 
 from agl import UsageError
+from agl_renderer._location import ADAPTER_CONFIG, Location
+from agl_renderer._tokenizer import TOKENIZER_FILES, load_tokenizer, overlaid
 
-_ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 
 class ModelFiles:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, pins: Mapping[str, str], base: str | None) -> None:
         transformers.utils.logging.disable_progress_bar()
-        self.adapter = model if (Path(model) / _ADAPTER_CONFIG).is_file() else None
+        self._given_pins = pins
+        self.pins: dict[str, str] = {}
+        """The commit of each hub repository that is read."""
+        own = self._locate(model, None)
+        adapter = self._read(own, ADAPTER_CONFIG)
+        self.adapter = _with_weights(own) if adapter else None
+        """Its folder."""
+        if adapter and not (base := base or adapter.get("base_model_name_or_path")):
+            raise UsageError(f"{model}: its {ADAPTER_CONFIG} has no base_model_name_or_path")
+        found = self._locate(base, adapter.get("revision")) if base else own
+        self.base, self.revision = found.name, found.revision
+        self.locations = list(dict.fromkeys((own, found)))
+        """An adapter's files come before its base model's."""
         try:
-            if self.adapter:
-                config = json.loads((Path(model) / _ADAPTER_CONFIG).read_text(encoding="utf-8"))
-                model = config["base_model_name_or_path"]
-            self.base = str(Path(model).resolve()) if Path(model).exists() else model
             self.config = transformers.AutoConfig.from_pretrained(
-                self.base, trust_remote_code=False
+                self.base, revision=self.revision, trust_remote_code=False
             )
-            self.tokenizer: Any = _tokenizer(self.base)
+            of_base = load_tokenizer(found, self.config)
+            self.tokenizer: Any = overlaid(of_base, own, self.config) if base else of_base
         except (OSError, ValueError, KeyError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            raise UsageError(
-                f"model {model!r} cannot be read: give a Hugging Face name, a model folder or a "
-                f"run folder ({cause})"
-            ) from None
+            raise _unreadable(model, None, error) from None
         if not _writes_text(self.config):
             raise UsageError(f"model {model!r} is not a causal language model")
-        self.end_ids = self._end_ids()
+        self.has_own_files = bool(base) and any(
+            map(own.find, (*TOKENIZER_FILES, GENERATION_CONFIG))
+        )
+        """Whether it prompts or stops by other files than its base model's."""
+        self.new_ids: set[int] = set()
+        """Of the tokens that its base model's tokenizer lacks, or numbers otherwise."""
+        if self.tokenizer is not of_base:
+            self.new_ids = {
+                id for _, id in self.tokenizer.get_vocab().items() - of_base.get_vocab().items()
+            }
+        configs = [self._read(each, GENERATION_CONFIG) for each in self.locations]
+        self.generation_config = next(filter(None, configs), {})
+        text_config = self.config.get_text_config()
+        declared = [each.get("eos_token_id") for each in configs if each]
+        declared = declared or [getattr(text_config, "eos_token_id", None)]
+        lists = (each if isinstance(each, list) else [each] for each in declared)
+        ids = {self.tokenizer.eos_token_id, *(id for each in lists for id in each)}
+        self.end_ids: set[int] = {id for id in ids if id is not None}
 
-    def _end_ids(self) -> set[int]:
+    def pinned_base(self) -> str:
+        """For a loader that takes no revision: its name, or a folder once the hub has moved on."""
+        base = self.locations[-1]
+        return base.name if Location.of(base.name, None) == base else base.download()
+
+    def _locate(self, model: str, revision: str | None) -> Location:
+        revision = self._given_pins.get(model, revision)
         try:
-            declared: Any = transformers.GenerationConfig.from_pretrained(self.base).eos_token_id
-        except OSError:
-            declared = None
-        ids = declared if isinstance(declared, list) else [declared]
-        return {id for id in (*ids, self.tokenizer.eos_token_id) if id is not None}
+            found = Location.of(model, revision)
+        except (OSError, ValueError) as error:
+            raise _unreadable(model, revision, error) from None
+        if found.revision:
+            self.pins[model] = found.revision
+        return found
+
+    @staticmethod
+    def _read(location: Location, file: str) -> dict[str, Any]:
+        try:
+            return json.loads(Path(path).read_bytes()) if (path := location.find(file)) else {}
+        except ValueError as error:
+            raise UsageError(f"{location.name}: its {file} is damaged ({error})") from None
+
+
+def _with_weights(adapter: Location) -> str:
+    if not adapter.find("adapter_model.safetensors"):
+        adapter.find("adapter_model.bin")
+    return str(Path(str(adapter.find(ADAPTER_CONFIG))).parent)
+
+
+def _unreadable(model: str, revision: str | None, error: Exception) -> UsageError:
+    cause = str(error).strip().partition("\n")[0][:200]
+    if revision:
+        return UsageError(
+            f"model {model!r} cannot be read at {revision}, the revision that was trained on "
+            f"({cause})"
+        )
+    return UsageError(
+        f"model {model!r} cannot be read: give a Hugging Face name, a model folder or a "
+        f"run folder ({cause})"
+    )
 
 
 def _writes_text(config: Any) -> bool:
@@ -53,39 +109,3 @@ def _writes_text(config: Any) -> bool:
         and not config.is_encoder_decoder
         and (type(config.get_text_config()) in causal or hasattr(config, "image_token_id"))
     )
-
-
-def _tokenizer(model: str) -> Any:
-    if tekken := find_file(model, "tekken.json"):
-        tokenizer = _mistral_tokenizer(model, tekken)
-    else:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    # A multimodal model may keep its template with its processor's files.
-    if not tokenizer.chat_template and (path := find_file(model, "chat_template.json")):
-        saved = json.loads(Path(path).read_text(encoding="utf-8"))
-        tokenizer.chat_template = saved["chat_template"]
-    return tokenizer
-
-
-def _mistral_tokenizer(model: str, tekken: str) -> Any:
-    """Beside `mistral_common`, AutoTokenizer would give a wrapper that has no chat template."""
-    if find_file(model, "tokenizer.json"):
-        return transformers.TokenizersBackend.from_pretrained(model, fix_mistral_regex=True)
-    try:
-        mistral = importlib.import_module("transformers.integrations.mistral")
-        tokenizer = mistral.convert_tekken_tokenizer(tekken)
-    except ImportError:
-        tokenizer = None
-    if tokenizer is None or not tokenizer.chat_template:
-        raise UsageError(
-            f"{model} has only tekken.json, with no chat template: to have one made from it, "
-            "`pip install --upgrade mistral-common transformers`"
-        )
-    return tokenizer
-
-
-def find_file(model: str, name: str) -> str | None:
-    try:
-        return cached_file(model, name)
-    except OSError:
-        return None

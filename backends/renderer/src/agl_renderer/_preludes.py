@@ -3,6 +3,10 @@
 It is Jinja, and not Python, so that an exported model carries the template that it was trained on.
 """
 
+import json
+from collections.abc import Mapping
+from typing import Any
+
 HERMES_TOOLS = r"""
 {%- set agl = namespace(messages=[], text='', after_result=false) -%}
 {%- for message in messages -%}
@@ -60,3 +64,20 @@ TEXT_AS_PARTS = r"""
 {%- endfor -%}
 {%- set messages = agl.messages -%}
 """.strip()
+
+
+def defaults(variables: Mapping[str, Any]) -> str:
+    """Each variable has this value, unless the caller gives another."""
+    # Transformers' Jinja drops the line break after a block, and leaves the template's own start.
+    return "".join(
+        f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n"
+        for name, value in variables.items()
+    )
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)

@@ -60,6 +60,8 @@ class Renderer:
         template = self._template = Template(tokenizer, end_ids)
         self.end_ids = {*end_ids, *template.end_tokens.values()}
         """With those that the model's format adds."""
+        self.turn_end = template.turn_end
+        """The one of them that ends a plain reply."""
         self.chat_template = template.source if template.is_amended else tokenizer.chat_template
         """The one that is applied, which may be the tokenizer's own with tools added."""
         added = tokenizer.added_tokens_decoder
@@ -177,7 +179,7 @@ class Renderer:
         template, vision, variables = (
             self._template,
             self.vision,
-            _fields.template_variables(request),
+            _fields.template_variables(request.extra),
         )
         messages = list(map(self._delimiters.escape, messages))
         render = functools.partial(template.render, messages, request.tools, variables)

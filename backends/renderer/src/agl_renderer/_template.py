@@ -61,6 +61,7 @@ class Template:
         own_delimiters = self._find_delimiters()
         self._choose_syntax([PatternCalls(each) for each in formats])
         self._find_limits()
+        self.turn_end = self._find_turn_end()
         self.delimiters = own_delimiters | self._find_delimiters()
         """The added tokens that begin or end a turn, or a tool's result."""
 
@@ -176,6 +177,23 @@ class Template:
         bare = [{"type": "function", "function": {"name": _PROBE.name}}]
         self._takes_bare_tools = bool(self._try([_QUESTION], True, bare))
 
+    def _find_turn_end(self) -> int | None:
+        """It joins the end tokens: a tuned model's configs often name only its base model's."""
+        last, earlier = (
+            self._try([_QUESTION, _WORDS, *more], False, []).partition("probe_words")[2]
+            for more in ([], [_QUESTION])
+        )
+        if self.end_tokens and (end := next(self.find_ends(earlier.split("probe_")[0]), None)):
+            return self.end_tokens[end[0]]
+        if not (marks := [mark for mark in self._marks() if last.lstrip().startswith(mark)]):
+            return None
+        mark = max(marks, key=len)
+        return self.end_tokens.setdefault(mark, self.added_tokens[mark])
+
+    def _marks(self) -> list[str]:
+        """Some tokenizers add words and line breaks too."""
+        return [t for t in self.added_tokens if len(t) > 2 and re.search(r"[^\w\s▁]", t)]
+
     def _find_delimiters(self) -> set[str]:
         turns = [_system("x"), _QUESTION, _WORDS, _QUESTION]
         written = "".join(self._try(each, True, []) for each in (turns, turns[1:]))
@@ -184,11 +202,10 @@ class Template:
         results = [(self._try(each), self._try([*each, _RESULT], True)) for each in replies]
         found = {
             token
-            for token in self.added_tokens
+            for token in self._marks()
             if token in written
             or token in self.end_tokens
             or any(after.count(token) > before.count(token) for before, after in results if before)
-            if len(token) > 2 and re.search(r"[^\w\s▁]", token)  # some add words and line breaks
         }
         # A prompt may ask for a thought by its marks. Harmony's are those of a message, though.
         if self.thinking and not self.thinking.format.answer:

@@ -18,7 +18,8 @@ from PIL import Image, ImageOps
 
 from agl import UsageError
 from agl.plugin import RequestError
-from agl_renderer._files import ModelFiles, find_file
+from agl_renderer._files import ModelFiles
+from agl_renderer._location import Location
 
 FORMAT = 1
 _SETTINGS_FILE = "image_processor.json"
@@ -40,6 +41,8 @@ class Vision:
 
     def __init__(self, files: ModelFiles, settings: Mapping[str, Any]) -> None:
         self._files = files
+        self._location = _with_processor(files)[0]
+        self.is_adapters_own = self._location != files.locations[-1]
         self.token: int = files.config.image_token_id
         self._settings = dict(settings) or _saved_settings(Path(files.adapter or files.base))
         self._expansions: OrderedDict[str, Expansion] = OrderedDict()
@@ -50,7 +53,7 @@ class Vision:
     @staticmethod
     def fits(files: ModelFiles) -> bool:
         has_slot = getattr(files.config, "image_token_id", None) is not None
-        return has_slot and any(find_file(files.base, name) for name in _PROCESSOR_FILES)
+        return has_slot and bool(_with_processor(files))
 
     @staticmethod
     def digest_of(url: str) -> str:
@@ -98,9 +101,9 @@ class Vision:
     def save_processor(self, folder: Path) -> None:
         """For any program that loads the folder. Save the tokenizer afterwards."""
         for name in (*_PROCESSOR_FILES, "video_preprocessor_config.json"):
-            if path := find_file(self._files.base, name):
+            if path := self._files.locations[-1].find(name):
                 shutil.copyfile(path, folder / name)
-        if self._settings:
+        if self._settings or self.is_adapters_own:
             self._processor.image_processor.save_pretrained(folder)
             if (path := folder / "processor_config.json").is_file():  # which would come first
                 config = json.loads(path.read_text(encoding="utf-8"))
@@ -112,10 +115,11 @@ class Vision:
         base = self._files.base
         try:
             kind: Any = transformers.PROCESSOR_MAPPING[type(self._files.config)]
-            processor = _without_video(kind).from_pretrained(base)
-            if self._settings:
-                own = type(processor.image_processor)
-                processor.image_processor = own.from_pretrained(base, **self._settings)
+            processor = _without_video(kind).from_pretrained(base, revision=self._files.revision)
+            if self._settings or self.is_adapters_own:
+                processor.image_processor = type(processor.image_processor).from_pretrained(
+                    self._location.name, revision=self._location.revision, **self._settings
+                )
         except (ImportError, OSError, KeyError, TypeError, ValueError) as error:
             cause = " ".join(str(error).split())[:300]
             problem = f"the image processor of {base} cannot be loaded ({cause})"
@@ -131,6 +135,10 @@ class Vision:
                 raise UsageError(f"image_processor has no {min(unknown)!r}: choose from {names}")
         except RequestError as error:
             raise UsageError(str(error)) from None
+
+
+def _with_processor(files: ModelFiles) -> list[Location]:
+    return [each for each in files.locations if any(map(each.find, _PROCESSOR_FILES))]
 
 
 def _without_video(kind: Any) -> Any:
