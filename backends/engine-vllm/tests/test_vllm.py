@@ -6,15 +6,19 @@ import re
 import shlex
 from pathlib import Path
 
+import peft
 import psutil
 import pytest
 import services
+import torch
+import transformers
 from harness import ROOT, save_tiny_model, say
-from torch_harness import EXPERTS, save_multimodal, to_triplets
+from torch_harness import EXPERTS, save_adapter, save_multimodal, to_triplets
 
 from agl import UsageError
 from agl.plugin import ChatRequest, EngineError, EngineSpec, Triplet
 from agl_conformance._checking import check, rules_of, subjects
+from agl_engine_vllm import _adapters
 from agl_engine_vllm._engine import VLLMEngine
 from agl_engine_vllm._options import VLLMOptions
 
@@ -121,6 +125,35 @@ async def test_a_server_that_ends_at_once_shows_the_cause_and_keeps_its_log(tiny
 def test_a_quantized_trainer_is_refused(tiny):
     with pytest.raises(UsageError, match="other weights than the 4-bit"):
         VLLMEngine(EngineSpec(tiny, training=True), VLLMOptions(quantize="4bit"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"embeddings": True}, "lm_head.weight"),
+        ({"target_modules": ["embed_tokens"], "embeddings": False}, "lora_embedding_A"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights pissa"),
+        ({"config": peft.IA3Config()}, "IA3"),
+    ],
+)
+async def test_an_adapter_that_it_would_apply_in_part_is_refused(tiny, tmp_path, settings, named):
+    save_adapter(tmp_path, tiny, **settings)
+    with pytest.raises(UsageError, match=f"cannot apply the .*{named}"):
+        async with started(str(tmp_path), training=False, vllm_program="no-such-vllm"):
+            pass
+
+
+@pytest.mark.parametrize("use_rslora", [False, True])
+def test_a_served_adapter_has_one_scaling_and_the_same_logits(tiny, tmp_path, use_rslora):
+    patterns = {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"layers.0.self_attn.v_proj": 30}}
+    own = save_adapter(tmp_path / "own", tiny, use_rslora=use_rslora, **patterns)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    folder = _adapters.served_copy(tmp_path / "own", base.config, tmp_path)
+    served, ids = peft.PeftModel.from_pretrained(base, folder), torch.arange(8)[None]
+    scalings = [each.scaling["default"] for each in served.modules() if hasattr(each, "lora_A")]
+    assert scalings == pytest.approx([4 if use_rslora else 2] * 4)
+    torch.testing.assert_close(served(ids).logits, own(ids).logits, atol=1e-4, rtol=0)
 
 
 async def test_a_missing_program_says_what_to_install(tiny):

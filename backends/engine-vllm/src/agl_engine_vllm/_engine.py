@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import os
 import shutil
@@ -42,8 +43,8 @@ class VLLMEngine:
         self._spec = spec
         self._options = options
         self._urls = [root_of(url) for url in filter(None, (spec.endpoint, *options.vllm_servers))]
-        self._chat = Chat(spec.model, options.context_length)
-        trainer = TorchEngine(spec, options)
+        self._chat = Chat(spec.model, options.context_length, spec.pins)
+        trainer = TorchEngine(dataclasses.replace(spec, pins=self._chat.pins), options)
         if trainer.quantized:
             raise UsageError(
                 "vLLM would sample from other weights than the 4-bit ones that are trained: "
@@ -54,6 +55,8 @@ class VLLMEngine:
 
     async def start(self) -> None:
         options, stack = self._options, self._stack
+        if self._chat.adapter:
+            _adapters.check_servable(Path(self._chat.adapter))
         if options.adapter_folder:
             Path(options.adapter_folder).mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="agl-vllm-", dir=options.adapter_folder)
@@ -78,6 +81,9 @@ class VLLMEngine:
 
     def version(self) -> int:
         return self._trainer.version()
+
+    def pins(self) -> dict[str, str]:
+        return self._chat.pins
 
     def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
         return self._chat.encode(request, reply)
@@ -162,6 +168,10 @@ class VLLMEngine:
             # -1 is the longest that fits. A model's own may need more than the whole GPU.
             "max_model_len": options.context_length or -1,
         }
+        flags |= {"revision": self._chat.revision, "tokenizer_revision": self._chat.revision}
+        if self._chat.new_ids:  # its grammars and stop strings go by their text
+            self._chat.save(tokenizer := self._scratch / "tokenizer")
+            flags["tokenizer"] = str(tokenizer)
         if options.precision != "auto":
             flags["dtype"] = options.precision
         if experts := _adapters.has_experts(self._chat.config):
