@@ -12,6 +12,7 @@ import torch
 import transformers
 from harness import say
 from tinker import types
+from torch_harness import save_adapter
 
 from agl import AGLError, UsageError
 from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError, Triplet
@@ -38,8 +39,8 @@ def nowhere(monkeypatch):
     return url
 
 
-def engine_of(model, endpoint=None):
-    spec = EngineSpec(str(model), endpoint, training=True)
+def engine_of(model, endpoint=None, **fields):
+    spec = EngineSpec(str(model), endpoint, training=True, **fields)
     return TinkerEngine(spec, TinkerOptions(tinker_outage_seconds=0.2))
 
 
@@ -201,6 +202,42 @@ async def test_weights_of_another_engine_are_not_taken_for_the_base_model(tiny, 
         await engine_of(tiny).load(tmp_path)
 
 
+async def test_a_run_goes_back_to_its_own_server_and_its_export_asks_for_it(
+    tiny, tmp_path, monkeypatch, nowhere
+):
+    own, saved = f"http://127.0.0.1:{services.free_port()}", tmp_path / "saved"
+    save_adapter(tmp_path / "adapter", tiny)
+
+    async def download(file):
+        with tarfile.open(file, "w") as archive:
+            archive.add(tmp_path / "adapter", ".")
+
+    async def save_state():
+        return "tinker://a/weights/b"
+
+    first = engine_of(tiny, own)
+    first._learner = SimpleNamespace(download=download, save_state=save_state)
+    saved.mkdir()
+    await first.save(saved)
+    assert KEY not in (saved / "tinker.json").read_text()
+    for engine, server in (
+        (engine_of(saved), own),
+        (engine_of(tiny, pins=first.pins()), own),  # a run that resumes
+        (engine_of(saved, nowhere), nowhere),
+    ):
+        with pytest.raises(EngineError, match=f"{server} does not answer"):
+            await engine.start()
+
+    await engine_of(saved).export(out := tmp_path / "out")
+    assert own not in (out / "tinker.json").read_text()
+    with pytest.raises(EngineError, match=f"{nowhere} does not answer"):
+        await engine_of(out).start()
+    monkeypatch.delenv("TINKER_BASE_URL")
+    monkeypatch.delenv("TINKER_API_KEY")  # so that no mistake reaches the hosted service
+    with pytest.raises(UsageError, match="server of your own: name it"):
+        await engine_of(out).start()
+
+
 async def test_an_adapter_that_peft_would_read_in_part_is_never_merged(tiny, tmp_path):
     layers = ("self_attn.q_proj", "mlp.experts.w1")
     weights = {f"base_model.model.model.layers.0.{n}.lora_A.weight": torch.ones(1) for n in layers}
@@ -216,3 +253,4 @@ async def test_an_adapter_that_peft_would_read_in_part_is_never_merged(tiny, tmp
         await engine_of(saved).export(tmp_path / "merged")
     await engine_of(saved).export_as(tmp_path / "out", None, adapter=True)
     assert safetensors.torch.load_file(tmp_path / "out" / _adapter.WEIGHTS).keys() == weights.keys()
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [257]

@@ -17,7 +17,9 @@ UNCONVERTED = "tinker-adapter"
 """Where an adapter stays if PEFT would skip some of its weights."""
 
 
-def unpack(archive: Path, folder: Path, base: str, model_config: Any) -> None:
+def unpack(
+    archive: Path, folder: Path, base: str, model_config: Any, revision: str | None = None
+) -> None:
     (own := folder / UNCONVERTED).mkdir(exist_ok=True)
     try:
         with tarfile.open(archive) as files:
@@ -42,8 +44,9 @@ def unpack(archive: Path, folder: Path, base: str, model_config: Any) -> None:
         return
     # SkyRL names no layers, and PEFT would then read those of queries and values alone.
     config |= {"target_modules": sorted(layers), "base_model_name_or_path": base}
+    config |= {"revision": revision, "task_type": "CAUSAL_LM"}
     (own / WEIGHTS).replace(folder / WEIGHTS)
-    (folder / CONFIG).write_text(json.dumps(config | {"task_type": "CAUSAL_LM"}), encoding="utf-8")
+    (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")
     shutil.rmtree(own)
 
 

@@ -10,6 +10,7 @@ from agl import UsageError
 
 FORMAT = 1
 FILE = "tinker.json"
+UNNAMED = "unnamed"
 
 
 class Checkpoint(BaseModel):
@@ -18,6 +19,10 @@ class Checkpoint(BaseModel):
     state: str
     """The tinker:// path of the weights and the optimizer's state."""
     policy_version: int
+    revision: str | None = None
+    """The commit of the base model's tokenizer."""
+    server: str | None = None
+    """Its URL. Earlier releases recorded none, and an export says UNNAMED for a user's own."""
 
     @classmethod
     def saved_in(cls, folder: Path) -> Self | None:

@@ -1,6 +1,8 @@
 """The `tinker` engine: the weights are on a Tinker server, and only tokens travel."""
 
 import asyncio
+import dataclasses
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -12,12 +14,14 @@ import tinker
 from agl import AGLError, UsageError
 from agl.plugin import ChatRequest, Completion, EngineSpec, Triplet, load_plugin
 from agl_engine_tinker import _adapter
-from agl_engine_tinker._checkpoint import FILE, Checkpoint
+from agl_engine_tinker._checkpoint import FILE, UNNAMED, Checkpoint
 from agl_engine_tinker._learner import SCRATCH_SECONDS, Learner
 from agl_engine_tinker._options import TinkerOptions
 from agl_engine_tinker._sampler import Sampler
-from agl_engine_tinker._service import Service
+from agl_engine_tinker._service import HOSTED, Service
 from agl_renderer import Chat
+
+_SERVER_PIN = "tinker server"  # no hub name has a space
 
 
 class TinkerEngine:
@@ -28,21 +32,31 @@ class TinkerEngine:
         self._spec = spec
         self._options = options
         self._rate_factor = 1.0
-        self._origin = Checkpoint.saved_in(Path(spec.model))
-        base = self._origin.base_model if self._origin else spec.model
-        self._chat = Chat(base, options.context_length)
-        if self._chat.adapter:
+        origin = self._origin = Checkpoint.saved_in(Path(spec.model))
+        pins = {origin.base_model: origin.revision} if origin and origin.revision else {}
+        base = origin.base_model if origin else None
+        self._chat = Chat(spec.model, options.context_length, {**pins, **spec.pins}, base=base)
+        if self._chat.adapter and not origin:
             raise UsageError(
                 f"{spec.model} was not trained on Tinker, which takes no uploads: use the torch "
                 f"engine, or start from {self._chat.base}"
             )
-        self._service = Service(spec.endpoint, options.tinker_outage_seconds)
+        server = spec.endpoint or (origin and origin.server) or spec.pins.get(_SERVER_PIN)
+        self._lacks_server = server == UNNAMED and not os.environ.get("TINKER_BASE_URL")
+        self._service = Service(
+            None if server == UNNAMED else server, options.tinker_outage_seconds
+        )
         self._sampler = Sampler(self._service, self._chat.end_ids, self._publish)
         self._learner: Learner | None = None
         self._reference: Learner | None = None
 
     async def start(self) -> None:
         service, chat = self._service, self._chat
+        if self._lacks_server:
+            raise UsageError(
+                f"{self._spec.model} was trained on a Tinker server of your own: name it with "
+                "--endpoint or TINKER_BASE_URL, or use the torch engine"
+            )
         try:
             chat.context = min(chat.context, await service.open(chat.base) or chat.context)
             if self._origin:
@@ -63,6 +77,9 @@ class TinkerEngine:
 
     def version(self) -> int:
         return self._sampler.version
+
+    def pins(self) -> dict[str, str]:
+        return self._chat.pins | {_SERVER_PIN: self._service.url}
 
     def encode(self, request: ChatRequest, reply: dict[str, Any]) -> Triplet:
         return self._chat.encode(request, reply)
@@ -111,8 +128,17 @@ class TinkerEngine:
         state = await learner.save_state()
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             await learner.download(archive := Path(scratch, "adapter.tar"))
-            await asyncio.to_thread(_adapter.unpack, archive, folder, chat.base, chat.config)
-        Checkpoint(base_model=chat.base, state=state, policy_version=version).save(folder)
+            base = chat.base, chat.config, chat.revision
+            await asyncio.to_thread(_adapter.unpack, archive, folder, *base)
+        if chat.has_own_files:
+            chat.save(folder)
+        Checkpoint(
+            base_model=chat.base,
+            state=state,
+            policy_version=version,
+            revision=chat.revision,
+            server=self._service.url,
+        ).save(folder)
 
     async def load(self, folder: Path) -> None:
         if not (saved := Checkpoint.saved_in(folder)):
@@ -134,12 +160,15 @@ class TinkerEngine:
                     "so it cannot be converted here: --adapter with no --dtype exports it as it is"
                 )
             shutil.copytree(unconverted, folder, dirs_exist_ok=True)
+            self._chat.save(folder, self._spec.request_defaults)
         else:
             engine: Any = load_plugin("engine", "torch")
-            local = engine(EngineSpec(self._spec.model, device="cpu"), engine.Options())
+            local = engine(dataclasses.replace(self._spec, device="cpu"), engine.Options())
             await local.export_as(folder, dtype, adapter=adapter)
-        if self._origin:  # so that the export serves as a model on Tinker too
-            self._origin.save(folder)
+        if origin := self._origin:  # so that the export serves as a model on Tinker too
+            # It may be published, and must neither show a private address nor send a key there.
+            server = origin.server if origin.server in (None, HOSTED) else UNNAMED
+            origin.model_copy(update={"server": server}).save(folder)
 
     async def _publish(self) -> tinker.SamplingClient:
         if self._learner:

@@ -17,7 +17,7 @@ from agl.plugin import EngineError, retrying
 Result = TypeVar("Result")
 
 KEY_VARIABLE = "TINKER_API_KEY"
-_HOSTED = "https://tinker.thinkingmachines.dev/services/tinker-prod"
+HOSTED = "https://tinker.thinkingmachines.dev/services/tinker-prod"
 _NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
 _PROBE_SECONDS = 5.0
 
@@ -28,8 +28,8 @@ class Service:
     client: tinker.ServiceClient
 
     def __init__(self, endpoint: str | None, outage_seconds: float) -> None:
-        self._url = _checked(endpoint or os.environ.get("TINKER_BASE_URL") or _HOSTED)
-        self.name = f"Tinker at {self._url}"
+        self.url = _checked(endpoint or os.environ.get("TINKER_BASE_URL") or HOSTED)
+        self.name = f"Tinker at {self.url}"
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         self._outage_seconds = outage_seconds
         self._probing = asyncio.Lock()
@@ -89,7 +89,7 @@ class Service:
             raise EngineError(f"{self.name} did not send {path} ({cause}): run again") from None
 
     def _connect(self) -> tinker.types.GetServerCapabilitiesResponse:
-        self.client = tinker.ServiceClient(base_url=self._url, api_key=self._key)
+        self.client = tinker.ServiceClient(base_url=self.url, api_key=self._key)
         self._holder = self.client.holder  # it opens the session, and blocks meanwhile
         return self.client.get_server_capabilities()
 
@@ -106,14 +106,14 @@ class Service:
                 except _NETWORK_ERRORS:
                     self._silent_at = time.monotonic()
         raise EngineError(
-            f"{self.name} does not answer: check that it is up, and --endpoint or "
-            "TINKER_BASE_URL. The same command then resumes from the last checkpoint"
+            f"{self.name} does not answer: check that it is up, or name another with --endpoint. "
+            "The same command then resumes from the last checkpoint"
         )
 
     async def _ping(self) -> None:
         async with (
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10), trust_env=True) as session,
-            session.get(f"{self._url}/api/v1/healthz") as response,
+            session.get(f"{self.url}/api/v1/healthz") as response,
         ):
             if response.status >= 500:  # any other status shows that someone is there
                 response.raise_for_status()
