@@ -55,7 +55,8 @@ class Verl:
         saved, resume_from = _checkpoints.resume_point(run.checkpoints)
         if saved >= run.steps:
             return
-        model, validates = self._engine.chat.base, bool(run.val_tasks)
+        model = await asyncio.to_thread(self._engine.chat.pinned_base)
+        validates = bool(run.val_tasks)
         job = Job(model, run.seed, run.steps, size, validates, scratch, resume_from)
         config = compose(options, self._device, job)
         shutil.rmtree(scratch, ignore_errors=True)

@@ -13,7 +13,8 @@ from agl_renderer import Chat, Prompt, Sampled, structured_outputs
 
 class VerlEngine:
     def __init__(self, spec: EngineSpec, options: VerlOptions) -> None:
-        self.chat = Chat(spec.model, options.max_prompt_tokens + options.max_response_tokens)
+        context = options.max_prompt_tokens + options.max_response_tokens
+        self.chat = Chat(spec.model, context, spec.pins)
         self.sampler: Any = None
         self._options = options
         self._open = asyncio.Event()
@@ -24,6 +25,9 @@ class VerlEngine:
 
     async def close(self) -> None:
         pass
+
+    def pins(self) -> dict[str, str]:
+        return self.chat.pins
 
     def resume(self) -> None:
         self._open.set()
