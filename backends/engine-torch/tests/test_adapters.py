@@ -77,6 +77,19 @@ async def test_all_of_an_adapter_is_loaded_trained_resumed_and_exported(base, tm
     assert scores(peft.PeftModel.from_pretrained(plain, alone), call).tolist() == trained
 
 
+async def test_moments_from_when_only_lora_was_trained_go_to_their_own_weights(base, tmp_path):
+    save_adapter(folder := tmp_path / "adapter", base, modules_to_save=["embed_tokens"])
+    async with started(str(folder)) as old, started(str(folder)) as new:
+        named = [each for each in old._network.model.named_parameters() if "lora_" in each[0]]
+        old._learner.weights = [weight for _, weight in named]
+        await old.update([Triplet([5, 6], [7, 8])], loss)
+        await old.save(tmp_path / "saved")
+        await new.load(tmp_path / "saved")
+        for name, weight in named:
+            own = new._learner._optimizer.state[new._network.model.get_parameter(name)]
+            assert torch.equal(own["exp_avg"], old._learner._optimizer.state[weight]["exp_avg"])
+
+
 @pytest.mark.parametrize("files", ["tokenizer", "template", "settings"])
 async def test_an_adapters_own_template_and_tokens_last_through_training(base, tmp_path, files):
     tokens = NEW if files == "tokenizer" else {}
