@@ -62,6 +62,12 @@ def test_players_whose_rewards_cancel_are_each_compared_with_themselves():
     ]
 
 
+def test_a_step_reward_after_an_untrained_call_counts_in_training_as_in_a_score():
+    group = [played(0.0, ["a", "b", (reward, None)]) for reward in (1, 0)]
+    (side,) = sides(group, lambda call: call.agent == "a", OPTIONS)
+    assert [each.total for each in side] == [return_of(each.rollout) for each in group] == [1, 0]
+
+
 def loops_unless_solved(task, llm):
     ask(llm, "once")
     while task["n"]:
@@ -113,7 +119,7 @@ def test_rewards_that_would_go_astray_are_named(tmp_path):
         with agl.agent("writer"):
             letter = ask(llm, "Pick a letter.")
         post(llm, {"messages": say("Check it.")}, {"AGL-Agent": "checker"})
-        agl.emit_reward(1)
+        agl.emit_reward(1, agent="checker")
         agl.emit_reward(1, agent="writr")
         return float(letter == "b")
 

@@ -9,10 +9,12 @@ import pytest
 from harness import ask, fit_bandit, played, wants_b
 
 import agl
+from agl_algorithm_rl import _choice
 from agl_algorithm_rl._choice import Chooser
 from agl_algorithm_rl._options import SignalOptions
 from agl_algorithm_rl._position import Position
 from agl_algorithm_rl._supply import Supply
+from agl_conformance._suites.bandit import Bandit
 
 # No reply earns anything on three tasks in four.
 TASKS = [{"id": n, "wanted": "z" if n % 4 else "abcd"[n // 4 % 4]} for n in range(96)]
@@ -119,3 +121,35 @@ def test_neighbours_come_from_nearby_rows_and_each_epoch_is_whole():
     drawn = Position().draw(256, 256, 0, neighbours=4)
     assert sorted(drawn) == list(range(256)) != drawn
     assert all(max(drawn[n : n + 4]) - min(drawn[n : n + 4]) < 32 for n in range(0, 256, 4))
+
+
+def test_under_overlap_every_step_checks_the_gap_to_the_sampler(tmp_path, monkeypatch):
+    settings = {"overlap": 2, "steps": 6, "refill": 1, "choose_tasks": False, "tasks_per_step": 2}
+    tasks = [{"id": n, "wanted": "abcd"[n % 4]} for n in range(12)]
+    metrics = fit_bandit(wants_b, tmp_path / "sound", tasks, **settings).metrics
+    assert all(m["logprob_gap"] < 1e-6 for m in metrics.values() if m.get("trained"))
+    assert any(m.get("staleness", 0) >= 1 for m in metrics.values())
+
+    complete = Bandit.complete
+
+    async def drifting(self, request):
+        answer = await complete(self, request)
+        if not request.conversation:  # only the calls that are made for the check
+            answer.choices[0].logprobs[0] -= 1
+        return answer
+
+    monkeypatch.setattr(Bandit, "complete", drifting)
+    with pytest.raises(agl.AGLError, match=r"disagree by 1\.000"):
+        fit_bandit(wants_b, tmp_path / "drifting", tasks, **settings)
+
+
+def test_the_work_of_choosing_does_not_grow_with_the_steps(monkeypatch):
+    read = []
+    monkeypatch.setattr(
+        _choice, "_words", lambda task, real=_choice._words: read.append(1) or real(task)
+    )
+    chooser = Chooser([{"q": f"task {n}"} for n in range(1200)], position := Position())
+    for index in range(1200):
+        chooser.note(index, varied=index % 3 == 0)
+        index % 100 or chooser.chance(index)
+    assert len(read) <= 1200 and len(position.recent) == 512

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sides, sift
+from agl.plugin import GroupOptions, Scored, Span, Trajectory, Triplet, sides, sift
 
 # The calls of one rollout, each with its advantage: one number, or one for each token.
 Credited = list[tuple[Triplet, float | list[float]]]
@@ -16,6 +16,8 @@ class Batch:
     rollouts: list[Credited] = field(default_factory=list)
     verdicts: dict[str, str | None] = field(default_factory=dict)
     """For every rollout, why it is left out, or None."""
+    calls: dict[str, Span] = field(default_factory=dict)
+    """The request behind each triplet, by its `call_id`."""
     _tokens: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -34,6 +36,7 @@ class Batch:
         for group in groups:
             self.verdicts |= sift(group, selects, options)[1]
             for each in group:
+                self.calls |= {call.id: call for call in each.calls}
                 self._tokens[each.rollout.id] = sum(len(c.response_ids) for c in each.triplets)
             yield from sides(group, selects, options)
 

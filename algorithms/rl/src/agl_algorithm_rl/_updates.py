@@ -3,10 +3,10 @@
 import itertools
 from statistics import fmean
 
-from agl import AGLError
 from agl.plugin import TrainableEngine, capabilities
 from agl_algorithm_rl._batch import Batch
 from agl_algorithm_rl._engines import gradient_step, needing
+from agl_algorithm_rl._gap import check_gap, fresh_gap
 from agl_algorithm_rl._loss import PolicyLoss, Surrogate
 from agl_algorithm_rl._options import PolicyOptions
 
@@ -28,7 +28,9 @@ async def improve(
     for loss in losses[1:]:
         if any(triplet.policy_version < version for triplet in loss.triplets):
             loss.at_start = await engine.logprobs(loss.triplets)
-    results, gap = [], None
+    results, gap = [], 0.0
+    if all(triplet.policy_version < version for triplet in losses[0].triplets):
+        check_gap(gap := await fresh_gap(engine, batch), options.max_logprob_gap)
     for loss in losses:
         if options.kl_coef:
             loss.reference = await needing(engine, capabilities.KeepsReference, "kl_coef").logprobs(
@@ -36,12 +38,7 @@ async def improve(
             )
         results.append(await gradient_step(engine, loss.triplets, loss) | loss.means())
         # Only the first update sees the very weights that sampled.
-        gap = results[0].get("logprob_gap")
-        if gap is not None and not gap <= options.max_logprob_gap:
-            raise AGLError(
-                f"the trainer and the sampler disagree by {gap:.3f} nats a token, so this step "
-                "was not saved: try precision=float32, or raise max_logprob_gap"
-            )
+        check_gap(gap := results[0].get("logprob_gap", gap), options.max_logprob_gap)
     names = results[0].keys() - {"logprob_gap"}
     means = {name: fmean(result[name] for result in results) for name in sorted(names)}
-    return means if gap is None else means | {"logprob_gap": gap}
+    return means | {"logprob_gap": gap}

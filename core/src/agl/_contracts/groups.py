@@ -54,7 +54,7 @@ def sift(
     group: Sequence[Trajectory], selects: Selects, options: ReturnOptions
 ) -> tuple[list[Scored], dict[str, str | None]]:
     """The rollouts that can be trained on, and for each of the others the reason why not."""
-    scored = _score(group, selects, selects, options)
+    scored = _score(group, selects, lambda call: True, options)
     usable = {each.id for each in scored}
     return scored, {t.rollout.id: _why_not(t) for t in group if t.rollout.id not in usable}
 
@@ -77,7 +77,7 @@ def sides(
         return _score(
             group,
             lambda call: selects(call) and side_of(call) == side,
-            lambda call: selects(call) and call.policy == side[0],
+            lambda call: call.policy == side[0] or not selects(call),
             options,
         )
 

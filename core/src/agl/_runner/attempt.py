@@ -132,14 +132,16 @@ async def _outcome(
         unfit = "an async agent blocked the event loop that its rollouts share"
     if unfit and agent.shares_process:
         return failure("world", "runner_unfit", unfit, retry=True)
+    if trace.wanted_alarm:  # a checker may have caught the error, and scored a silent 0
+        id, now = secrets.token_hex(8), time.time()
+        trace.add(Span(id, trace.attempt_id, "alarm", "fatal", now, now, error=unfit), wait=False)
+        return failure("world", "runner_unfit", unfit)
     if not in_time:
         error = f"no result within {limit:g} s, besides its model calls; raise --timeout if need be"
         return failure("policy", "timeout", error, trace.rewards, retry=True)
     if isinstance(raised, AgentError):
         fault = "world" if raised.is_transient else "policy"
         return failure(fault, "agent_error", str(raised), trace.rewards, retry=True)
-    if trace.wanted_alarm:
-        warnings.add(f"The agent caught an error that may spoil its reward: {unfit}.")
     returned = working.result()
     sent = await store.spans(claim.attempt.id, "reward") if agent.is_command else []
     # Those that came over OTLP, whose values are as they were sent.

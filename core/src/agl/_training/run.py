@@ -225,10 +225,10 @@ class TrainingRun(Run):
             self._agents_seen.add(triplet.agent)
             if self.selects(triplet):
                 self._any_selected = True
-            elif triplet.step_reward:
+            elif triplet.agent_reward:
                 self._session.warn_once(
                     f"The calls of {triplet.agent or '(unnamed)'} are not trained, so the rewards "
-                    "that they get teach nothing: return those, or name an agent that is trained."
+                    "that name it teach nothing: return those, or name an agent that is trained."
                 )
         return trajectory.rollout
 
