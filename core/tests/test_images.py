@@ -9,6 +9,7 @@ import sqlite3
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy
 import pyarrow.parquet
 import pytest
 import services
@@ -232,3 +233,35 @@ def test_a_dataset_holds_images_as_paths_or_as_hugging_face_stores_them(tmp_path
     ):
         with pytest.raises(agl.UsageError, match=words):
             load_tasks(write_jsonl(tmp_path / "b.jsonl", [row]), image_columns=[column])
+
+
+RAMP = numpy.tile(numpy.linspace(0.1, 0.9, 64), (2, 1))
+DEEP = {
+    "16 bits": Image.fromarray((RAMP * 65535).astype("<u2")),
+    "big-endian": Image.frombytes("I;16B", (64, 2), (RAMP * 65535).astype(">u2").tobytes()),
+    "32 bits": Image.fromarray((RAMP * 65535).astype("int32")),
+    "float": Image.fromarray(RAMP.astype("float32")),
+    "stretched 12 bits": Image.fromarray((RAMP * 4095).astype("<u2")),
+    "stretched signed": Image.fromarray((RAMP * 3000 - 1000).astype("int32")),
+    "stretched float": Image.fromarray((RAMP * 1e-6).astype("float32")),
+}
+
+
+def test_a_deep_image_reaches_the_model_with_its_shades(server, tmp_path):
+    files = [saved(image, "TIFF") for image in DEEP.values()]
+    pyarrow.parquet.write_table(pyarrow.table({"scan": files}), tmp_path / "t.parquet")
+    tasks = load_tasks(tmp_path / "t.parquet") + load_tasks({"scan": s} for s in DEEP.values())
+    agent = lambda task, llm: len(ask(llm, showing(task["scan"])))  # noqa: E731
+    stored = run(agent, server, tmp_path, tasks)
+    for name, call in zip([*DEEP] * 2, stored.triplets, strict=True):
+        seen = numpy.array(Image.open(io.BytesIO(bytes_of(call.images[0]))).convert("RGB"))
+        wanted = (RAMP - 0.1) / 0.8 if "stretched" in name else RAMP
+        assert abs(seen[..., 0] - 255 * wanted).max() < 1, name
+
+
+def test_a_deep_image_that_would_be_misread_is_refused():
+    holed = Image.fromarray(numpy.array([[0, numpy.nan]], "float32"))
+    inverted = saved(DEEP["16 bits"], "TIFF", tiffinfo={262: 0})
+    for scan, cause in ((holed, "NaN"), (saved(holed, "TIFF"), "NaN"), (inverted, "0 for white")):
+        with pytest.raises(agl.UsageError, match=f"row 1: 'scan' .*{cause}"):
+            load_tasks([{"scan": scan}])

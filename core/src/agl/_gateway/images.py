@@ -12,6 +12,7 @@ import aiohttp
 from yarl import URL
 
 from agl._contracts.chat import ChatRequest, Message
+from agl._contracts.deep_images import is_deep, to_8_bits
 from agl._contracts.errors import RequestError, describe
 from agl._contracts.images import SCHEME, image_urls, shared_url, url_of
 from agl._gateway.options import CallOptions
@@ -99,14 +100,17 @@ class ImageGate:
 
     def _checked(self, data: bytes) -> str:
         digest = hashlib.sha256(data).digest()
-        if not (kind := self._sound.get(digest)):
-            if len(self._sound) >= _MOST_REMEMBERED:
-                self._sound.clear()
-            kind = self._sound[digest] = self._decode(data)
-        return shared_url(data, kind)
+        if kind := self._sound.get(digest):
+            return shared_url(data, kind)
+        if len(self._sound) >= _MOST_REMEMBERED:
+            self._sound.clear()
+        admitted, kind = self._decode(data)
+        if admitted is data:
+            self._sound[digest] = kind
+        return shared_url(admitted, kind)
 
-    def _decode(self, data: bytes) -> str:
-        """Its kind, which its bytes decide. Its size is read from its header first."""
+    def _decode(self, data: bytes) -> tuple[bytes, str]:
+        """The file that the engine gets, and its kind. Its size is read from its header first."""
         from PIL import Image, UnidentifiedImageError
 
         limit = f"and the limit is {self._options.max_image_pixels:,} (max_image_pixels)"
@@ -120,7 +124,10 @@ class ImageGate:
                 elif getattr(image, "is_animated", False):
                     raise _invalid("is animated: send the frames that the model should see")
                 image.load()
-                return str(image.format).lower()
+                if is_deep(image):  # a server that converts it to RGB would see only white
+                    to_8_bits(image).save(file := io.BytesIO(), "PNG", exif=image.getexif())
+                    return file.getvalue(), "png"
+                return data, str(image.format).lower()
         except RequestError:
             raise
         except Image.DecompressionBombError:
