@@ -50,6 +50,7 @@ from agl._storage.opening import open_store, without_password
 from agl._tracing.genai import GenAIAdapter
 from agl._tracing.patching import exclusive, traced
 from agl._tracing.spans import start_span
+from agl._training.dataset_images import png_url
 
 if TYPE_CHECKING:
     from agl._gateway.scripted import ScriptedEngine
@@ -129,6 +130,7 @@ __all__ = [
     "open_run",
     "open_store",
     "plugin_names",
+    "png_url",
     "reaches",
     "read_run",
     "retrying",
