@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import openai
 
 import agl
+from agl_environments._observations import content_of
 
 _SOLE = "player"
 
@@ -39,7 +41,8 @@ def as_agent(
 
     The task is `reset`'s `options`. An environment with `possible_agents` follows PettingZoo's
     parallel interface: each agent has its own conversation, `system` entry and reward.
-    `parse` turns a reply into an action. If it raises ValueError, the model reads why.
+    `parse` turns a reply into an action. If it raises ValueError, the model reads why, and the
+    rollout fails if its turns then run out.
     """
     if max_turns < 1:
         raise agl.UsageError("max_turns must be 1 or more")
@@ -48,9 +51,12 @@ def as_agent(
         with contextlib.closing(make_env()) as env:
             players = env if hasattr(env, "possible_agents") else _Alone(env)
             returns = _episode(players, task, llm, system, parse, max_turns)
+        if isinstance(players, _Alone):
+            return 0.0  # its steps' rewards are the whole return
+        # Every agent's return counts the outcome, and has its own rewards already.
         team = fmean(returns.values())
-        for name, own in returns.items() if len(returns) > 1 else ():
-            agl.emit_reward(own - team, "share", agent=name)  # so each call earns its agent's own
+        for name in returns:
+            agl.emit_reward(-team, "less the outcome", agent=str(name))
         return team
 
     return play
@@ -64,16 +70,17 @@ def _episode(
     parse: Callable[[str], Any],
     max_turns: int,
 ) -> dict[str, float]:
+    """Emits each step's rewards, and returns their sum for each agent that acted."""
     # The rollouts of a group are compared, so they must start alike.
     seed = task.get("seed", zlib.crc32(json.dumps(task, sort_keys=True).encode()))
     seen, _ = env.reset(seed=int(seed), options=task)
-    returns, chats, actions = dict.fromkeys(seen, 0.0), {}, {}
+    returns, chats, actions, lost_turns = defaultdict(float), {}, {}, 0
     for _ in range(max_turns):
         complaints = {}
         for name, observation in seen.items():
             opening = system if isinstance(system, str) else system.get(name)
             chat = chats.setdefault(name, [{"role": "system", "content": opening}] * bool(opening))
-            chat.append({"role": "user", "content": _text(observation)})
+            chat.append({"role": "user", "content": content_of(observation)})
             with agl.agent(str(name)):
                 chat.append({"role": "assistant", "content": _reply(llm, chat)})
             try:
@@ -81,23 +88,22 @@ def _episode(
             except ValueError as error:
                 complaints[name] = f"That is not an action: {error}"
         if seen := complaints:
+            lost_turns += 1
             continue
         with agl.span("step"):
             observations, rewards, ended, cut, infos = env.step(actions)
         for name, reward in rewards.items():
-            returns[name] = returns.get(name, 0.0) + float(reward)
-            if feedback := infos.get(name, {}).get("feedback"):
-                agl.emit_reward(0.0, "feedback", agent=name, feedback=feedback)
+            returns[name] += float(reward)
+            agent = None if isinstance(env, _Alone) else str(name)
+            agl.emit_reward(float(reward), "step", agent, infos.get(name, {}).get("feedback"))
         actions = {}
         if not (seen := {k: v for k, v in observations.items() if not (ended[k] or cut[k])}):
             break
-    return returns
-
-
-def _text(observation: Any) -> str:
-    if isinstance(observation, str):
-        return observation
-    return json.dumps(observation, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    if seen and lost_turns:  # or else babbling would dodge the cost of a step
+        raise RuntimeError(
+            f"the turns ran out, and {lost_turns} of {max_turns} had no valid action"
+        )
+    return {name: returns[name] for name in chats}
 
 
 @functools.cache
