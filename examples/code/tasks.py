@@ -26,15 +26,17 @@ def generate(draws: random.Random) -> Iterator[dict[str, Any]]:
             }
 
 
+def task_of(problem: dict[str, str]) -> dict[str, Any]:
+    return {
+        "prompt": f"Write this function in full.\n```python\n{problem['prompt']}```",
+        "setup": problem["prompt"],
+        "entry_point": problem["entry_point"],
+        "tests": f"{problem['test']}\ncheck({problem['entry_point']})",
+    }
+
+
 def read(folder: Path) -> list[list[dict[str, Any]]]:
     """HumanEval has no training split: every fourth problem is held out."""
     with gzip.open(folder / "HumanEval.jsonl.gz", "rt", encoding="utf-8") as lines:
-        tasks = [
-            {
-                "prompt": f"Write this function in full.\n```python\n{row['prompt']}```",
-                "setup": row["prompt"],
-                "tests": f"{row['test']}\ncheck({row['entry_point']})",
-            }
-            for row in map(json.loads, lines)
-        ]
+        tasks = [task_of(json.loads(line)) for line in lines]
     return [[task for n, task in enumerate(tasks) if n % 4], tasks[::4]]

@@ -11,25 +11,33 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from agl import UsageError
+from agl import Retry, UsageError
 from agl_environments import _seccomp
 
 Sandbox = Literal["bubblewrap", "none"]
 _OPT_OUT = 'or pass sandbox="none" to let the model\'s code use your files and network'
 _FOLDER_BYTES = 64 * 2**20
 _PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+_START_SECONDS = 60
 # With more at once than there are cores, a right answer would run out of time.
-_room = threading.Semaphore(os.cpu_count() or 1)
-_START = """
-import resource, sys
+free_core = threading.Semaphore(os.cpu_count() or 1)
+_STARTED = b"\0"
+_START = f"""
+import os, resource, sys
 for name, limit in dict(AS=int(sys.argv[1]), FSIZE=int(sys.argv[2]), NOFILE=64, CORE=0).items():
     resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
-exec(compile(sys.stdin.buffer.read(), "program.py", "exec"), {"__name__": "__main__"})
+os.write(1, {_STARTED})
+exec(compile(sys.stdin.buffer.read(), "program.py", "exec"), dict(__name__="__main__"))
 """
+# With one hash seed, a set has the same order in a solution, in its tests and in every rollout.
+_VARIABLES = {"MALLOC_ARENA_MAX": "1", "PYTHONHASHSEED": "0"}
+
+Process = subprocess.Popen[bytes]
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,25 @@ class Execution:
     """The limit that stopped it."""
 
 
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory_mb: int
+    output_bytes: int
+    sandbox: Sandbox
+
+    def check(self) -> None:
+        if self.seconds <= 0 or self.memory_mb < 32 or self.output_bytes < 1:
+            raise UsageError("seconds and output_bytes must be above 0, and memory_mb 32 or more")
+        if self.sandbox not in ("bubblewrap", "none"):
+            raise UsageError(f'sandbox is "bubblewrap" or "none", and not {self.sandbox!r}')
+        if self.sandbox == "bubblewrap":
+            if not (program := shutil.which("bwrap")) or not _seccomp.program():
+                needs = "install bubblewrap (Linux, on x86-64 or ARM64)"
+                raise UsageError(f"there is no sandbox to run code in: {needs}, {_OPT_OUT}")
+            _check_it_starts(program)
+
+
 def run_python(
     code: str,
     *,
@@ -49,30 +76,25 @@ def run_python(
     output_bytes: int = 65_536,
     sandbox: Sandbox = "bubblewrap",
 ) -> Execution:
-    """The program has the standard library, and an empty folder that is then thrown away."""
-    if seconds <= 0 or memory_mb < 32 or output_bytes < 1:
-        raise UsageError("seconds and output_bytes must be above 0, and memory_mb 32 or more")
-    check(sandbox)
-    with _room:
-        return _run(code, seconds, memory_mb, output_bytes, sandbox)
+    """The program has the standard library, and an empty folder that is then thrown away.
 
-
-def check(sandbox: str) -> None:
-    if sandbox not in ("bubblewrap", "none"):
-        raise UsageError(f'sandbox is "bubblewrap" or "none", and not {sandbox!r}')
-    if sandbox == "bubblewrap":
-        if not (program := shutil.which("bwrap")) or not _seccomp.program():
-            needs = "install bubblewrap (Linux, on x86-64 or ARM64)"
-            raise UsageError(f"there is no sandbox to run code in: {needs}, {_OPT_OUT}")
-        _check_it_starts(program)
+    Raises `agl.Retry` if the sandbox does not start.
+    """
+    limits = Limits(seconds, memory_mb, output_bytes, sandbox)
+    limits.check()
+    with free_core, started(code, limits) as process:
+        return watch(process, limits)
 
 
 @functools.cache
 def _check_it_starts(program: str) -> None:
-    """Or its failure would pass for the model's, and every reward would be 0."""
-    if (trial := _run("", 60, 256, 2000, "bubblewrap")).exit_code:
-        cause = trial.output.strip()
-        raise UsageError(f"{program} fails here ({cause}): allow user namespaces, {_OPT_OUT}")
+    try:
+        with started("", Limits(1, 256, 1, "bubblewrap")):
+            pass
+    except Retry as error:
+        raise UsageError(
+            f"{program} fails here ({error}): allow user namespaces, {_OPT_OUT}"
+        ) from None
 
 
 def _walls(filter_file: int) -> list[str]:
@@ -84,51 +106,84 @@ def _walls(filter_file: int) -> list[str]:
     return [*flags, "--remount-ro", "/dev", "--remount-ro", "/", "--seccomp", str(filter_file)]
 
 
-def _run(code: str, seconds: float, memory_mb: int, most: int, sandbox: str) -> Execution:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        tempfile.TemporaryFile(buffering=0) as source,
-        tempfile.TemporaryFile(buffering=0) as calls,
-    ):
-        for file, content in ((source, code.encode(errors="replace")), (calls, _seccomp.program())):
-            file.write(content or b"")
-            file.seek(0)
-        command = _walls(calls.fileno()) if sandbox == "bubblewrap" else []
-        command += [_PYTHON, "-I", "-S", "-B", "-u", "-X", "utf8", "-c", _START]
-        with subprocess.Popen(
-            [*command, str(memory_mb * 2**20), str(_FOLDER_BYTES)],
-            stdin=source,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            cwd=folder,
-            env={"MALLOC_ARENA_MAX": "1", "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"},
-            pass_fds=[calls.fileno()],
-            start_new_session=True,
-        ) as process:
-            try:
-                output, limit = _watch(process, time.monotonic() + seconds, most)
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-    text = output[:most].decode(errors="replace")
-    if not limit and process.returncode and text.rstrip().endswith("MemoryError"):
-        limit = "memory"
-    return Execution(text, process.returncode or int(bool(limit)), limit)
-
-
-def _watch(
-    process: subprocess.Popen[bytes], deadline: float, most: int
-) -> tuple[bytes, Literal["time", "memory", "output"] | None]:
-    assert process.stdout
-    output = b""
-    with selectors.DefaultSelector() as selector:
-        selector.register(process.stdout, selectors.EVENT_READ)
-        while (left := deadline - time.monotonic()) > 0 and selector.select(left):
-            if not (more := os.read(process.stdout.fileno(), 65_536)):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(left)
-                    return output, None
+@contextlib.contextmanager
+def started(code: str, limits: Limits, descriptors: Sequence[int] = ()) -> Iterator[Process]:
+    """Whatever fails before the code's first line is not the code's fault, and raises Retry."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            source = stack.enter_context(_holding(code.encode(errors="replace")))
+            calls = stack.enter_context(_holding(_seccomp.program() or b""))
+            command = _walls(calls) if limits.sandbox == "bubblewrap" else []
+            command += [_PYTHON, "-P", "-S", "-B", "-u", "-X", "utf8", "-c", _START]
+            process = subprocess.Popen(
+                [*command, str(limits.memory_mb * 2**20), str(_FOLDER_BYTES)],
+                stdin=source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                cwd=folder,
+                env=_VARIABLES | {"LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"},
+                pass_fds=[calls, *descriptors],
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Retry(f"the sandbox does not start: {error}") from error
+        stack.enter_context(process)
+        stack.callback(_kill, process)
+        printed = b""
+        for byte in _output([process], time.monotonic() + _START_SECONDS, size=1):
+            if byte == _STARTED:
                 break
-            if len(output := output + more) > most:
-                return output, "output"
-    return output, "time"
+            printed += byte
+        else:
+            raise Retry(f"the sandbox does not start: {printed.decode(errors='replace').strip()}")
+        yield process
+
+
+def watch(process: Process, limits: Limits, others: Sequence[Process] = ()) -> Execution:
+    """Until it ends or goes over a limit. What `others` print counts as its output."""
+    deadline, output, limit = time.monotonic() + limits.seconds, b"", None
+    for more in _output([process, *others], deadline):
+        if len(output := output + more) > limits.output_bytes:
+            limit = "output"
+            break
+    else:
+        try:
+            process.wait(deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            limit = "time"
+    _kill(process)
+    exit_code, text = process.wait(), output[: limits.output_bytes].decode(errors="replace")
+    if not limit and exit_code and text.rstrip().endswith("MemoryError"):
+        limit = "memory"
+    return Execution(text, exit_code or int(bool(limit)), limit)
+
+
+def _output(processes: Sequence[Process], deadline: float, size: int = 65_536) -> Iterator[bytes]:
+    """As it comes, until the first process closes its output."""
+    with selectors.DefaultSelector() as selector:
+        for process in processes:
+            assert process.stdout
+            selector.register(process.stdout, selectors.EVENT_READ)
+        while (left := deadline - time.monotonic()) > 0:
+            for ready, _ in selector.select(left):
+                if more := os.read(ready.fd, size):
+                    yield more
+                elif ready.fileobj is processes[0].stdout:
+                    return
+                else:
+                    selector.unregister(ready.fileobj)
+
+
+@contextlib.contextmanager
+def _holding(content: bytes) -> Iterator[int]:
+    """The descriptor of a file that has no name."""
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(content)
+        file.seek(0)
+        yield file.fileno()
+
+
+def _kill(process: Process) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)

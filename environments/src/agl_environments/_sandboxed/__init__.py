@@ -1,0 +1,1 @@
+"""What runs inside the two sandboxes. It may import only the standard library."""
