@@ -29,6 +29,10 @@ FILES = {
     "title.csv": f"My tasks\n{CSV}",
     "excel title.csv": f'"Tasks, new",\nExported today,\n,\n{CSV},\n',
     "semicolon title.csv": f"My tasks\n\n{SEMICOLONS}",
+    "details.csv": f"# Exported: 2026-01-02\nSource,shop\n\n{CSV}",
+    "comma in title.csv": f"Tasks, March\n{SEMICOLONS}",
+    "bars.csv": f"Tasks\n{SEMICOLONS.replace(';', '|')}",
+    "tabs.tsv": f"Tasks\n{SEMICOLONS.replace(';', chr(9))}",
     "pandas.csv": pandas.DataFrame(TASKS).to_csv(),
     "semicolons.csv": SEMICOLONS,
     "hint.csv": f"sep=;\n{SEMICOLONS}",
@@ -69,6 +73,13 @@ def test_parquet_rows_become_json(tmp_path):
         ("t.csv", "q\ncafé\n".encode("cp1252"), "line 2: not UTF-8"),
         ("t.csv", b"q\nTea, or not?\nYes, or no?\n", "line 2: several fields under one column"),
         ("t.csv", b"q\nx\na,b\n", "line 3: several fields under one column"),
+        ("t.csv", b"city\nParis,France\nRome,Italy\nOslo,Norway\n", "line 2: several fields"),
+        ("t.csv", b"home city\nParis;France\nNew York;USA\n", "line 2: several fields"),
+        ("t.csv", b"city\n\nParis,France\nRome,Italy\n", "line 3: several fields"),
+        ("t.csv", b"tags\nred,green\ndark blue,pink\nteal,tan\n", "line 2: several fields"),
+        ("t.csv", b"2 + 2?,4\n3 + 3?,6\n", "line 1: the first line must name the columns"),
+        ("t.csv", b"Tasks, new\nquestion,answer\nWhy?,So\n", "line 2: this or line 1 may be"),
+        ("t.csv", b"home city\n\nParis\nRome\n", "line 3: this or line 1 may be"),
         ("t.csv", b"q,a\n1\n", "line 2: 1 fields for 2 columns"),
         ("t.csv", b"q,q\n1,2\n", "two columns are named 'q'"),
         ("t.csv", b'q,a\n"open,2\n', "not valid CSV"),
@@ -102,10 +113,30 @@ def test_a_csv_with_a_space_after_each_comma_reads_as_the_clean_one(tmp_path):
     assert load_tasks(tmp_path / "spaced.csv") == [{"q": "x", "a": "y, z"}]
 
 
-@pytest.mark.parametrize("cells", [["a; b", "c", "d"], ["a|b", "c|d", "e|f"], ["c", "d", "a; b"]])
-def test_a_single_column_has_no_title(tmp_path, cells):
-    (tmp_path / "t.csv").write_text("\n".join(["q", *cells]))
+@pytest.mark.parametrize("title", ["", "My tasks\n", 'Tasks\n""\n'])
+@pytest.mark.parametrize(
+    "cells", [["a; b", "c", "d"], ["a|b", "c|d", "e|f"], ["c", "Tea, or not?", "text"]]
+)
+def test_a_single_column_keeps_its_cells_whole(tmp_path, title, cells):
+    (tmp_path / "t.csv").write_text(title + "\n".join(["q", *cells]))
     assert load_tasks(tmp_path / "t.csv") == [{"q": cell} for cell in cells]
+
+
+@pytest.mark.parametrize(
+    ("title", "header", "rows"),
+    [
+        ("Report\n", "city,country", ["Paris,France", "Rome,Italy"]),
+        ("Report\n", "City,People", ["Paris,2.1", "Rome,2.8"]),
+        ("Our cities\n\n", "City,Country", ["Paris,France", "Rome,Italy"]),
+        ("", "word,opposite", ["hot,cold", "question,answer"]),
+        ("", "Price, in euros;Item", ["1,5;Tea", "2,5;Cake"]),
+        ("", "Country,2019,2020", ["Peru,1,2"]),
+    ],
+)
+def test_the_header_is_the_line_that_names_the_columns(tmp_path, title, header, rows):
+    (tmp_path / "t.csv").write_text(title + "\n".join([header, *rows]))
+    names, *cells = (line.split(";" if ";" in line else ",") for line in (header, *rows))
+    assert load_tasks(tmp_path / "t.csv") == [dict(zip(names, row, strict=True)) for row in cells]
 
 
 def test_a_missing_number_is_null_wherever_the_rows_come_from(tmp_path):

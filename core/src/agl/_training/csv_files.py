@@ -1,7 +1,6 @@
-"""Reads a table as spreadsheets export it: any usual delimiter, blank rows, a title on top."""
+"""Reads a table as spreadsheets export it: any usual separator, blank rows, a title on top."""
 
 import csv
-import io
 import itertools
 import logging
 import re
@@ -9,77 +8,99 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agl._contracts.errors import UsageError
+from agl._training.csv_headers import Table
 from agl._training.text_files import read_text
 
 logger = logging.getLogger("agl")
 
-_MOST_TITLES = 5
+_SEPARATORS = "\t;,|"  # a column's name is likelier to hold a comma than a semicolon
+_NO_SEPARATOR = "\x1f"
+_TOP_LINES, _SAMPLE_ROWS = 10, 100
+_Row = tuple[int, list[str]]
 
 
 def read_csv(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    rows = _table(read_text(path), path)
-    if not rows:
-        return
-    (header_at, header), *records = rows
+    text, separators = read_text(path), _SEPARATORS
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    if hint := re.match(r"(?i)\s*(sep=(.))\n", text):  # Excel's
+        text, separators = text.replace(hint[1], "", 1), hint[2]
+    lines = [f"{line}\n" for line in text.split("\n")]
+    content = re.compile(rf'[^\s"{re.escape(separators)}]')
+    filled = (number for number, line in enumerate(lines, 1) if content.search(line))
+    try:
+        tables = [_sniffed(lines, n, separators) for n in itertools.islice(filled, _TOP_LINES)]
+        if not tables:
+            return
+        table = next((t for n, t in enumerate(tables) if n and t.is_under_title(tables[:n])), None)
+        if table:
+            logger.warning("%s: the header is line %d, under a title.", path, table.line)
+        else:
+            table = _first_if_sure(tables, lines)
+        yield from _records(_rows(lines, table.line, table.separator, table.is_spaced, strict=True))
+    except ValueError as error:
+        raise UsageError(f"{path} {error}") from None
+
+
+def _sniffed(lines: list[str], line: int, separators: str) -> Table:
+    """From that line alone: over whole rows, commas in their text outvote the separator."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(separators)
+    try:
+        dialect = sniffer.sniff(lines[line - 1][:1000], separators)
+        separator, is_spaced = dialect.delimiter, bool(dialect.skipinitialspace)
+    except csv.Error:
+        separator, is_spaced = _NO_SEPARATOR, False
+    sample = itertools.islice(_rows(lines, line, separator, is_spaced), _SAMPLE_ROWS)
+    return Table(line, separator, is_spaced, [row for _, row in sample])
+
+
+def _first_if_sure(tables: list[Table], lines: list[str]) -> Table:
+    table, *later = tables
+    if later and later[0].may_be_under_title(table):
+        raise ValueError(
+            f"line {later[0].line}: this or line {table.line} may be the header; remove a "
+            "title, or move a row of data down"
+        )
+    if table.starts_with_data or lines[table.line - 1].startswith("```"):
+        raise ValueError(f"line {table.line}: the first line must name the columns")
+    if len(table.rows[0]) > 1:
+        return table
+    # Text may hold a separator here and there. One in most rows is likelier to part columns.
+    for separator in ",\t" if table.has_usual_name else _SEPARATORS:
+        _, *rows = itertools.islice(_rows(lines, table.line, separator), _SAMPLE_ROWS)
+        parted = [line for line, row in rows if len(row) > 1]
+        if parted and 2 * len(parted) >= len(rows):
+            raise ValueError(
+                f"line {parted[0]}: several fields under one column name; quote the field, or "
+                f"if line {table.line} is a title, remove it"
+            )
+    return table
+
+
+def _rows(
+    lines: list[str], start: int, separator: str, is_spaced: bool = False, *, strict: bool = False
+) -> Iterator[_Row]:
+    """Those that are not blank, each with its line."""
+    reader = csv.reader(
+        lines[start - 1 :], delimiter=separator, skipinitialspace=is_spaced, strict=strict
+    )
+    try:
+        yield from ((start - 1 + reader.line_num, row) for row in reader if "".join(row).strip())
+    except csv.Error as error:
+        raise ValueError(f"line {start - 1 + reader.line_num}: not valid CSV ({error})") from None
+
+
+def _records(rows: Iterator[_Row]) -> Iterator[tuple[str, dict[str, str]]]:
+    header_at, header = next(rows)
     header = [name.strip() for name in header]
     for name in header:
         if name and header.count(name) > 1:
-            raise UsageError(f"{path} line {header_at}: two columns are named {name!r}")
-    for line, row in records:
+            raise ValueError(f"line {header_at}: two columns are named {name!r}")
+    for line, row in rows:
         if len(row) < len(header) and any(header[len(row) :]):
-            raise UsageError(f"{path} line {line}: {len(row)} fields for {len(header)} columns")
+            raise ValueError(f"line {line}: {len(row)} fields for {len(header)} columns")
         for column, cell in enumerate(row):
             is_index = not column and cell.strip().isdigit()  # as pandas writes it
             if cell.strip() and not is_index and (column >= len(header) or not header[column]):
-                raise UsageError(
-                    f"{path} line {line}: field {column + 1} has no name in the header"
-                )
+                raise ValueError(f"line {line}: field {column + 1} has no name in the header")
         yield f"line {line}", {name: cell for name, cell in zip(header, row, strict=False) if name}
-
-
-def _table(text: str, path: Path, delimiters: str = ",;\t|") -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its line, from the header on."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = list(itertools.islice(filter(str.strip, io.StringIO(text)), _MOST_TITLES + 2))
-    first = (lines or [""])[0].rstrip("\n")
-    if first.lower().startswith("sep=") and len(first) == 5:  # Excel's hint
-        delimiters, text, lines = first[4], text.replace(first, "", 1), lines[1:]
-    # The header is the first line with several cells. Those above it are titles.
-    delimiter, header = max(delimiters, key=lambda d: first.endswith(d)), ""
-    for line in lines[:-1] or lines:
-        counts = {d: _filled(next(csv.reader([line], delimiter=d))) for d in delimiters}
-        if max(counts.values()) > 1:
-            delimiter, header = max(counts, key=counts.__getitem__), line
-            break
-    spaced = f"{delimiter} " in header  # then the rows are written that way too
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
-    try:
-        rows = [(reader.line_num, row) for row in reader if _filled(row)]
-    except csv.Error as error:
-        raise UsageError(f"{path} line {reader.line_num}: not valid CSV ({error})") from None
-    titles = len(list(itertools.takewhile(lambda each: _filled(each[1]) == 1, rows)))
-    if not titles or titles == len(rows):
-        return rows
-    (title_at, title), (header_at, names), *records = rows[titles - 1 :]
-    if not title[0].strip():  # no title: pandas leaves the name of its index empty
-        return rows
-    # In a file of one column, a stray delimiter would make a header of a task.
-    is_set_off = header_at > title_at + 1 or len(title) > 1
-    is_table = records and all(len(row) == len(names) for _, row in records)
-    are_names = delimiter != "|" and all(re.fullmatch(r"\s*[\w.-]*", name) for name in names)
-    if not (is_table and (is_set_off or are_names)):
-        is_text = delimiter == "|" or any(len(row) == 1 for _, row in rows[1:])
-        if delimiter != "," and len(title) == 1 and is_text:
-            return _table(text, path, ",")
-        raise UsageError(
-            f"{path} line {header_at}: several fields under one column name; quote the field, "
-            "or leave a blank line between the title and the header"
-        )
-    logger.warning("%s: taking line %d for the header, and all above for a title.", path, header_at)
-    return rows[titles:]
-
-
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)

@@ -1,6 +1,7 @@
 """Reads text files as editors and spreadsheets save them."""
 
-import codecs
+import io
+import json
 from pathlib import Path
 
 from agl._contracts.errors import UsageError
@@ -17,17 +18,11 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     data = read_bytes(path)
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path} line {line}: not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
         raise UsageError(f"{path}: not UTF-8 text (it holds NUL bytes); save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
