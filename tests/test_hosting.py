@@ -99,13 +99,16 @@ def test_use_is_recorded_rewarded_later_and_imitated(tmp_path):
 
 
 def test_each_policy_is_a_model_name_and_tuned_prompts_can_be_fetched(tiny, tmp_path):
-    with hosted(tmp_path, tiny, "--set", "policies=^writer$,critic") as llm:
-        assert [each.id for each in client(llm).models.list()] == ["^writer$", "critic"]
-        for model in ("^writer$", "writer"):
+    with hosted(
+        tmp_path, tiny, "--set", "policies=^writer$,critic", "--record", tmp_path / "use"
+    ) as llm:
+        assert [each.id for each in client(llm).models.list()] == ["^writer$", "critic", tiny]
+        for model in ("^writer$", "writer", tiny):
             client(llm).responses.create(model=model, input="?", max_output_tokens=1)
-        assert "untrained base" not in (tmp_path / "host.log").read_text()
-        client(llm).responses.create(model="gpt-4o", input="?", max_output_tokens=1)
-    assert "'gpt-4o' is none of the policies" in (tmp_path / "host.log").read_text()
+        with pytest.raises(openai.NotFoundError, match=f"'writter'.*writer.*critic.*{tiny}"):
+            client(llm).responses.create(model="writter", input="?", max_output_tokens=1)
+    answered = [each.triplets[0].policy for each in asyncio.run(read_run(tmp_path / "use"))]
+    assert answered == ["^writer$", "^writer$", None]
 
     template = agl.PromptTemplate("Task: {id}\nLetter:")
     stored = fit_bandit(

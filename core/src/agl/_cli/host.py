@@ -7,6 +7,9 @@ import logging
 import sys
 from pathlib import Path
 
+from agl._contracts.capabilities import Encodes
+from agl._contracts.chat import ChatRequest
+from agl._contracts.engine import Engine
 from agl._contracts.errors import UsageError
 from agl._contracts.rollouts import Resource
 from agl._contracts.store import Store
@@ -15,7 +18,7 @@ from agl._gateway.conversations import Conversations
 from agl._gateway.hosting import Host, Hosted
 from agl._gateway.recorder import Recorder
 from agl._gateway.service import HTTPService
-from agl._storage.lineage import resolve_prompts
+from agl._storage.lineage import locate, resolve_prompts
 from agl._storage.opening import open_store
 from agl._storage.run_folder import RunFolder
 from agl._training.config import folded, parse_assignment
@@ -49,9 +52,13 @@ class HostCommand:
         values = with_inherited(given | {"model": args.model}, "host")
         plan = Plan(values)
         core, engine = plan.core, plan.engine(args.model, training=False)
-        policies = plan.engine_options().model_dump().get("policies", [])
+        policies = plan.engine_options().model_dump().get("policies")
         model = Hosted(
-            args.model, policies, resolve_prompts(args.model), core.val_temperature, core.max_tokens
+            _base_of(args.model),
+            policies or [],
+            resolve_prompts(args.model),
+            core.val_temperature,
+            core.max_tokens,
         )
         async with contextlib.AsyncExitStack() as stack:
             store, run = (
@@ -64,10 +71,12 @@ class HostCommand:
             stack.push_async_callback(engine.close)
             logger.info("Loading %s", args.model)
             await engine.start()
+            if policies == [] and _has_policies(engine):  # its base would answer every call
+                raise UsageError(
+                    f"{args.model} has several policies: name them with --set policies=A,B"
+                )
             recorder.use(engine)
-            routes = Host(model, recorder, Conversations(store, run, recorder.forget)).routes(
-                service
-            )
+            routes = Host(model, recorder, Conversations(store, run)).routes(service)
             url = await stack.enter_async_context(service.serving(routes, args.port))
             logger.info(
                 "Give the agent OPENAI_BASE_URL=%s/v1, or ANTHROPIC_BASE_URL=%s\n"
@@ -78,6 +87,20 @@ class HostCommand:
             )
             print(f"{url}/v1", flush=True)
             await asyncio.Event().wait()
+
+
+def _base_of(model: str) -> str:
+    """The model under a run's policies. With no policies, it is the model itself."""
+    with contextlib.suppress(UsageError):  # the checkpoint that a run began with may be gone
+        while (located := locate(model)) and located[0].record.get("settings", {}).get("policies"):
+            model = located[0].record["settings"]["model"]
+    return model
+
+
+def _has_policies(engine: Engine) -> bool:
+    request = ChatRequest([{"role": "user", "content": "?"}])
+    reply = {"role": "assistant", "content": "!"}
+    return isinstance(engine, Encodes) and engine.encode(request, reply).policy is None
 
 
 async def _recording(

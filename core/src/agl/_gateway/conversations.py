@@ -1,96 +1,266 @@
-"""Sorts a hosted model's calls into conversations. Each is a rollout that waits for its reward."""
+"""Sorts a hosted model's calls into conversations. Each is a rollout that waits for its reward.
+
+A call joins a conversation only if it can be no other's. Otherwise it begins a new one.
+"""
 
 import asyncio
+import contextlib
+import dataclasses
 import hashlib
 import json
 import secrets
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 from agl._contracts.chat import Message
+from agl._contracts.deltas import expanded
 from agl._contracts.errors import RequestError, StaleAttemptError
-from agl._contracts.rollouts import RECORDED, Attempt, Claim, Outcome, Rollout
+from agl._contracts.images import restore_spans
+from agl._contracts.rollouts import RECORDED, Attempt, Claim, Outcome, Resource, Rollout
 from agl._contracts.store import Store
+from agl._contracts.trajectories import Span
+from agl._gateway.sized_cache import SizedCache
 
-_MOST_OPEN = 2000
 _LEASE = 100 * 365 * 86400.0  # a reward may come at any time
-ID_LENGTH = 24
+_ID_LENGTH = 24
+_INDEX_FORMAT, _INDEX_BYTES = 1, 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What a call says of the conversation that it belongs to."""
+
+    messages: Sequence[Message]
+    body: object
+    name: str | None
+    user: object
+    previous: Span | None
+    """The call that its `previous_response_id` names."""
+    idempotency_key: str | None
+    is_retry: bool | None
+    """None if the client does not say."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A call's place. It is stored in the index, and in the call's span under `turn`."""
+
+    id: str
+    """It begins with its conversation's, so a reward can name either."""
+    request: str
+    """A digest that its retries share."""
+    follows: str | None = None
+    """The id of the call whose reply it answers."""
+    is_sure: bool = True
+    """False for the retry of an opening, which may be another user's same words."""
+
+    @property
+    def conversation(self) -> str:
+        return _conversation_of(self.id)
+
+
+_SHARED = Turn("", "")
+"""Stands for a history or a request that several conversations have."""
+
+
+class _Index:
+    """Turns by key. In the store it takes no memory, and outlasts a restart."""
+
+    def __init__(self, store: Store | None, run: str) -> None:
+        self._store = store
+        self._run = run
+        self._unrecorded = SizedCache[Turn](_INDEX_BYTES)
+
+    async def get(self, key: str) -> Turn | None:
+        if not self._store:
+            return self._unrecorded.get(key)
+        with contextlib.suppress(KeyError):
+            found = await self._store.resource(self._run, f"agl.turn.{key}", _INDEX_FORMAT)
+            return Turn(**json.loads(found.value))
+
+    async def put(self, key: str, turn: Turn) -> None:
+        if not self._store:
+            self._unrecorded.put(key, turn)
+            return
+        entry = Resource(f"agl.turn.{key}", "setting", json.dumps(vars(turn)), _INDEX_FORMAT)
+        await self._store.put_resource(self._run, entry)
 
 
 class Conversations:
     """With no store they are only told apart, so that each continues its own tokens."""
 
-    def __init__(self, store: Store | None, run: str, forget: Callable[[list[str]], None]) -> None:
+    def __init__(self, store: Store | None, run: str) -> None:
+        self.is_recording = store is not None
         self._store = store
         self._run = run
-        self._forget = forget
-        self._open: OrderedDict[str, Claim] = OrderedDict()
-        """By the digest of its name, or else of all that has been said in it."""
-        self._starting = asyncio.Lock()
+        self._index = _Index(store, run)
+        """A turn for each request and each history, and the latest of each conversation."""
+        self._in_flight: dict[str, list[Turn]] = {}
+        self._changes = asyncio.Condition()
 
-    async def find(self, name: str | None, messages: Sequence[Message]) -> Claim:
-        """The one with this name, or the one that these messages continue, or a new one."""
-        async with self._starting:
-            if name:
-                key = _digest(name)
-                return self._keep(key, self._open.get(key) or await self._begin(key, name))
-            replies = [n for n, each in enumerate(messages, 1) if each["role"] == "assistant"]
-            found = self._open.pop(_digest_of(messages[: replies[-1]]), None) if replies else None
-            return found or await self._begin(secrets.token_hex(ID_LENGTH // 2), None)
+    @contextlib.asynccontextmanager
+    async def placing(self, clues: Clues) -> AsyncIterator[tuple[Claim, Turn]]:
+        async with self._changes:
+            claim, turn = await self._find(clues)
+            if not clues.name:
+                await self._register(turn.request, turn, self._open_at)
+            turns = self._in_flight.setdefault(turn.conversation, [])
+            turns.append(turn)
+        try:
+            yield claim, turn
+        finally:
+            turns.remove(turn)
+            if not turns:
+                del self._in_flight[turn.conversation]
+                async with self._changes:
+                    self._changes.notify_all()
 
-    def went_on(self, claim: Claim, messages: Sequence[Message]) -> None:
-        self._keep(_digest_of(messages), claim)
+    async def answered(self, turn: Turn, clues: Clues, reply: Message) -> None:
+        async with self._changes:
+            await self._index.put(turn.conversation, turn)
+            if not clues.name:  # a user may write on after a reward, so an ended one is a rival too
+                history = _history(clues.user, [*clues.messages, reply])
+                await self._register(history, turn, self._is_latest)
 
-    async def reward(self, name: str | None, call_id: str, value: float) -> None:
-        if not self._store:
+    async def recorded(self, call_id: str) -> Span | None:
+        store = self._store
+        assert store
+        for attempt in await store.attempts(_conversation_of(call_id)):
+            calls = expanded(await store.spans(attempt.id, "model"))
+            for call in await restore_spans(store, [each for each in calls if each.id == call_id]):
+                return call
+
+    async def reward(self, name: str | None, call_id: str, value: float) -> str:
+        """Ends a conversation, and returns its id."""
+        if not (store := self._store):
             raise RequestError(
                 "nothing is recorded: start agl host with --record DIR", "not_recording", 409
             )
-        id = _digest(name) if name else call_id[:ID_LENGTH]
-        try:
-            (rollout,) = await self._store.rollouts([id])
-            await self._store.finish(rollout.attempt_id or "", Outcome(value))
-        except KeyError:
-            raise RequestError("no such conversation was recorded", "not_found", 404) from None
-        except StaleAttemptError:
-            raise RequestError(
-                "this conversation has another reward already", "already_rewarded", 409
-            ) from None
-        for key in [key for key, claim in self._open.items() if claim.rollout.id == id]:
-            del self._open[key]
-        self._forget([id])
+        id = _digest(name) if name else _conversation_of(call_id)
+        async with self._changes:
+            await self._changes.wait_for(lambda: id not in self._in_flight)
+            try:
+                (rollout,) = await store.rollouts([id])
+                attempt = rollout.attempt_id or ""
+                if rollout.status == "running" and rollout.task[RECORDED] == id:  # it has no name
+                    calls = await store.spans(attempt, "model")
+                    await store.add_spans(attempt, list(map(_unused, _aside(calls, call_id))))
+                await store.finish(attempt, Outcome(value))
+            except KeyError:
+                raise RequestError("no such conversation was recorded", "not_found", 404) from None
+            except StaleAttemptError:
+                raise RequestError(
+                    "this conversation has another reward already", "already_rewarded", 409
+                ) from None
+        return id
 
-    async def _begin(self, id: str, name: str | None) -> Claim:
-        rollout = Rollout(id, self._run, {RECORDED: name or id}, "eval", resources={"llm": 0})
+    async def _find(self, clues: Clues) -> tuple[Claim, Turn]:
+        request = _digest([clues.body, clues.idempotency_key])
+
+        def placed(claim: Claim, follows: str | None, is_sure: bool = True) -> tuple[Claim, Turn]:
+            return claim, Turn(claim.rollout.id + secrets.token_hex(4), request, follows, is_sure)
+
+        if clues.name:
+            if claim := await self._begin(_digest(clues.name), clues.name):
+                return placed(claim, None)
+            problem = f"the conversation {clues.name!r} has its reward, and so has ended"
+            raise RequestError(f"{problem}: use a new name", "already_rewarded", 409)
+        last, same = await self._last_reply(clues), await self._index.get(request)
+        repeated = same and await self._open_at(same)
+        if same and repeated:
+            # With no word from the client, it is a retry only if nobody else has this history.
+            is_alone = last and last.conversation == same.conversation
+            if is_alone or clues.is_retry or clues.idempotency_key:
+                is_sure = bool(same.follows or clues.user or clues.idempotency_key)
+                return placed(repeated, same.follows, is_sure)
+        may_repeat = (repeated or same == _SHARED) and clues.is_retry is not False
+        if last and not may_repeat and (claim := await self._open_at(last)):
+            return placed(claim, last.id)
+        claim = await self._begin(secrets.token_hex(_ID_LENGTH // 2), None)
+        assert claim
+        return placed(claim, None)
+
+    async def _last_reply(self, clues: Clues) -> Turn | None:
+        if clues.previous:
+            stored = clues.previous.attributes.get("turn")
+            return stored and Turn(**stored)
+        replies = [n for n, each in enumerate(clues.messages, 1) if each["role"] == "assistant"]
+        history = _history(clues.user, clues.messages[: replies[-1]]) if replies else None
+        return await self._index.get(history) if history else None
+
+    async def _register(
+        self, key: str, turn: Turn, is_rival: Callable[[Turn], Awaitable[object]]
+    ) -> None:
+        other = await self._index.get(key) or turn
+        if other == _SHARED or (other.conversation != turn.conversation and await is_rival(other)):
+            turn = _SHARED
+        await self._index.put(key, turn)
+
+    async def _is_latest(self, turn: Turn) -> bool:
+        """Whether its conversation has gone no further than this turn, or a retry of it."""
+        in_flight = self._in_flight.get(turn.conversation)
+        latest = in_flight[-1] if in_flight else await self._index.get(turn.conversation)
+        return not latest or latest.request == turn.request
+
+    async def _open_at(self, turn: Turn) -> Claim | None:
+        is_latest = turn != _SHARED and await self._is_latest(turn)
+        return await self._open(turn.conversation) if is_latest else None
+
+    async def _begin(self, id: str, name: str | None) -> Claim | None:
+        if self._store:
+            await self._store.enqueue([self._rollout(id, name)])  # unless it is there already
+            await self._store.claim(self._run, "host", 1000, _LEASE)
+        return await self._open(id)
+
+    async def _open(self, id: str) -> Claim | None:
+        """None once it has its reward."""
         if not (store := self._store):
-            return Claim(rollout, Attempt(id, id, 1, "host", "running", 0.0), "")
-        await store.enqueue([rollout])  # which changes nothing if it began before a restart
-        await store.claim(self._run, "host", _MOST_OPEN, _LEASE)
+            return Claim(self._rollout(id, None), Attempt(id, id, 1, "host", "running", 0.0), "")
         (rollout,), (attempt, *_) = await store.rollouts([id]), await store.attempts(id)
-        if rollout.status != "running":
-            raise RequestError(
-                f"the conversation {name!r} has its reward, and so has ended: use a new name",
-                "already_rewarded",
-                409,
-            )
-        return Claim(rollout, attempt, "")
+        return Claim(rollout, attempt, "") if rollout.status == "running" else None
 
-    def _keep(self, key: str, claim: Claim) -> Claim:
-        # Of two conversations that are the same so far, the later is the likelier to go on.
-        if (twin := self._open.pop(key, claim)) is not claim:
-            self._forget([twin.rollout.id])
-        self._open[key] = claim
-        if len(self._open) > _MOST_OPEN:
-            self._forget([self._open.popitem(last=False)[1].rollout.id])
-        return claim
+    def _rollout(self, id: str, name: str | None) -> Rollout:
+        return Rollout(id, self._run, {RECORDED: name or id}, "eval", resources={"llm": 0})
+
+
+def _conversation_of(call_id: str) -> str:
+    return call_id[:_ID_LENGTH]
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:ID_LENGTH]
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:_ID_LENGTH]
 
 
-def _digest_of(messages: Sequence[Message]) -> str:
-    calls = ([call.get("id") for call in each.get("tool_calls") or ()] for each in messages)
-    return _digest(
-        [(m["role"], m.get("content") or "", ids) for m, ids in zip(messages, calls, strict=True)]
-    )
+def _history(user: object, messages: Sequence[Message]) -> str:
+    said = [
+        (m["role"], m.get("content") or "", [call.get("id") for call in m.get("tool_calls") or ()])
+        for m in messages
+    ]
+    return _digest([user, said])
+
+
+def _aside(calls: list[Span], rewarded: str) -> list[Span]:
+    """The replies that a retry left behind: they neither led to this one, nor came of it."""
+    turns = {
+        call.id: Turn(**call.attributes["turn"]) for call in calls if "turn" in call.attributes
+    }
+
+    def leading_to(id: str | None) -> set[str]:
+        line = set()
+        while id in turns:
+            line.add(id)
+            id = turns[id].follows
+        return line
+
+    if rewarded not in turns:  # the conversation's own id stands for its latest reply
+        kept = leading_to(next(reversed(turns), None))
+    elif turns[rewarded].follows or all(turn.is_sure for turn in turns.values()):
+        kept = next(line for line in map(leading_to, reversed(turns)) if rewarded in line)
+    else:
+        kept = {rewarded}
+    return [call for call in calls if call.id in turns and call.id not in kept]
+
+
+def _unused(call: Span) -> Span:
+    about = {"id": secrets.token_hex(8), "kind": "undelivered", "attributes": {"call": call.id}}
+    return dataclasses.replace(call, **about)

@@ -2,10 +2,9 @@
 
 import asyncio
 import dataclasses
-import logging
+import json
 import re
 import secrets
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
@@ -13,23 +12,26 @@ from urllib.parse import unquote
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from agl._contracts.chat import Completion
+from agl._contracts.chat import ChatRequest, Completion
 from agl._contracts.errors import RequestError
 from agl._contracts.trajectories import Span
-from agl._gateway import http, messages
+from agl._gateway import http, messages, responses
 from agl._gateway.bodies import read_json
-from agl._gateway.conversations import Conversations
+from agl._gateway.conversations import Clues, Conversations
+from agl._gateway.dialect import Json
 from agl._gateway.recorder import Call, Recorder
 from agl._gateway.responding import OnDelta, respond
 from agl._gateway.service import HTTPService
+from agl._gateway.sized_cache import SizedCache
 
-logger = logging.getLogger("agl")
-_MOST_RECALLED = 1000
+_CACHE_BYTES = 64 * 2**20
+_TOKEN_BYTES = 40  # in a Python list
 
 
 @dataclass(frozen=True)
 class Hosted:
     name: str
+    """With several policies, that of their base model."""
     policies: Sequence[str]
     prompts: Mapping[str, str]
     temperature: float | None
@@ -48,8 +50,10 @@ class Host:
         self._model = model
         self._recorder = recorder
         self._conversations = conversations
-        self._recent: OrderedDict[str, Span] = OrderedDict()
-        self._told_of_base = False
+        self._responses = SizedCache[Span](_CACHE_BYTES)
+        """For `previous_response_id`, where there is no store to find them in."""
+        self._held = SizedCache[int](_CACHE_BYTES)
+        """The most bytes that the recorder may hold for each conversation."""
 
     def routes(self, service: HTTPService) -> list[web.RouteDef]:
         guarded = service.guarded
@@ -62,64 +66,89 @@ class Host:
         ]
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
-        asked = await http.DIALECTS[request.path].parse(await read_json(request), self._recall)
-        own, model = asked.request, self._model
-        temperature = model.temperature if own.temperature is None else own.temperature
-        filled = dataclasses.replace(
-            own, temperature=temperature, max_tokens=own.max_tokens or model.max_tokens
-        )
-        name = request.headers.get("AGL-Conversation")
-        claim = await self._conversations.find(name, own.messages)
-        agent = unquote(request.headers.get("AGL-Agent", "")) or (
-            asked.fields.get("model") if model.policies else None
-        )
-        seed = secrets.randbits(31) if asked.seed is None else asked.seed
-        # A reply's id begins with its conversation's, so a reward can name either.
-        id = claim.rollout.id + secrets.token_hex(4)
-        call = Call(
-            claim, filled, agent, seed=seed, notes=asked.notes, ignored=asked.ignored, id=id
-        )
+        dialect, headers, previous = http.DIALECTS[request.path], request.headers, None
 
-        async def answer(on_delta: OnDelta | None) -> Completion:
-            completion = None
-            try:
-                completion = await self._recorder.answer(call, on_delta)
-                self._note(call, completion)
-                return completion
-            finally:
-                reply = [completion.choices[0].message] if completion else []
-                if not name:
-                    self._conversations.went_on(claim, [*own.messages, *reply])
+        async def recall(call_id: str) -> Span | None:
+            nonlocal previous
+            return (previous := await self._recall(call_id))
 
-        try:
-            return await respond(request, asked, call.id, answer)
-        except ConnectionError:
-            raise asyncio.CancelledError from None
-
-    def _note(self, call: Call, completion: Completion) -> None:
-        said = {"messages": call.request.messages, "choices": [vars(completion.choices[0])]}
-        self._recent[call.id] = Span(
-            call.id, "", "chat", "model", 0, 0, attributes=call.notes | said
+        asked = await dialect.parse(await read_json(request), recall)
+        agent = self._agent(unquote(headers.get("AGL-Agent", "")), asked.fields.get("model"))
+        retries = headers.get("X-Stainless-Retry-Count")
+        clues = Clues(
+            asked.request.messages,
+            [asked.fields, agent],
+            name=headers.get("AGL-Conversation"),
+            user=_user(asked.fields),
+            previous=previous,
+            idempotency_key=headers.get("Idempotency-Key"),
+            is_retry=None if retries is None else retries != "0",
         )
-        if len(self._recent) > _MOST_RECALLED:
-            self._recent.popitem(last=False)
-        if completion.policy is None and not self._told_of_base:
-            self._told_of_base = True
-            logger.warning(
-                "The model name %r is none of the policies (%s), so the untrained base answers it.",
-                call.agent,
-                ", ".join(self._model.policies),
+        async with self._conversations.placing(clues) as (claim, turn):
+            call = Call(
+                claim,
+                self._with_defaults(asked.request),
+                agent,
+                idempotency_key=clues.idempotency_key,
+                is_retry=bool(clues.is_retry) and turn.is_sure,
+                seed=secrets.randbits(31) if asked.seed is None else asked.seed,
+                notes=asked.notes | {"turn": vars(turn)},
+                ignored=asked.ignored,
+                id=turn.id,
             )
+            completion = None
+
+            async def answer(on_delta: OnDelta | None) -> Completion:
+                nonlocal completion
+                completion = await self._recorder.answer(call, on_delta)
+                await self._conversations.answered(turn, clues, completion.choices[0].message)
+                if dialect is responses and not self._conversations.is_recording:
+                    self._keep_response(call, completion)
+                return completion
+
+            try:
+                return await respond(request, asked, call.id, answer)
+            except (ConnectionError, asyncio.CancelledError):
+                if completion:
+                    await self._recorder.undelivered(call)
+                raise asyncio.CancelledError from None
+            finally:
+                held = (self._held.get(turn.conversation) or 0) + _size(call, completion)
+                self._recorder.forget(self._held.put(turn.conversation, held, held))
+
+    def _agent(self, header: str, model: str | None) -> str | None:
+        policies, base = self._model.policies, self._model.name
+        if not policies:
+            return header or None
+        if (name := header or model) == base:
+            return None
+        if name and any(name == pattern or re.search(pattern, name) for pattern in policies):
+            return name
+        known = f"the policies are {', '.join(policies)}, and their untrained base is {base}"
+        raise RequestError(f"there is no model {name!r}: {known}", "model_not_found", 404)
+
+    def _with_defaults(self, own: ChatRequest) -> ChatRequest:
+        temperature = self._model.temperature if own.temperature is None else own.temperature
+        max_tokens = own.max_tokens or self._model.max_tokens
+        return dataclasses.replace(own, temperature=temperature, max_tokens=max_tokens)
+
+    def _keep_response(self, call: Call, completion: Completion) -> None:
+        reply = {"message": completion.choices[0].message}
+        said = call.notes | {"messages": call.request.messages, "choices": [reply]}
+        span = Span(call.id, "", "chat", "model", 0, 0, attributes=said)
+        self._responses.put(call.id, span, len(json.dumps(said)))
 
     async def _recall(self, call_id: str) -> Span | None:
-        return self._recent.get(call_id)
+        if self._conversations.is_recording:
+            return await self._conversations.recorded(call_id)
+        return self._responses.get(call_id)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         asked = await messages.parse(await read_json(request), self._recall)
         return web.json_response({"input_tokens": await self._recorder.count_tokens(asked.request)})
 
     async def _models(self, request: web.Request) -> web.Response:
-        return http.model_list(self._model.policies or [self._model.name])
+        return http.model_list([*self._model.policies, self._model.name])
 
     async def _prompts(self, request: web.Request) -> web.Response:
         return web.json_response(dict(self._model.prompts))
@@ -132,5 +161,20 @@ class Host:
                 'send {"reward": a number}, with a reply\'s "id" or a "conversation"'
             ) from None
         call_id = re.sub(r"^[a-z]+[-_]", "", given.id)
-        await self._conversations.reward(given.conversation, call_id, given.reward)
+        ended = await self._conversations.reward(given.conversation, call_id, given.reward)
+        self._held.drop(ended)
+        self._recorder.forget([ended])
         return web.json_response({"reward": given.reward})
+
+
+def _size(call: Call, completion: Completion | None) -> int:
+    tokens = completion.prompt_tokens + completion.completion_tokens if completion else 0
+    return len(json.dumps([call.request.messages, call.request.tools])) + _TOKEN_BYTES * tokens
+
+
+def _user(fields: Json) -> object:
+    """In OpenAI's two APIs, or in Anthropic's."""
+    metadata = fields.get("metadata")
+    given = [fields.get(name) for name in ("user", "safety_identifier", "user_profile_id")]
+    given.append(metadata.get("user_id") if isinstance(metadata, dict) else None)
+    return given if any(given) else None
