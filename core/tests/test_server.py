@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import types
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import agl
 from agl._storage.opening import make_store, with_password, without_password
 from agl.plugin import HTTPService, Outcome, Rollout
+from agl_server._alerts import webhook_body
+from agl_server._outbox import Destination, Outbox
 from agl_server._routes import Routes
 
 TOKEN = "t0k/en+@secret"
@@ -99,7 +102,7 @@ def test_each_route_refuses_no_key_and_the_key_of_another_attempt(served, attemp
             assert request(served, path, key, body)[0] == 401, (path, key)
     assert open_to_all == {"/health", "/openapi.json"}
     routes = web.Application().router
-    routes.add_routes(Routes(None, HTTPService("127.0.0.1"), None, None).all())
+    routes.add_routes(Routes(None, HTTPService("127.0.0.1")).all())
     pages = {"/", "/ui", "/ui/{name}", "/ui/api/{view}"}
     assert {route.canonical for route in routes.resources()} == document["paths"].keys() | pages
 
@@ -198,6 +201,56 @@ def test_a_rollout_that_is_given_up_raises_each_alert_once(tmp_path):
         ("agl_store_seconds_count", "claim"): 6,
     }
     assert {key: seen[key] for key in wanted} == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql", "mongodb"])
+def test_what_waits_when_the_server_is_killed_is_sent_after_it(kind, database, tmp_path):
+    run, claims = f"outbox-{tmp_path.name}", []
+
+    async def work(store):
+        await store.enqueue([Rollout(f"{run}-{n}", run, {}, max_attempts=1) for n in range(300)])
+        claims.extend(await store.claim(run, "runner", 300, 600))
+        await store.finish(claims[0].attempt.id, Outcome(1.0))
+        await store.finish(claims[1].attempt.id, Outcome(None, "engine_error", retry=True))
+
+    async def unnoticed(store):  # as if the kill had come just after the store's commit
+        await store.finish(claims[-1].attempt.id, Outcome(None, "runner_lost", retry=True))
+        return (await store.resource("agl.server", "agl.outbox.alert-webhook", 0)).value
+
+    url = database(kind)[0]
+    with ModelServer() as hook, ModelServer() as collector:
+        hook.script = collector.script = lambda body: (503, {})
+        flags = ["--alert-webhook", f"{hook.url}/hush", "--otlp-export", collector.url]
+        with services.agl_server(tmp_path, url, *flags) as server:
+            on_store(server, work)
+            wait_until(lambda: hook.bodies and collector.bodies)
+        assert "hush" not in on_store(types.SimpleNamespace(url=url), unnoticed)
+        alerts, exports = [], []
+        hook.script = lambda body: alerts.append(body["rollout"]) or {}
+        collector.script = lambda body: exports.append(json.dumps(body)) or {}
+        with services.agl_server(tmp_path, url, *flags):
+            wait_until(lambda: (len(alerts), len(exports)) == (2, 3))
+    assert sorted(alerts) == [f"{run}-1", f"{run}-299"]
+    assert [sum(f'"{run}-{n}"' in each for each in exports) for n in (0, 1, 299)] == [1, 1, 1]
+
+
+async def test_a_message_outlasts_its_server_and_is_tried_until_taken(tmp_path, monkeypatch):
+    monkeypatch.setattr("agl_server._outbox._FIRST_PAUSE", 0.001)
+    await (store := make_store(f"sqlite:///{tmp_path}/s.db")).open()
+    await store.enqueue([Rollout("r", "run", {})])
+    await store.finish((await store.claim("run", "runner", 1, 60))[0].attempt.id, Outcome(1.0))
+    with ModelServer() as hook:
+        hook.script = lambda body: {} if len(hook.bodies) > 5 else (503, {})
+        to = Destination("--alert-webhook", hook.url, lambda _: True, webhook_body)
+        await Outbox(store, to).ended(["r"])  # by a server that stops at once
+        async with Outbox(store, to).sending() as outbox:
+            await asyncio.to_thread(wait_until, lambda: len(hook.bodies) == 6, 30)
+            await outbox._queue.join()
+        async with Outbox(store, to).sending():
+            await asyncio.sleep(0.1)
+    await store.close()
+    assert [body["rollout"] for body in hook.bodies] == ["r"] * 6
 
 
 def test_no_secret_reaches_a_span_a_log_or_a_stored_config(database, tmp_path, monkeypatch, capfd):

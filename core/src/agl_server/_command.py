@@ -7,8 +7,8 @@ import logging
 
 from agl import UsageError
 from agl.plugin import HTTPService, ServerProtocol, open_store, without_password
-from agl_server import _otlp_export
-from agl_server._outbox import Outbox
+from agl_server import _alerts, _otlp_export
+from agl_server._outbox import Destination, Outbox
 from agl_server._routes import Routes
 
 logger = logging.getLogger("agl")
@@ -36,18 +36,27 @@ class Serve:
         service = HTTPService(args.host, args.port, args.grpc_port)
         if args.store.startswith(("http://", "https://")):
             raise UsageError("a server's --store is its database, and not another server")
-        webhook = collector = None
-        if args.alert_webhook:
-            webhook = Outbox("--alert-webhook", args.alert_webhook)
+        destinations = []
+        if url := args.alert_webhook:
+            alerts = Destination("--alert-webhook", url, _alerts.is_given_up, _alerts.webhook_body)
+            destinations.append(alerts)
         if args.otlp_export:
-            url = _otlp_export.traces_url(args.otlp_export)
-            collector = Outbox("--otlp-export", url, _otlp_export.collector_headers())
+            url, headers = (
+                _otlp_export.traces_url(args.otlp_export),
+                _otlp_export.collector_headers(),
+            )
+            exports = Destination(
+                "--otlp-export", url, lambda _: True, _otlp_export.export, headers
+            )
+            destinations.append(exports)
         async with contextlib.AsyncExitStack() as stack:
             store = await open_store(args.store, wait=_START_SECONDS)
             stack.push_async_callback(store.close)
-            for outbox in filter(None, (webhook, collector)):
-                await stack.enter_async_context(outbox.sending())
-            routes = Routes(store, service, webhook, collector).all()
+            outboxes = [
+                await stack.enter_async_context(Outbox(store, each).sending())
+                for each in destinations
+            ]
+            routes = Routes(store, service, *outboxes).all()
             url = await stack.enter_async_context(service.serving(routes, args.port))
             if args.grpc_port is not None:
                 listening = ServerProtocol.receiving_traces_over_grpc(

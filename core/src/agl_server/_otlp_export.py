@@ -4,11 +4,10 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from agl.plugin import Rollout, Span
+from agl.plugin import Rollout, Span, Store, StoredRun
 
 # Bulky, and of no use in a tracing tool.
 _LEFT_OUT = ("prompt_ids", "token_ids", "logprobs")
@@ -23,7 +22,8 @@ def collector_headers() -> dict[str, str]:
     return {name.strip(): unquote(value).strip() for name, _, value in pairs if name.strip()}
 
 
-def export(rollout: Rollout, spans: Sequence[Span]) -> dict[str, Any]:
+async def export(store: Store, rollout: Rollout) -> dict[str, Any]:
+    spans = (await StoredRun(store, rollout.run).trajectory(rollout)).spans
     about = {
         name: getattr(rollout, name) for name in ("run", "id", "mode", "step", "reward", "reason")
     }

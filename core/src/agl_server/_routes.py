@@ -11,33 +11,26 @@ from agl import UsageError
 from agl.plugin import (
     HTTPService,
     RequestError,
-    Rollout,
     ServerProtocol,
     StaleAttemptError,
     Store,
-    StoredRun,
     capabilities,
     load_plugin,
     plugin_names,
 )
-from agl_server import _openapi, _otlp_export
+from agl_server import _alerts, _openapi
 from agl_server._metrics import Metrics
 from agl_server._outbox import Outbox
 from agl_server._switchboard import Switchboard
 
 logger = logging.getLogger("agl")
 
-_NOT_THE_POLICYS = ("agent_error", "timeout", "process_died", "engine_error")
-
 
 class Routes:
-    def __init__(
-        self, store: Store, service: HTTPService, webhook: Outbox | None, collector: Outbox | None
-    ) -> None:
+    def __init__(self, store: Store, service: HTTPService, *outboxes: Outbox) -> None:
         self._store = store
         self._service = service
-        self._webhook = webhook
-        self._collector = collector
+        self._outboxes = outboxes
         self._metrics = Metrics(store)
         self._switchboard = Switchboard()
 
@@ -85,12 +78,13 @@ class Routes:
         async def call() -> object:
             with self._metrics.store_seconds.labels(method).time():
                 result = await getattr(self._store, method)(**arguments)
-            if method == "expire":
-                await self._ended(result, used_up=True)
+            if method == "claim" and result:
+                for outbox in self._outboxes:
+                    await outbox.watch([claim.rollout.id for claim in result])
+            elif method == "expire" and result:
+                await self._ended(result)
             elif method == "finish" and result:
-                outcome = arguments["outcome"]
-                used_up = outcome.retry or outcome.reason in _NOT_THE_POLICYS
-                await self._ended([result], used_up=used_up)
+                await self._ended([result], has_failed=bool(arguments["outcome"].reason))
             return result
 
         # A write and its alert go through even if the caller dies.
@@ -106,29 +100,14 @@ class Routes:
             body=ServerProtocol.encode({"result": result}), content_type="application/json"
         )
 
-    async def _ended(self, ids: Sequence[str], *, used_up: bool) -> None:
-        if not (ids and (used_up or self._collector)):
-            return
-        for rollout in await self._store.rollouts(ids):
-            if used_up:
-                self._alert(rollout)
-            if self._collector:
-                self._collector.post(functools.partial(self._export, rollout))
-
-    async def _export(self, rollout: Rollout) -> object:
-        trajectory = await StoredRun(self._store, rollout.run).trajectory(rollout)
-        return _otlp_export.export(rollout, trajectory.spans)
-
-    def _alert(self, rollout: Rollout) -> None:
-        error = (rollout.error or "").partition("\n")[0][:500]
-        text = f"Rollout {rollout.id} of run {rollout.run} used up its attempts: {rollout.reason}"
-        logger.error("%s: %r", text, error)
-        self._metrics.alerts.inc()
-        # Chat tools render `text` as markup, so the agent's own words stay out of it.
-        alert = {"text": text, "run": rollout.run, "rollout": rollout.id}
-        alert |= {"reason": rollout.reason, "error": error}
-        if self._webhook:
-            self._webhook.post(lambda: asyncio.sleep(0, alert))
+    async def _ended(self, ids: Sequence[str], *, has_failed: bool = True) -> None:
+        for outbox in self._outboxes:
+            await outbox.ended(ids)
+        for rollout in await self._store.rollouts(ids) if has_failed else ():
+            if _alerts.is_given_up(rollout):
+                alert = _alerts.alert(rollout)
+                logger.error("%s: %r", alert["text"], alert["error"])
+                self._metrics.alerts.inc()
 
 
 async def _constant(body: object, request: web.Request) -> web.Response:
