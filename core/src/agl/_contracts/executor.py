@@ -21,6 +21,8 @@ class RunnerSpec:
     """None means all that are installed."""
     python: str | None = None
     """The interpreter of the agent's environment, if it is not this one."""
+    policy_models: list[str] | None = None
+    """The model names that tell the policy's clients from a judge's, where nothing else does."""
 
 
 class Executor(Protocol):

@@ -114,6 +114,8 @@ def _span(claim: Claim, fields: dict[str, Any], binary: bool) -> Span:
         kind, named = "reward", attributes.get("agl.agent")
         attributes |= {"value": as_number(attributes["agl.reward"]), "agent": named and str(named)}
         attributes["feedback"] = attributes.get("agl.feedback")
+    elif name == "agl.fatal":  # from a process that the agent started
+        kind = "fatal"
     status = fields.get("status") or {}
     failed = status.get("code") in (2, "STATUS_CODE_ERROR")
     name, error = storable([str(name), str(status.get("message") or "error")], claim.key)

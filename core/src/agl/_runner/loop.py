@@ -12,7 +12,7 @@ from typing import Any
 from agl._contracts.executor import RunnerSpec
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
-from agl._runner import hooks
+from agl._runner import hooks, routing
 from agl._runner.apart import Triage
 from agl._runner.attempt import run_attempt
 from agl._runner.calling import Agent, Starter
@@ -38,6 +38,7 @@ async def run_runner(
 def loaded(spec: RunnerSpec, on_main_thread: Starter | None = None) -> Iterator[Agent]:
     with (
         hooks.observed(),
+        routing.naming_the_policy(spec.policy_models),
         contextlib.closing(Agent(spec, on_main_thread)) as agent,
         contextlib.nullcontext() if spec.command else hooks.installed(spec.adapters),
     ):

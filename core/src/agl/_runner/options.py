@@ -23,6 +23,11 @@ class RunnerOptions(Options):
     adapters: list[str] | None = Field(
         default=None, description="The adapters to load. By default, all that are installed."
     )
+    policy_models: list[str] | None = Field(
+        default=None,
+        description="Where AGL cannot tell the policy's client from a judge's, the policy is the "
+        "one that asks for one of these model names. Without it, the run stops and asks.",
+    )
     runners: int = Field(default=1, ge=0, description="The fewest runner processes.")
     max_runners: int | None = Field(
         default=None, ge=1, description="Add runners up to this many while rollouts wait."

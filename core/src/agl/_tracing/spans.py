@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakValueDictionary
 
 from agl._contracts.adapter import Adapter, OpenSpan
 from agl._contracts.chat import LLM
@@ -32,6 +33,7 @@ watchers: list[Any] = []
 """Like an adapter, each knows the `current_span` among those that it has seen begin."""
 warnings: set[str] = set()
 """For the run's own log. They travel as spans of the next attempt to end."""
+traces: WeakValueDictionary[str, "Trace"] = WeakValueDictionary()
 
 
 class Trace:
@@ -51,6 +53,7 @@ class Trace:
         self._spans: list[Span] = []
         self._limit: float = _MAX_BUFFERED
         self._room = threading.Condition()
+        traces[attempt_id] = self
 
     def add(self, span: Span, *, wait: bool = True) -> None:
         """Waits while the store is behind."""

@@ -101,5 +101,7 @@ class Plan:
 def runner_spec(
     options: RunnerOptions, program: Program, run: str, store: str, gateway: str
 ) -> RunnerSpec:
-    shared = options.model_dump(include={"concurrency", "lease", "adapters", "python"})
+    shared = options.model_dump(
+        include={"concurrency", "lease", "adapters", "python", "policy_models"}
+    )
     return RunnerSpec(run, with_password(store), gateway, **shared, **vars(program))

@@ -22,6 +22,7 @@ from agl._gateway.recorder import Recorder
 from agl._gateway.server import Gateway
 from agl._gateway.tunnel import attached
 from agl._reports.run_contents import check_store
+from agl._runner.routing import in_trainer
 from agl._storage.http_store import Address
 from agl._storage.lineage import follow_move
 from agl._storage.opening import is_server, open_store, patient, without_password
@@ -143,6 +144,7 @@ async def started(
 ) -> AsyncIterator[Services]:
     """With no program, runners come through a server. `check` may refuse the folder."""
     options = plan.core
+    in_trainer.set(True)
     is_object = program and (callable(program.agent) or callable(program.reward))
     executor_class = registry.load_plugin(
         "executor", options.executor or ("inline" if is_object else "local")
