@@ -1,5 +1,7 @@
 """Calls land where they belong, or the run says that they did not."""
 
+import asyncio
+import contextlib
 import json
 import multiprocessing.pool
 import queue
@@ -9,6 +11,8 @@ import threading
 import openai
 import pytest
 from harness import ModelServer, agent_file, evaluate, say, text_of
+
+import agl
 
 
 @pytest.fixture
@@ -40,16 +44,74 @@ def test_a_judge_at_the_address_in_the_environment_is_left_alone(server, provide
     assert "its calls are left alone" in (tmp_path / "run/run.log").read_text()
 
 
-def test_a_framework_that_reads_the_environment_itself_is_routed(server, provider, tmp_path):
+def stops(*arguments, **settings):
+    """The message with which the run is told to stop."""
+    try:
+        stored = evaluate(*arguments, **settings)
+    except agl.UsageError as error:
+        return str(error)
+    return next(span.error for spans in stored.spans for span in spans if span.kind == "fatal")
+
+
+def by_a_framework(url):
     import agents
 
-    async def solve(task):
-        settings = agents.RunConfig(model_provider=agents.OpenAIProvider(use_responses=False))
-        await agents.Runner.run(agents.Agent("a"), "hi", run_config=settings)
+    def ask(model):
+        provider = agents.OpenAIProvider(
+            base_url=url if model == "judge" else None, use_responses=False
+        )
+        settings = agents.RunConfig(model_provider=provider)
+        asyncio.run(agents.Runner.run(agents.Agent("a", model=model), model, run_config=settings))
+
+    return ask
+
+
+def built_before_agl(url):
+    clients = {"policy": openai.OpenAI(), "judge": openai.OpenAI(base_url=url)}
+    for client in clients.values():
+        del client.base_url._agl_origin
+    return lambda model: clients[model].chat.completions.create(model=model, messages=say(model))
+
+
+@pytest.mark.parametrize("build", [by_a_framework, built_before_agl])
+def test_a_client_that_may_be_a_judges_stops_the_run_until_told(server, provider, tmp_path, build):
+    ask = build(provider.url)
+
+    def solve(task):
+        for model in ("policy", "judge"):
+            with contextlib.suppress(Exception):
+                ask(model)
         return 1
 
-    assert (texts(evaluate(solve, server, tmp_path)), provider.bodies) == ([["re: hi"]], [])
-    assert "If it is a judge's" in (tmp_path / "run/run.log").read_text()
+    assert "set policy_models=policy" in stops(solve, server, tmp_path / "1", adapters=[])
+    assert server.bodies == provider.bodies == []
+    stored = evaluate(solve, server, tmp_path / "2", adapters=[], policy_models="policy")
+    assert texts(stored) == [["re: policy"]]
+    assert [body["model"] for body in provider.bodies] == ["judge"]
+    assert texts(evaluate(solve, server, tmp_path / "3", adapters=[], policy_models="[]")) == [[]]
+
+
+def test_with_the_variable_unset_such_clients_need_no_word(server, tmp_path):
+    with ModelServer() as provider:
+        provider.script = lambda body: {
+            "choices": [{"message": {"role": "assistant", "content": "1"}}]
+        }
+        asks = by_a_framework(provider.url), built_before_agl(provider.url)
+        solve = lambda task: len([ask(m) for ask in asks for m in ("policy", "judge")])  # noqa: E731
+        assert texts(evaluate(solve, server, tmp_path, adapters=[])) == [["re: policy"] * 2]
+    assert [body["model"] for body in provider.bodies] == ["judge"] * 2
+
+
+def test_a_doubt_in_a_process_that_the_agent_started_stops_the_run(server, provider, tmp_path):
+    ask = built_before_agl(provider.url)
+
+    def solve(task):
+        child = multiprocessing.get_context("fork").Process(target=ask, args=["judge"])
+        child.start()
+        child.join()
+        return 1
+
+    assert "asks for 'judge'" in stops(solve, server, tmp_path, adapters=[])
 
 
 POOLS = """
@@ -110,13 +172,33 @@ def test_threads_that_one_rollout_started_serve_another_too(server, provider, tm
     assert texts(stored) == [["re: a0", "re: b0"], ["re: a1", "re: b1"]]
 
 
-def test_a_call_from_outside_any_rollout_is_reported(server, provider, tmp_path):
-    asked, answered = threading.Event(), threading.Event()
-    threading.Thread(
-        target=lambda: (asked.wait(60), chat(openai.OpenAI(), "x"), answered.set())
-    ).start()
-    evaluate(lambda task: asked.set() or answered.wait(60), server, tmp_path)
-    assert "made outside any rollout" in (tmp_path / "run/run.log").read_text()
+def test_a_call_from_outside_any_rollout_stops_the_run_unless_it_is_a_judges(
+    server, provider, tmp_path
+):
+    jobs = queue.Queue()
+
+    def serve():
+        for _ in range(2):
+            with contextlib.suppress(agl.UsageError):
+                chat(openai.OpenAI(), jobs.get())
+            jobs.task_done()
+
+    def solve(task):
+        jobs.put("whose?")
+        jobs.join()
+        return 1
+
+    threading.Thread(target=serve, daemon=True).start()
+    assert "belongs to no rollout" in stops(solve, server, tmp_path / "1", adapters=[])
+    assert provider.bodies == []
+    stored = evaluate(solve, server, tmp_path / "2", adapters=[], policy_models="other")
+    assert (stored.result.succeeded, len(provider.bodies)) == (1, 1)
+
+
+def test_an_engine_in_the_agents_process_makes_its_own_calls(provider, tmp_path):
+    trainer = agl.Trainer(model="openai/m", engine="litellm", adapters=[], run=tmp_path / "run")
+    assert trainer.evaluate(lambda task: bool(chat(openai.OpenAI(), "hi")), [{}]).mean_reward == 1
+    assert [body["messages"] for body in provider.bodies] == [say("hi")]
 
 
 def test_a_commands_embeddings_reach_its_provider_with_the_users_key(server, provider, tmp_path):

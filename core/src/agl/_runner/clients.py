@@ -8,7 +8,6 @@ import ssl
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -16,8 +15,8 @@ import wrapt
 
 from agl._contracts.errors import UsageError
 from agl._runner.calling import SHARED_LOOP_THREAD
+from agl._runner.routing import SDK, check_outside_rollouts, is_the_policys
 from agl._tracing import spans
-from agl._tracing.base_urls import origin_of
 from agl._tracing.patching import patched
 
 worker: ContextVar[str | None] = ContextVar("agl_worker", default=None)
@@ -25,25 +24,15 @@ worker: ContextVar[str | None] = ContextVar("agl_worker", default=None)
 or "fed" once that process has read from a queue."""
 
 
-@dataclass(frozen=True)
-class _SDK:
-    module: str
-    client: str
-    home: str
-    variable: str
-    routes: tuple[str, ...]
-    """Others, such as embeddings, stay with the provider that the client was built for."""
-
-
 _SDKS = (
-    _SDK(
+    SDK(
         "openai",
         "OpenAI",
         "https://api.openai.com/v1",
         "OPENAI_BASE_URL",
         ("/chat/completions", "/responses"),
     ),
-    _SDK(
+    SDK(
         "anthropic",
         "Anthropic",
         "https://api.anthropic.com",
@@ -58,7 +47,7 @@ def routed() -> Iterator[None]:
     """Each SDK is patched once it is imported: one that the agent never uses would cost seconds."""
     ended = False
 
-    def route(sdk: _SDK, module: Any) -> None:
+    def route(sdk: SDK, module: Any) -> None:
         if ended:
             return
         around = functools.partial(_request, sdk, module)
@@ -75,7 +64,7 @@ def routed() -> Iterator[None]:
 
 
 def _request(
-    sdk: _SDK,
+    sdk: SDK,
     module: Any,
     request: Callable[..., Any],
     client: Any,
@@ -85,7 +74,7 @@ def _request(
     **kwargs: Any,
 ) -> Any:
     span = spans.current_span()
-    if options.url in sdk.routes and _is_routed(sdk, client, span) and span:
+    if options.url in sdk.routes and _is_routed(sdk, client, options, span) and span:
         llm = span._trace.llm
         headers = {
             **(options.headers or {}),
@@ -115,43 +104,21 @@ def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-def _is_routed(sdk: _SDK, client: Any, span: spans.TracedSpan | None) -> bool:
+def _is_routed(sdk: SDK, client: Any, options: Any, span: spans.TracedSpan | None) -> bool:
+    model = options.json_data.get("model") if isinstance(options.json_data, dict) else None
+    if not span:
+        check_outside_rollouts(sdk, client, model)
+        return False
     base_url = str(client.base_url).rstrip("/")
-    if span and span._trace.llm.base_url in (base_url, f"{base_url}/v1"):
+    if span._trace.llm.base_url in (base_url, f"{base_url}/v1"):
         # A worker that was handed `llm` knows best whose call it makes.
         key = str(client.api_key)
         return not (worker.get() and key.startswith("agl-") and key != span._trace.llm.api_key)
-    if not _has_no_url(sdk, client, base_url):
+    if not is_the_policys(sdk, client, model, span._trace):
         return False
-    if not span:
-        spans.warnings.add(
-            "A model call was made outside any rollout, and went to the client's own provider. "
-            "If a long-lived thread makes it for a rollout, hand that thread `llm`."
-        )
-    elif worker.get() == "fed":
+    if worker.get() == "fed":
         raise UsageError(
             "this process takes its work from a queue, so its model call may be any rollout's: "
             "hand it `llm` with each job, or use a ProcessPoolExecutor"
         )
     return True
-
-
-def _has_no_url(sdk: _SDK, client: Any, base_url: str) -> bool:
-    if base_url != os.environ.get(sdk.variable, "").rstrip("/"):
-        if hasattr(client, "_unchosen_base_url"):
-            return client._unchosen_base_url == client.base_url
-        # Older clients do not record whether the provider's own address was asked for by name.
-        usual = origin_of(client.base_url) == "default" or base_url == sdk.home
-        return getattr(client, "_base_url_was_default", usual)
-    origin, same = origin_of(client.base_url), f"A client's base URL equals {sdk.variable}"
-    if origin == "chosen":
-        spans.warnings.add(
-            f"{same}, but was given by name, so its calls are left alone. If they are the "
-            "policy's, give it no base URL."
-        )
-    elif origin == "unknown":
-        spans.warnings.add(
-            f"{same}, so the run's model answers it. If it is a judge's, unset that variable "
-            "and give the URL to the judge alone."
-        )
-    return origin != "chosen"

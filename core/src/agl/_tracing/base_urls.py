@@ -9,11 +9,13 @@ from typing import Any, Literal
 
 import wrapt
 
-Origin = Literal["default", "chosen", "unknown"]
+Origin = Literal["default", "chosen", "passed on", "unknown"]
 CLIENTS = {"openai": "OpenAI", "anthropic": "Anthropic"}
 
 # These read OPENAI_BASE_URL or its like themselves, and pass it on as if the user had.
-_FRAMEWORKS = ("agents", "agent_framework", "agent_framework_openai", "crewai", "litellm")
+_FRAMEWORKS = ("agents", "agent_framework", "agent_framework_openai", "crewai")
+# These also pass on the provider's own address, where the user gave none.
+_WITH_DEFAULTS = ("litellm", "metagpt")
 
 
 def watch_clients() -> None:
@@ -40,8 +42,10 @@ def _noting(build: Any) -> Any:
         # The note is on the URL, which a client hands to its copies.
         if not given:
             client.base_url._agl_origin = "default"
-        elif package in CLIENTS or package in _FRAMEWORKS:
+        elif package in CLIENTS or package in _WITH_DEFAULTS:
             client.base_url._agl_origin = origin_of(given)
+        elif package in _FRAMEWORKS:
+            client.base_url._agl_origin = getattr(given, "_agl_origin", "passed on")
         else:
             client.base_url._agl_origin = "chosen"
 
