@@ -21,6 +21,7 @@ from harness import ModelServer, Stored, ask, run_agl, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
 import agl
+from agl._contracts.earnings import Earnings
 from agl._storage.opening import make_store, with_password, without_password
 from agl.plugin import HTTPService, Outcome, Rollout
 from agl_server._alerts import webhook_body
@@ -170,9 +171,11 @@ def test_with_no_token_it_serves_loopback_alone(tmp_path):
 
 def test_a_rollout_that_is_given_up_raises_each_alert_once(tmp_path):
     async def work(store):
-        await store.enqueue([Rollout(id, "run", {}, max_attempts=2) for id in "abcdef"])
+        await store.enqueue([Rollout(id, "run", {}, max_attempts=2) for id in "abcdefg"])
         crash = Outcome(None, "agent_error", "boom\nTraceback", retry=True)
-        for outcome in (crash, crash, Outcome(1.0), Outcome(3.0)):
+        steps = Outcome(0.0, earnings=Earnings(0.0, step_rewards=[1.0, 2.0]))
+        policys = Outcome(None, "timeout", earnings=Earnings(fault="policy", reason="timeout"))
+        for outcome in (crash, crash, Outcome(1.0), steps, policys):
             (claim,) = await store.claim("run", "runner", 1, 60)
             for _ in ("once", "and repeated"):
                 await store.finish(claim.attempt.id, outcome)
@@ -188,17 +191,17 @@ def test_a_rollout_that_is_given_up_raises_each_alert_once(tmp_path):
             families = text_string_to_metric_families(request(server, "/metrics")[1])
             seen = {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
     alerts = sorted((body["rollout"], body["reason"]) for body in hook.bodies)
-    assert alerts == [("a", "agent_error"), ("d", "runner_lost")]
+    assert alerts == [("a", "agent_error"), ("e", "runner_lost")]
     log = server.log.read_text()
     assert (log.count("used up its attempts"), "hush" in log) == (2, False)
     wanted = {
         ("agl_alerts_total",): 2,
         ("agl_queue_depth", "run"): 2,
-        ("agl_rollouts", "run", "failed"): 2,
-        ("agl_rollouts_collected_ratio", "run"): 0.5,
+        ("agl_rollouts", "run", "failed"): 3,
+        ("agl_rollouts_collected_ratio", "run"): 0.4,
         ("agl_reward_mean", "run"): 2,
         ("agl_reward_variance", "run"): 1,
-        ("agl_store_seconds_count", "claim"): 6,
+        ("agl_store_seconds_count", "claim"): 7,
     }
     assert {key: seen[key] for key in wanted} == wanted
 

@@ -4,9 +4,12 @@ from agl.plugin import Rollout, Store
 
 
 def is_given_up(rollout: Rollout) -> bool:
-    """A rollout that used up its calls, or whose reward was no number, is never tried again."""
-    is_final = rollout.exhausted or (rollout.reason or "").startswith(("reward_", "span_too_large"))
-    return rollout.status == "failed" and not is_final
+    """A failure of the policy or of its reward is a result: it is never tried again."""
+    if earned := rollout.stored_earnings:
+        return earned.fault == "world"
+    return (
+        rollout.status == "failed" and not rollout.exhausted and rollout.earnings.fault != "reward"
+    )
 
 
 def alert(rollout: Rollout) -> dict[str, str | None]:

@@ -5,10 +5,11 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from agl.plugin import RolloutStatus, StoreReader
+from agl.plugin import Filter, RolloutStatus, StoreReader, return_of
 
 _RUNS = 10
 _REWARDS = 1000
+_SUCCEEDED = Filter(status="succeeded")
 _SECONDS = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
@@ -42,8 +43,8 @@ class Metrics:
         depth = gauge("queue_depth", "Rollouts that wait for a runner")
         rollouts = gauge("rollouts", "Rollouts by status", "status")
         collected = gauge("rollouts_collected_ratio", "Share of ended rollouts that have a reward")
-        mean = gauge("reward_mean", f"Mean of the latest {_REWARDS} rewards")
-        variance = gauge("reward_variance", f"Variance of the latest {_REWARDS} rewards")
+        mean = gauge("reward_mean", f"Mean of the latest {_REWARDS} returns")
+        variance = gauge("reward_variance", f"Variance of the latest {_REWARDS} returns")
         for run in await self._store.runs(_RUNS):
             counts = dict.fromkeys(get_args(RolloutStatus), 0) | await self._store.count(
                 run, "status"
@@ -53,7 +54,8 @@ class Metrics:
                 rollouts.labels(run, status).set(count)
             if ended := counts["succeeded"] + counts["failed"]:
                 collected.labels(run).set(counts["succeeded"] / ended)
-            if rewards := await self._store.rewards(run, _REWARDS):
+            latest = await self._store.scan(run, _SUCCEEDED, limit=_REWARDS, backwards=True)
+            if rewards := [each for each in map(return_of, latest) if each is not None]:
                 average = statistics.mean(rewards)
                 mean.labels(run).set(average)
                 variance.labels(run).set(
