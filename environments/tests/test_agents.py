@@ -1,5 +1,6 @@
 """An environment becomes an agent."""
 
+import dataclasses
 import json
 
 import gymnasium
@@ -8,7 +9,7 @@ import pytest
 from harness import evaluate, showing, vllm_reply
 from PIL import Image
 
-from agl.plugin import png_url, return_of
+from agl.plugin import GroupOptions, png_url, return_of, sides
 from agl_environments import as_agent
 from agl_environments._observations import content_of
 
@@ -79,6 +80,20 @@ class Duel:
 
     def close(self):
         pass
+
+
+@pytest.mark.parametrize("policy_of", [lambda call: "", lambda call: call.agent])
+def test_each_agents_step_rewards_reach_its_own_calls(server, tmp_path, policy_of):
+    server.script, task = as_told, {"left": "12", "right": "40"}
+    stored = evaluate(as_agent(Duel, parse=int), server, tmp_path, [task], adapters=[])
+    calls = [dataclasses.replace(call, policy=policy_of(call)) for call in stored.triplets]
+    group = [dataclasses.replace(stored.trajectories[0], triplets=calls)]
+    # The outcome counts at the last call.
+    assert [
+        (each.step_rewards[0], each.step_rewards[1] + each.reward)
+        for (each,) in sides(group, lambda call: True, GroupOptions())
+    ] == [(1, 2), (-5, -2)]
+    assert stored.result.mean_reward == -2
 
 
 def test_one_agents_babble_fails_the_episode_for_all(server, tmp_path):

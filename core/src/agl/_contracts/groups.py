@@ -40,7 +40,7 @@ class Scored:
     reward: float
     calls: list[Triplet]
     step_rewards: list[float]
-    """One for each call. An agent's reward stands at the last of its calls."""
+    """One for each call. An agent's reward stands at its latest call before it."""
     finished: bool = True
     """False if it failed. Then `reward` is all that it counts as."""
 
@@ -68,7 +68,7 @@ def sides(
     player's gain and the other's loss would cancel.
     """
     calls = [call for each in group for call in each.triplets if selects(call)]
-    rewarded = {call.agent for call in calls if call.agent_reward}
+    rewarded = {call.agent for call in calls if call.agent_reward or call.agent_step_reward}
 
     def side_of(call: Triplet) -> tuple[str | None, str | None]:
         return call.policy, call.agent if call.agent in rewarded else None
@@ -133,8 +133,12 @@ def _placed(
     last_choices = {call.call_id or index: index for index, call in enumerate(calls)}.values()
     steps = {i: calls[i].step_reward - calls[i].agent_reward for i in last_choices}
     own = {index: steps.pop(index, 0.0) for index, call in enumerate(calls) if owns(call)}
-    for index in {calls[index].agent: index for index in own}.values():
+    last_calls = {calls[index].agent: index for index in own}
+    for index in last_calls.values():
         own[index] += calls[index].agent_reward
+    for index in own.keys() & last_choices:
+        own[index] += calls[index].agent_step_reward
+        own[last_calls[calls[index].agent]] -= calls[index].agent_step_reward
     rest = [*trajectory.unplaced.values(), *steps.values()]
     return [calls[index] for index in own], list(own.values()), rest
 

@@ -54,6 +54,8 @@ class Triplet:
     """The part of `step_reward` that all its agent's calls show. A return counts it once."""
     images: list[str] = field(default_factory=list, repr=False)
     """The URL of each image in the prompt's messages. Its tokens do not tell which it is."""
+    agent_step_reward: float = 0.0
+    """The part of `agent_reward` that came after this call, and before its agent's next."""
 
 
 @dataclass(frozen=True)

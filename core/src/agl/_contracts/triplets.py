@@ -28,7 +28,7 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
     rollout, calls = rollout.blended(), sorted(delivered(spans), key=_end)
     agent_spans = [span for span in spans if span.kind == "agent"]
     agents = {call.id: _agent_of(call, agent_spans) for call in calls}
-    steps, by_agent, unplaced = _emitted(spans, calls, agents)
+    steps, by_agent, agent_steps, unplaced = _emitted(spans, calls, agents)
     if not rollout.stored_earnings and (steps or by_agent or unplaced):
         # Store formats 1 and 2 kept these in spans alone.
         emitted = {"step_rewards": [*steps.values(), *unplaced.values()], "agent_rewards": by_agent}
@@ -66,6 +66,7 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
                 policy=fields.get("policy", ""),
                 agent_reward=agent_reward,
                 images=images,
+                agent_step_reward=agent_steps.get(call.id, 0.0),
             )
             for choice in fields["choices"]
         )
@@ -131,10 +132,11 @@ def _agent_of(call: Span, agent_spans: Sequence[Span]) -> str | None:
 
 def _emitted(
     spans: Sequence[Span], calls: Sequence[Span], agents: dict[str, str | None]
-) -> tuple[dict[str, float], dict[str, float], dict[str | None, float]]:
-    """The sums of the rewards for each call, for each agent, and of those that fit neither."""
+) -> tuple[dict[str, float], dict[str, float], dict[str, float], dict[str | None, float]]:
+    """The sums of the rewards for each call, for each agent, of those by call, and of the rest."""
     steps: dict[str, float] = defaultdict(float)
     by_agent: dict[str, float] = defaultdict(float)
+    agent_steps: dict[str, float] = defaultdict(float)
     unplaced: dict[str | None, float] = defaultdict(float)
     root = next((span for span in spans if span.kind == "rollout"), None)
     rewards = [s for s in spans if s.kind == "reward" and s.attributes["value"] is not None]
@@ -146,6 +148,8 @@ def _emitted(
         named, value = reward.attributes["agent"] or None, reward.attributes["value"]
         if named and named in agents.values():
             by_agent[named] += value
+            if own := [c for c in calls if agents[c.id] == named and c.end <= reward.end]:
+                agent_steps[own[-1].id] += value
         elif not named and (before := [call for call in calls if call.end <= reward.end]):
             # Branches may run side by side, so a call from the reward's own scope comes first.
             same_agent = [c for c in before if reward.agent and agents[c.id] == reward.agent]
@@ -154,4 +158,4 @@ def _emitted(
             steps[(same_span or same_agent or before)[-1].id] += value
         else:
             unplaced[named] += value
-    return steps, dict(by_agent), dict(unplaced)
+    return steps, dict(by_agent), agent_steps, dict(unplaced)
