@@ -8,6 +8,7 @@ import numpy
 import pandas
 import pyarrow.parquet
 import pytest
+import yaml
 from harness import evaluate
 
 from agl import PromptTemplate, UsageError
@@ -161,11 +162,20 @@ def test_a_mapping_of_splits_is_refused_with_its_keys():
         load_tasks({"train": TASKS, "test": TASKS})
 
 
+def test_an_agent_finds_a_column_whose_header_has_capitals(server, tmp_path):
+    (tmp_path / "t.csv").write_text("QUESTION,Answer\n2 + 2?,4\n")
+
+    def solve(task):
+        assert yaml.safe_dump(task) == "Answer: '4'\nQUESTION: 2 + 2?\n" and task.get("id") is None
+        return task["question"] == task["QUESTION"] and "answer" in task and int(task.get("answer"))
+
+    tasks = load_tasks(tmp_path / "t.csv")
+    assert evaluate(solve, server, tmp_path, tasks, adapters=[]).result.mean_reward == 4
+
+
 def test_a_missing_key_is_reported_with_those_that_the_task_has(server, tmp_path):
-    stored = evaluate(
-        lambda task: task["question"], server, tmp_path, [{"Question": "?"}], attempts=1
-    )
-    assert "KeyError: 'question' (the task's keys are 'Question')" in stored.rollouts[0].error
+    stored = evaluate(lambda task: task["question"], server, tmp_path, [{"Query": "?"}], attempts=1)
+    assert "KeyError: 'question' (the task's keys are 'Query')" in stored.rollouts[0].error
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from agl._contracts.errors import UsageError, describe
 from agl._contracts.executor import RunnerSpec
 from agl._contracts.loading import load_function
 from agl._contracts.rollouts import Rollout, Task
+from agl._runner.any_case import in_any_case
 from agl._runner.command import AgentError, run_command
 from agl._runner.transient import chain_of, is_transient
 from agl._tracing import spans
@@ -77,7 +78,7 @@ class Agent:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def run(self, rollout: Rollout, trace: spans.Trace, resources: Mapping[str, Any]) -> Any:
-        task = rollout.task
+        task = in_any_case(rollout.task)
         if self._command:
             output = await run_command(self._command, task, trace.llm)
             return await self._call(trace, task, lambda: self._function(task, output), {})
