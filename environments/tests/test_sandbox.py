@@ -1,12 +1,14 @@
 """The code environment's limits, on the real bubblewrap."""
 
+import os
 import socket
+import subprocess
 import time
 
 import pytest
 
 from agl import UsageError
-from agl_environments import CodeEnv, run_python
+from agl_environments import CodeEnv, Execution, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +44,24 @@ def test_an_endless_loop_is_stopped(code):
     started = time.monotonic()
     assert "time limit" in attempt(code, seconds=0.5)
     assert time.monotonic() - started < 10
+
+
+def test_the_wait_for_a_busy_core_does_not_count_against_the_time_limit():
+    core = min(os.sched_getaffinity(0))
+    hogs = [
+        subprocess.Popen(["yes"], stdout=subprocess.DEVNULL, start_new_session=True)
+        for _ in range(4)
+    ]
+    try:
+        for hog in hogs:
+            os.sched_setaffinity(hog.pid, [core])
+        code = f"import os, time\nos.sched_setaffinity(0, [{core}])\n"
+        code += "while time.process_time() < 0.25: pass"
+        assert run_python(code, seconds=0.5) == Execution("", 0)
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
 
 
 @pytest.mark.parametrize(

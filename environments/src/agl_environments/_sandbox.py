@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +17,14 @@ from typing import Literal
 
 from agl import Retry, UsageError
 from agl_environments import _seccomp
+from agl_environments._deadline import Deadline
 
 Sandbox = Literal["bubblewrap", "none"]
 _OPT_OUT = 'or pass sandbox="none" to let the model\'s code use your files and network'
 _FOLDER_BYTES = 64 * 2**20
 _PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 _START_SECONDS = 60
-# With more at once than there are cores, a right answer would run out of time.
+# More at once than there are cores would only slow each other.
 free_core = threading.Semaphore(os.cpu_count() or 1)
 _STARTED = b"\0"
 _START = f"""
@@ -131,7 +131,7 @@ def started(code: str, limits: Limits, descriptors: Sequence[int] = ()) -> Itera
         stack.enter_context(process)
         stack.callback(_kill, process)
         printed = b""
-        for byte in _output([process], time.monotonic() + _START_SECONDS, size=1):
+        for byte in _output([process], Deadline(_START_SECONDS), size=1):
             if byte == _STARTED:
                 break
             printed += byte
@@ -142,16 +142,17 @@ def started(code: str, limits: Limits, descriptors: Sequence[int] = ()) -> Itera
 
 def watch(process: Process, limits: Limits, others: Sequence[Process] = ()) -> Execution:
     """Until it ends or goes over a limit. What `others` print counts as its output."""
-    deadline, output, limit = time.monotonic() + limits.seconds, b"", None
+    deadline = Deadline(limits.seconds, [each.pid for each in (process, *others)])
+    output, limit = b"", None
     for more in _output([process, *others], deadline):
         if len(output := output + more) > limits.output_bytes:
             limit = "output"
             break
     else:
-        try:
-            process.wait(deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            limit = "time"
+        while process.poll() is None and (left := deadline.left()):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(left)
+        limit = "time" if process.returncode is None else None
     _kill(process)
     exit_code, text = process.wait(), output[: limits.output_bytes].decode(errors="replace")
     if not limit and exit_code and text.rstrip().endswith("MemoryError"):
@@ -159,13 +160,15 @@ def watch(process: Process, limits: Limits, others: Sequence[Process] = ()) -> E
     return Execution(text, exit_code or int(bool(limit)), limit)
 
 
-def _output(processes: Sequence[Process], deadline: float, size: int = 65_536) -> Iterator[bytes]:
+def _output(
+    processes: Sequence[Process], deadline: Deadline, size: int = 65_536
+) -> Iterator[bytes]:
     """As it comes, until the first process closes its output."""
     with selectors.DefaultSelector() as selector:
         for process in processes:
             assert process.stdout
             selector.register(process.stdout, selectors.EVENT_READ)
-        while (left := deadline - time.monotonic()) > 0:
+        while left := deadline.left():
             for ready, _ in selector.select(left):
                 if more := os.read(ready.fd, size):
                     yield more
