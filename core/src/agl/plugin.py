@@ -7,7 +7,6 @@ from agl._contracts import capabilities
 from agl._contracts.adapter import Adapter, OpenSpan
 from agl._contracts.algorithm import Algorithm, Run, SavedSteps
 from agl._contracts.background import background_tasks
-from agl._contracts.capabilities import TokenLoss
 from agl._contracts.chat import ChatRequest, Choice, Completion, Delta, Message, ModelCall
 from agl._contracts.command import Command
 from agl._contracts.device import Device
@@ -21,6 +20,7 @@ from agl._contracts.errors import (
 )
 from agl._contracts.executor import Executor, RunnerSpec
 from agl._contracts.groups import GroupOptions, Scored, is_flat, sides, sift, why_incomparable
+from agl._contracts.learner import Learner, Loss, Weights
 from agl._contracts.loading import load_function
 from agl._contracts.logger import Logger, LoggerSpec
 from agl._contracts.options import Options
@@ -39,6 +39,7 @@ from agl._contracts.rollouts import (
     RolloutStatus,
     Sampling,
 )
+from agl._contracts.sampler import Sample, Sampler, TokenRequest
 from agl._contracts.store import RunnerStore, Store, StoreReader, TrainerStore
 from agl._contracts.trajectories import Span, Trajectory, Triplet
 from agl._reports.run_contents import read_run
@@ -81,8 +82,10 @@ __all__ = [
     "GroupOptions",
     "HTTPService",
     "Helper",
+    "Learner",
     "Logger",
     "LoggerSpec",
+    "Loss",
     "Message",
     "Mode",
     "ModelCall",
@@ -99,6 +102,8 @@ __all__ = [
     "RunnerHandle",
     "RunnerSpec",
     "RunnerStore",
+    "Sample",
+    "Sampler",
     "Sampling",
     "SavedSteps",
     "Scored",
@@ -112,12 +117,13 @@ __all__ = [
     "StoreReader",
     "StoreUnavailableError",
     "StoredRun",
-    "TokenLoss",
+    "TokenRequest",
     "TrainableEngine",
     "TrainerStore",
     "Trajectory",
     "TransientError",
     "Triplet",
+    "Weights",
     "are_equal",
     "background_tasks",
     "capabilities",

@@ -1,6 +1,7 @@
 """Chat messages to tokens and back, for engines that take tokens and return tokens."""
 
-from agl_renderer._chat import Chat, Sampled
+from agl_renderer._chat import Chat
+from agl_renderer._engine import PairedEngine, SamplingEngine
 from agl_renderer._families import ChatFormat
 from agl_renderer._lark import JSON_LAYOUT
 from agl_renderer._renderer import Prompt, Renderer
@@ -11,9 +12,10 @@ __all__ = [
     "JSON_LAYOUT",
     "Chat",
     "ChatFormat",
+    "PairedEngine",
     "Prompt",
     "Renderer",
-    "Sampled",
+    "SamplingEngine",
     "Vision",
     "structured_outputs",
 ]

@@ -1,12 +1,12 @@
-"""An engine answers model calls. A trainable one also takes gradient steps."""
+"""An engine answers model calls. A trainable one is a sampler and a learner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from agl._contracts.chat import ChatRequest, Completion
-from agl._contracts.trajectories import Triplet
+from agl._contracts.learner import Learner
+from agl._contracts.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -37,24 +37,13 @@ class Engine(Protocol):
 
 @runtime_checkable
 class TrainableEngine(Engine, Protocol):
-    """All that GRPO needs, with one of the two ways to step: `TakesGradients` or `TakesLosses`.
+    """An engine that is one sampler and one learner. It starts and closes both."""
 
-    Calls in flight finish before the weights change, and new ones wait.
-    """
+    @property
+    def sampler(self) -> Sampler: ...
 
-    def version(self) -> int:
-        """The policy version of the weights as they are now. Each step adds one."""
-        ...
-
-    async def logprobs(self, triplets: Sequence[Triplet]) -> list[list[float]]:
-        """Score responses under the current weights, each at its own temperature."""
-        ...
-
-    async def save(self, folder: Path) -> None:
-        """Write the weights and the optimizer's state. The folder then serves as a model."""
-        ...
-
-    async def load(self, folder: Path) -> None: ...
+    @property
+    def learner(self) -> Learner: ...
 
 
 class Helper(Protocol):

@@ -1,0 +1,152 @@
+"""Makes an engine of a sampler and a learner: it renders, samples, and parses the replies."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from agl.plugin import (
+    ChatRequest,
+    Completion,
+    Delta,
+    EngineError,
+    EngineSpec,
+    Learner,
+    Message,
+    Sampler,
+    TokenRequest,
+    Triplet,
+)
+from agl_renderer._chat import Chat
+from agl_renderer._renderer import Prompt
+
+OnDelta = Callable[[Delta], None]
+
+
+class SamplingEngine:
+    """The half that answers calls. Alone, it suits a model that something else trains."""
+
+    def __init__(self, chat: Chat, sampler: Sampler) -> None:
+        self.chat = chat
+        self._sampler = sampler
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._sampler
+
+    async def start(self) -> None:
+        await self.sampler.start()
+
+    async def close(self) -> None:
+        await self.sampler.close()
+
+    def policy_of(self, agent: str | None) -> str | None:
+        """Which adapter answers that agent. An engine with several overrides it."""
+        return ""
+
+    def default_max_tokens(self, prompt: Prompt) -> int:
+        return 8192 if prompt.may_think else 512
+
+    async def complete(self, request: ChatRequest) -> Completion:
+        return await self.stream(request, None)
+
+    async def stream(self, request: ChatRequest, on_delta: OnDelta | None) -> Completion:
+        renderer, prompt = self.chat.renderer, await self.chat.prompt(request)
+        asked = self._token_request(prompt, on_delta)
+        samples = await self.sampler.sample(asked)
+        if len(samples) != request.n:
+            raise EngineError(f"the sampler gave {len(samples)} replies for n={request.n}")
+        choices = []
+        for sample in samples:
+            if not sample.ids or len(sample.logprobs) != len(sample.ids):
+                raise EngineError(
+                    f"the sampler gave {len(sample.ids)} `token_ids` and {len(sample.logprobs)} "
+                    "`logprobs`; training needs one of each for every token"
+                )
+            end = renderer.length_until_stop(prompt, sample.ids)
+            choices.append(renderer.parse(prompt, sample.ids[:end], sample.logprobs[:end]))
+        return Completion(
+            choices,
+            prompt.ids,
+            len(prompt.ids),
+            sum(len(choice.token_ids) for choice in choices),
+            min(sample.version for sample in samples),
+            prompt.schema,
+            policy=asked.policy,
+            ignored=renderer.ignored(prompt),
+        )
+
+    def encode(self, request: ChatRequest, reply: Message) -> Triplet:
+        return self.chat.encode(request, reply, self.policy_of(request.agent))
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        return len(self.chat.renderer.render(request).ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def pins(self) -> dict[str, str]:
+        return self.chat.pins
+
+    def _token_request(self, prompt: Prompt, on_delta: OnDelta | None) -> TokenRequest:
+        request, room = prompt.request, self.chat.room(len(prompt.ids))
+        watchers = [self._watcher(prompt, index, on_delta) for index in range(request.n)]
+        return TokenRequest(
+            prompt.ids,
+            min(request.max_tokens or self.default_max_tokens(prompt), room),
+            stop_ids=self.chat.end_ids,
+            n=request.n,
+            temperature=1.0 if request.temperature is None else request.temperature,
+            top_p=1.0 if request.top_p is None else request.top_p,
+            seed=request.seed,
+            schema=prompt.schema,
+            images=prompt.images,
+            policy=self.policy_of(request.agent),
+            conversation=request.conversation,
+            # A server would stop inside a thought too, where stop strings do not count.
+            stop=[] if prompt.may_think else request.stop,
+            on_token=lambda index, ids: watchers[index](ids),
+        )
+
+    def _watcher(
+        self, prompt: Prompt, index: int, on_delta: OnDelta | None
+    ) -> Callable[[list[int]], bool]:
+        has_stopped = self.chat.renderer.stop_watcher(prompt)
+        if not on_delta:
+            return has_stopped
+        loop, follower = asyncio.get_running_loop(), self.chat.renderer.follower(prompt)
+
+        def follow(token: int) -> None:
+            if any(gained := follower.add(token)):
+                on_delta(Delta(index, *gained, len(prompt.ids)))
+
+        def watch(ids: list[int]) -> bool:
+            if not (stopped := has_stopped(ids)):
+                loop.call_soon_threadsafe(follow, ids[-1])
+            return stopped
+
+        return watch
+
+
+class PairedEngine(SamplingEngine):
+    """A trainable engine. Its learner starts only if the spec is for training."""
+
+    def __init__(self, spec: EngineSpec, chat: Chat, sampler: Sampler, learner: Learner) -> None:
+        super().__init__(chat, sampler)
+        self.spec = spec
+        self._learner = learner
+        self._started = contextlib.AsyncExitStack()
+
+    @property
+    def learner(self) -> Learner:
+        return self._learner
+
+    async def start(self) -> None:
+        # The sampler first: a server that shares the GPU measures the memory that is free.
+        for part in (self.sampler, self.learner) if self.spec.training else (self.sampler,):
+            self._started.push_async_callback(part.close)
+            await part.start()
+        if self.spec.training:
+            await self.sampler.load(self.learner)
+
+    async def close(self) -> None:
+        await self._started.aclose()
