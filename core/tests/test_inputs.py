@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import math
+from typing import Any
 
 import numpy
 import pandas
@@ -10,11 +11,13 @@ import pyarrow.parquet
 import pytest
 import yaml
 from harness import evaluate
+from pydantic import Field
 
 from agl import PromptTemplate, UsageError
 from agl._contracts.loading import load_function
+from agl._contracts.options import Options, parse
 from agl._tracing.parameters import prompts_of
-from agl._training.config import read_config
+from agl._training.config import folded, parse_assignment, read_config
 from agl._training.datasets import load_tasks
 
 TASKS = [{"q": "café, or tea?", "a": "007"}, {"q": "two\nlines", "a": "=1+1"}]
@@ -101,6 +104,32 @@ def test_a_broken_dataset_is_refused_with_its_place(tmp_path, name, data, messag
 def test_configs_read_in_every_form(tmp_path, name, text, save):
     (tmp_path / name).write_bytes(SAVES[save](text))
     assert read_config(tmp_path / name) == {"max_calls": 3}
+
+
+class Mappings(Options):
+    free: dict[str, Any] = Field(default={})
+    worded: dict[str, str | Any] = Field(default={})
+    texts: dict[str, str] = Field(default={})
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *{"False": False, "2": 2, "1e-6": 1e-6, ".5": 0.5, "'2'": "2"}.items(),
+        *{"[console,wandb]": ["console", "wandb"], '{"edge": 64}': {"edge": 64}}.items(),
+        *((same, same) for same in ("007", "off", "12:30", "a: b", "{% raw", "2026-13-01", "")),
+    ],
+)
+def test_an_entry_from_the_command_line_is_read_by_its_mappings_type(text, value):
+    keys = ("free.a.b", "free.ray.env_vars.A", "worded.a", "texts.a")
+    options = parse(Mappings, folded(dict(parse_assignment(f"{key}={text}") for key in keys)))
+    assert repr(options.free) == repr({"a.b": value, "ray.env_vars.A": text})
+    assert (options.worded, options.texts) == ({"a": text != "False" and text}, {"a": text})
+
+
+def test_a_mapping_in_yaml_keeps_its_types():
+    options = parse(Mappings, {"free": "{a: {b: 1e-6}}", "worded": "{n: 512, year: '2026'}"})
+    assert (options.free, options.worded) == ({"a": {"b": 1e-6}}, {"n": 512, "year": "2026"})
 
 
 def test_a_config_that_sets_a_key_twice_is_refused(tmp_path):

@@ -57,7 +57,7 @@ def compose(options: VerlOptions, device: Mapping[str, Any], job: Job) -> DictCo
         for key, value in given.items():
             if key not in ours:
                 _check_known(config, key)
-            ours[key.lstrip("+")] = _parsed(key, value)
+            ours[key.lstrip("+")] = str(value) if key.startswith(ENV) else value
         with open_dict(config):
             for key, value in ours.items():
                 OmegaConf.update(config, key, value, force_add=True)
@@ -146,13 +146,6 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
-
-
-def _parsed(key: str, value: Any) -> Any:
-    """Text is read as on verl's own command line."""
-    if key.startswith(ENV):
-        return str(value)
-    return OmegaConf.from_dotlist([f"it={value}"]).it if isinstance(value, str) else value
 
 
 def _check_known(config: DictConfig, key: str) -> None:

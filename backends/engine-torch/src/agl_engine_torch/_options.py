@@ -1,7 +1,5 @@
 """The engine's settings."""
 
-import contextlib
-import json
 import re
 from typing import Any, Literal
 
@@ -95,20 +93,6 @@ class TorchOptions(Options):
             except re.error as error:
                 raise ValueError(f"{pattern} is not a regular expression ({error})") from None
         return patterns
-
-    @field_validator("image_processor")
-    @classmethod
-    def _has_values(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """`--set image_processor.do_resize=false` gives text, which would be true."""
-
-        def read(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: read(each) for key, each in value.items()}
-            with contextlib.suppress(ValueError):
-                return json.loads(value.lower()) if isinstance(value, str) else value
-            return value
-
-        return read(settings)
 
     @property
     def rate(self) -> float:

@@ -1,5 +1,7 @@
 """Settings: one flat set of keys, shared out among the core and the chosen plugins."""
 
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar, get_args, get_origin, runtime_checkable
 
@@ -26,15 +28,39 @@ class Options(BaseModel):
     def _from_text(cls, value: Any, info: ValidationInfo) -> Any:
         """`--set` gives text: YAML for a list or a mapping, or a list's items between commas."""
         kind = cls.model_fields[info.field_name or ""].annotation
-        shapes = {get_origin(each) for each in (kind, *get_args(kind))}
-        if not (isinstance(value, str) and shapes & {list, dict}):
-            return value
-        if dict in shapes or value.lstrip().startswith("["):
+        shapes = {get_origin(each): get_args(each) for each in (*get_args(kind), kind)}
+        if isinstance(value, str) and shapes.keys() & {list, dict}:
+            if dict not in shapes and not value.lstrip().startswith("["):
+                return [item.strip() for item in value.split(",") if item.strip()]
             try:
-                return yaml.safe_load(value)
+                value = yaml.safe_load(value)
             except yaml.YAMLError:
                 raise ValueError("not valid YAML") from None
-        return [item.strip() for item in value.split(",") if item.strip()]
+        if shapes.get(dict) in ((str, Any), (str, str | Any)):  # pydantic converts any other type
+            return _entry_from_text(value, keeps_text=shapes[dict][1] is not Any)
+        return value
+
+
+def _entry_from_text(value: Any, *, keeps_text: bool) -> Any:
+    """`--set verl.trainer.nnodes=2` gives the text "2", and `...=false` text that would be true.
+
+    In a `dict[str, Any]`, text that spells a boolean, number, list or mapping becomes one. In a
+    `dict[str, str | Any]` only a boolean does. Environment variables always stay text.
+    """
+    if isinstance(value, Mapping):
+        return {
+            key: each if "env_vars" in str(key) else _entry_from_text(each, keeps_text=keeps_text)
+            for key, each in value.items()
+        }
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if isinstance(value, str) and not keeps_text:
+        with contextlib.suppress(ValueError):  # JSON first: to YAML, 1e-6 is text
+            return json.loads(value)
+        with contextlib.suppress(yaml.YAMLError, ValueError):
+            if isinstance(parsed := yaml.safe_load(value), float) or value.startswith(tuple("[{'")):
+                return parsed
+    return value
 
 
 class ReturnOptions(Options):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from agl._contracts.images import MAX_STORED_BYTES
 from agl._contracts.options import Options
@@ -30,7 +30,7 @@ class CallOptions(Options):
         description="The hosts, as `name` or `name:port`, from which the gateway fetches an "
         "image's URL.",
     )
-    chat_template_kwargs: dict[str, Any] = Field(
+    chat_template_kwargs: dict[str, str | Any] = Field(
         default={},
         description="Variables for the chat template, such as `enable_thinking`. A request's own "
         "come first.",
@@ -50,10 +50,3 @@ class CallOptions(Options):
         """The `extra` fields of every call to the run's model, unless the call sets them."""
         names = {"chat_template_kwargs", "reasoning_effort"}
         return {name: value for name, value in self.model_dump(include=names).items() if value}
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _has_booleans(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """`--set chat_template_kwargs.enable_thinking=false` gives text, which would be true."""
-        words = {"true": True, "false": False}
-        return {k: words.get(v.lower(), v) if isinstance(v, str) else v for k, v in values.items()}

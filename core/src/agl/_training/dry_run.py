@@ -9,7 +9,7 @@ from typing import Any
 
 from agl._contracts import registry
 from agl._contracts.errors import AGLError
-from agl._contracts.options import parse
+from agl._contracts.options import Options, parse
 from agl._contracts.returns import returns
 from agl._contracts.reward import RewardPart
 from agl._contracts.rollouts import Task
@@ -35,13 +35,17 @@ class Rehearsal:
     """Packages that training needs. Without them, only the core's settings were checked."""
 
 
+class _ChatOptions(Options):
+    chats: bool = False  # SFT's setting, read here even if its package is missing
+
+
 class DryRun:
     def __init__(self, values: Mapping[str, Any]) -> None:
         core = parse(CoreOptions, values)
         chosen = (("engine", core.engine_name), ("algorithm", core.algorithm))
         self._missing = [package for each in chosen if (package := registry.missing_package(*each))]
         self._plan = None if self._missing else Plan(values)
-        self._has_chats = str(values.get("chats")).lower() == "true"
+        self._has_chats = parse(_ChatOptions, values).chats
         own = {key: value for key, value in values.items() if key in CoreOptions.model_fields}
         own.pop("algorithm", None)
         here = {"store": None, "queue": None, "runners": 1, "max_runners": None, "attempts": 1}
