@@ -81,6 +81,18 @@ def solve(task):
     assert ("concurrency=1" in (tmp_path / "run/run.log").read_text()) == (tries == 2)
 
 
+def test_a_checker_that_can_never_have_sigalrm_stops_the_run(server, tmp_path):
+    def solve(task):
+        try:
+            signal.signal(signal.SIGALRM, print)
+        except ValueError:
+            return 0
+        return 1
+
+    with pytest.raises(UsageError, match="SIGALRM needs the main thread"):
+        evaluate(solve, server, tmp_path)
+
+
 def test_a_span_that_the_store_refuses_fails_its_rollout_alone(server, tmp_path, monkeypatch):
     add_spans = SQLiteStore.add_spans
 

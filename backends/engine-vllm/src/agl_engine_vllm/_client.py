@@ -12,6 +12,8 @@ from agl import UsageError
 from agl.plugin import EngineError, RequestError
 from agl_engine_vllm._adapters import adapts_experts, rank
 
+_SILENCE_SECONDS = 1800  # a reply comes whole, and may have waited in the server's queue
+
 
 def root_of(url: str) -> str:
     try:
@@ -33,9 +35,7 @@ class Client:
         self._retries = retries
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(
-                sock_connect=10
-            ),  # the rollout's time-out bounds the rest
+            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_SECONDS),
             headers={"Authorization": f"Bearer {key}"} if key else None,
         )
 
