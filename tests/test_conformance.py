@@ -20,7 +20,7 @@ OTHERS = [
     for name in sorted(names)
     if name not in ("https", "postgres", "mongodb+srv")  # the same classes under other schemes
     and name not in ("vllm", "tinker")  # their own tests start a server for them
-]
+] + [("sampler", "torch"), ("learner", "torch")]
 
 
 def conform(kind, name, *flags, env=None):
@@ -56,8 +56,7 @@ def test_any_other_plugin_conforms(kind, name, database, tmp_path):
             env = stack.enter_context(services.ray_cluster())
         (kit,) = conform(kind, name, *flags, env=env)["kits"]
     lacking = {rule["rule"] for rule in kit["rules"] if rule["status"] != "passed"}
-    training = {"logprobs", "update", "versions", "reference", "checkpoints", "export"}
-    training |= {"encoding", "states", "image-training"}
+    training = {"logprobs", "encoding", "image-training"}
     allowed = {
         "scripted": training,
         "endpoint": training,

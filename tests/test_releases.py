@@ -10,7 +10,8 @@ import pytest
 from harness import AGL, ROOT, Stored, summary, write_jsonl
 
 import agl
-from agl.plugin import Earnings, open_store
+from agl.plugin import Earnings
+from agl.serving import open_store
 
 RELEASES = ("ff155071a64a139e21c7f57c9d0662567cb1e265", "d5da04c8fbca83454917c924c573addba5b3cf51")
 PLUGINS = ("algorithms/rl", "backends/renderer", "backends/engine-torch")

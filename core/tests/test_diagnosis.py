@@ -80,7 +80,7 @@ class Forgetful(Bandit):
     async def complete(self, request):
         completion = await super().complete(request)
         choice = completion.choices[0]
-        if self.version() < self.sound_steps:
+        if self.learner.version() < self.sound_steps:
             call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
             changes = {"message": choice.message | {"tool_calls": [call]}}
         else:

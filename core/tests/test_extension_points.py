@@ -11,9 +11,9 @@ from harness import BANDIT, ROOT, ask, fit_bandit, wants_b
 import agl
 from agl._cli import main
 from agl._contracts import registry
-from agl.plugin import open_run
+from agl.plugin import Learner, open_run
 from agl_conformance._cli import main as conformance
-from agl_conformance._suites.bandit import Bandit, journals, log_softmax
+from agl_conformance._suites.bandit import Bandit, BanditLearner, journals, log_softmax
 
 
 def sample(name):
@@ -66,23 +66,27 @@ def test_the_advantages_and_the_loss_are_settings_too(project, tmp_path):
         fit_bandit(wants_b, tmp_path / "c", advantages="maths.py:too_few")
 
 
-class Remote:
+class RemoteLearner(BanditLearner):
     """No more than GRPO needs, and no tensors."""
 
-    def __init__(self, spec, options):
-        self._inner, self._journal = Bandit(spec, options), journals[spec.model]
-        for name in ("start", "close", "complete", "version", "logprobs", "save", "load"):
-            setattr(self, name, getattr(self._inner, name))
+    keep_reference, hidden_states = Learner.keep_reference, Learner.hidden_states
 
-    async def apply_gradients(self, triplets, gradients):
+    async def step(self, triplets, loss, **_):
+        value, gradients = json.loads(json.dumps(loss.gradients(await self.logprobs(triplets))))
         chances, total = [math.exp(each) for each in log_softmax(self._journal.logits)], [0.0] * 4
-        for triplet, (gradient,) in zip(triplets, json.loads(json.dumps(gradients)), strict=True):
+        for triplet, (gradient,) in zip(triplets, gradients, strict=True):
             for letter, chance in enumerate(chances):
                 total[letter] += gradient * ((letter == triplet.response_ids[0]) - chance)
         pairs = zip(self._journal.logits, total, strict=True)
         self._journal.logits = [logit - 0.4 * slope / math.hypot(*total) for logit, slope in pairs]
-        self._inner._version += 1
-        return {}
+        self._version += 1
+        return {"loss": value}
+
+
+class Remote(Bandit):
+    def __init__(self, spec, options):
+        super().__init__(spec, options)
+        self.learner = RemoteLearner(journals[spec.model])
 
 
 def test_an_engine_with_no_tensors_takes_the_same_steps(tmp_path, monkeypatch):
@@ -92,8 +96,9 @@ def test_an_engine_with_no_tensors_takes_the_same_steps(tmp_path, monkeypatch):
     near, far = (journals[f"bandit in {tmp_path / name}"].logits for name in ("near", "far"))
     assert far == pytest.approx(near, abs=1e-5) and far[1] > 0.5
     for settings, lacking in (
-        ({"algorithm": "ppo"}, "HasStates"),
-        ({"kl_coef": 0.1}, "KeepsReference"),
+        ({"algorithm": "ppo"}, "hidden_states"),
+        ({"kl_coef": 0.1}, "keep_reference"),
+        ({"entropy_coef": 0.1}, "entropy_coef"),
     ):
         with pytest.raises(agl.UsageError, match=lacking):
             fit_bandit(wants_b, tmp_path / lacking, engine="harness:Remote", **settings)

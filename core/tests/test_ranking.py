@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from agl._contracts.options import ReturnOptions
 from agl._reports.scores import standings, validation_metrics
-from agl.plugin import Standing, are_equal, is_flat, return_of, sift
+from agl.plugin import ScoredGroup, Standing, are_equal, return_of
 
 OPTIONS = ReturnOptions()
 POLICYS = ("agent_error", "timeout", "process_died", "call_limit_exceeded")
@@ -29,7 +29,7 @@ def group_of(drawn):
 
 
 def trained(group):
-    return {each.id: each.total for each in sift(group, lambda call: True, OPTIONS)[0]}
+    return {each.id: each.total for each in ScoredGroup(group, lambda call: True, OPTIONS).rollouts}
 
 
 def validated(group, floor=FLOOR):
@@ -79,7 +79,7 @@ def test_turning_a_finished_rollout_into_a_failed_one_raises_nothing(others, out
 def test_a_failure_is_strictly_lowest_at_any_scale(scale):
     group = [played(scale, "a", 0), played("timeout", "a", 1)]
     finished, failed = trained(group).values()
-    assert failed < finished and not is_flat(group, lambda call: True, OPTIONS)
+    assert failed < finished and not ScoredGroup(group, lambda call: True, OPTIONS).is_flat
 
 
 def test_between_equal_means_fewer_failures_win():
@@ -90,7 +90,7 @@ def test_between_equal_means_fewer_failures_win():
 def test_a_group_of_loopers_is_flat_and_one_that_the_world_broke_is_not():
     def flat(*endings):
         group = [played(ending, "a", n) for n, ending in enumerate(endings)]
-        return is_flat(group, lambda call: True, OPTIONS)
+        return ScoredGroup(group, lambda call: True, OPTIONS).is_flat
 
     assert flat("call_limit_exceeded", "agent_error") and flat(1.0, 1.0, "engine_error")
     assert not flat("engine_error", "engine_error") and not flat(0.0, "agent_error")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agl
-from agl.plugin import GroupOptions, return_of, sides, sift
+from agl.plugin import GroupOptions, ScoredGroup, return_of
 
 OPTIONS = GroupOptions()
 numbers = st.integers(-80, 80).map(lambda n: n / 8)
@@ -14,7 +14,7 @@ stories = st.lists(st.sampled_from(["a", "b"]) | st.tuples(numbers, st.sampled_f
 
 
 def totals(*group):
-    return [each.total for each in sift(group, lambda call: True, OPTIONS)[0]]
+    return [each.total for each in ScoredGroup(group, lambda call: True, OPTIONS).rollouts]
 
 
 @given(numbers, stories, st.integers(0, 9), st.integers(1, 3))
@@ -30,8 +30,8 @@ def test_a_looper_ranks_below_all_that_finished_whatever_it_collected(finished, 
         played("call_limit_exceeded", ["a", *story])
     ]
     for side in [
-        sift(group, lambda call: True, OPTIONS)[0],
-        *sides(group, lambda c: True, OPTIONS),
+        ScoredGroup(group, lambda call: True, OPTIONS).rollouts,
+        *ScoredGroup(group, lambda c: True, OPTIONS).subgroups,
     ]:
         for looper in (each for each in side if not each.finished):
             assert all(looper.total < each.total for each in side if each.finished)
@@ -55,7 +55,7 @@ def test_the_numbers_in_the_manual():
 
 def test_players_whose_rewards_cancel_are_each_compared_with_themselves():
     group = [played(0.0, ["a", "b", "a", (won, "a"), (-won, "b")]) for won in (1, -1)]
-    found = sides(group, lambda call: True, OPTIONS)
+    found = ScoredGroup(group, lambda call: True, OPTIONS).subgroups
     assert [[(len(s.calls), s.total) for s in side] for side in found] == [
         [(2, 1), (2, -1)],
         [(1, -1), (1, 1)],
@@ -64,7 +64,7 @@ def test_players_whose_rewards_cancel_are_each_compared_with_themselves():
 
 def test_a_step_reward_after_an_untrained_call_counts_in_training_as_in_a_score():
     group = [played(0.0, ["a", "b", (reward, None)]) for reward in (1, 0)]
-    (side,) = sides(group, lambda call: call.agent == "a", OPTIONS)
+    (side,) = ScoredGroup(group, lambda call: call.agent == "a", OPTIONS).subgroups
     assert [each.total for each in side] == [return_of(each.rollout) for each in group] == [1, 0]
 
 

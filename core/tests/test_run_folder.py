@@ -16,7 +16,7 @@ import agl
 from agl._contracts import registry
 from agl._reports import run_contents
 from agl.plugin import StoredRun
-from agl_conformance._suites.bandit import Bandit
+from agl_conformance._suites.bandit import BanditLearner
 
 TINY = {"precision": "float32", "max_tokens": 3, "adapters": [], "learning_rate": 1e-2}
 TINY |= {"group_size": 4, "kl_coef": 0.1}
@@ -104,7 +104,7 @@ def test_a_full_disk_gives_a_message_and_leaves_the_last_checkpoint_whole(tmp_pa
 
     fit_bandit(wants_b, tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(Bandit, "save", fill)
+        patch.setattr(BanditLearner, "save", fill)
         with pytest.raises(agl.AGLError, match=r"step-000003 could not be saved .*No space left"):
             fit_bandit(wants_b, tmp_path, steps=3)
     assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-000002"]

@@ -23,7 +23,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import agl
 from agl._contracts.earnings import Earnings
 from agl._storage.opening import make_store, with_password, without_password
-from agl.plugin import HTTPService, Outcome, Rollout
+from agl.plugin import Outcome, Rollout
+from agl.serving import HTTPService
 from agl_server._alerts import webhook_body
 from agl_server._outbox import Destination, Outbox
 from agl_server._routes import Routes

@@ -9,7 +9,7 @@ import pytest
 from harness import evaluate, showing, vllm_reply
 from PIL import Image
 
-from agl.plugin import GroupOptions, png_url, return_of, sides
+from agl.plugin import GroupOptions, ScoredGroup, png_url, return_of
 from agl_environments import as_agent
 from agl_environments._observations import content_of
 
@@ -91,7 +91,7 @@ def test_each_agents_step_rewards_reach_its_own_calls(server, tmp_path, policy_o
     # The outcome counts at the last call.
     assert [
         (each.step_rewards[0], each.step_rewards[1] + each.reward)
-        for (each,) in sides(group, lambda call: True, GroupOptions())
+        for (each,) in ScoredGroup(group, lambda call: True, GroupOptions()).subgroups
     ] == [(1, 2), (-5, -2)]
     assert stored.result.mean_reward == -2
 

@@ -8,12 +8,12 @@ from harness import say
 from torch_harness import started, to_triplets
 
 from agl import AGLError
-from agl.plugin import ChatRequest, Scored, Triplet
+from agl.plugin import ChatRequest, ScoredRollout, Triplet
 from agl_algorithm_rl import _credit
 from agl_algorithm_rl._batch import Batch
 from agl_algorithm_rl._dpo import DPO, preference_loss
-from agl_algorithm_rl._loss import PolicyLoss
 from agl_algorithm_rl._options import DPOOptions, GRPOOptions, PPOOptions
+from agl_algorithm_rl._policy_loss import PolicyLoss
 from agl_algorithm_rl._ppo import ValueHead, gae, token_rewards, value_loss
 
 
@@ -63,7 +63,7 @@ def test_gae():
 
 def test_rewards_fall_on_the_last_token_of_their_call():
     calls = [Triplet([1], [2, 3]), Triplet([1], [4, 5, 6])]
-    assert token_rewards(Scored("r", 1.0, calls, [0.25, -0.5])) == [0, 0.25, 0, 0, 0.5]
+    assert token_rewards(ScoredRollout("r", 1.0, calls, [0.25, -0.5])) == [0, 0.25, 0, 0, 0.5]
 
 
 def test_value_loss():
@@ -86,13 +86,15 @@ def test_ppo_policy_loss():
     loss = PolicyLoss([[(call, [2.0, 2.0, -1.0, -1.0])]], PPOOptions())
     logprobs = torch.tensor([1.5, 0.5, 1.5, 0.5]).log() - 1
     # The lesser of each product and its clipped one: 1.2 * 2, 0.5 * 2, -1.5 and -0.8.
-    assert loss(0, logprobs, torch.zeros(4)).item() == pytest.approx(-1.1 / 4)
+    assert loss.term(0, logprobs, torch.zeros(4)).item() == pytest.approx(-1.1 / 4)
 
 
 def test_a_stale_token_is_weighted_by_its_capped_importance():
     call = Triplet([1], [2, 3], logprobs=[math.log(0.1)] * 2, policy_version=3)
     logprobs = torch.tensor([0.05, 0.9]).log().requires_grad_()
-    PolicyLoss([[(call, 1.0)]], GRPOOptions(), version=5)(0, logprobs, torch.zeros(2)).backward()
+    PolicyLoss([[(call, 1.0)]], GRPOOptions(), version=5).term(
+        0, logprobs, torch.zeros(2)
+    ).backward()
     assert logprobs.grad.tolist() == pytest.approx([-0.5 / 2, -2 / 2])
 
 

@@ -16,10 +16,10 @@ from agl_algorithm_rl._advantages import (
     max_likelihood,
 )
 from agl_algorithm_rl._credit import discounted
-from agl_algorithm_rl._loss import PolicyLoss
 from agl_algorithm_rl._options import GRPOOptions
-from agl_algorithm_rl._position import Position
+from agl_algorithm_rl._policy_loss import PolicyLoss
 from agl_algorithm_rl._schedule import rate_factor
+from agl_algorithm_rl._trainer_state import TrainerState
 
 UNSCALED = functools.partial(group_relative, scale=False)
 
@@ -125,7 +125,9 @@ def total_loss(rollouts, current, reference=None, **options):
     loss = PolicyLoss(rollouts, GRPOOptions(**options))
     loss.reference = reference
     tensors = [torch.tensor(row, requires_grad=True) for row in current]
-    total = sum(loss(index, row, torch.full_like(row, 2.0)) for index, row in enumerate(tensors))
+    total = sum(
+        loss.term(index, row, torch.full_like(row, 2.0)) for index, row in enumerate(tensors)
+    )
     total.backward()
     return total.item(), flat(row.grad.tolist() for row in tensors)
 
@@ -163,11 +165,11 @@ def test_kl_and_entropy_terms():
 
 
 def test_every_task_is_drawn_once_an_epoch_whatever_the_step_size():
-    position = Position()
+    position = TrainerState()
     drawn = flat(position.draw(3, 7, seed=1) for _ in range(7))
     assert [sorted(drawn[start : start + 7]) for start in (0, 7, 14)] == [list(range(7))] * 3
     assert drawn[:7] != drawn[7:14]
-    assert Position(tasks_drawn=7).draw(5, 7, seed=1) == drawn[7:12]
+    assert TrainerState(tasks_drawn=7).draw(5, 7, seed=1) == drawn[7:12]
 
 
 def test_rloo_and_maxrl():

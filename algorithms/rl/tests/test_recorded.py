@@ -7,7 +7,8 @@ from harness import ask, fit_bandit, say
 
 import agl
 from agl._storage.run_folder import RunFolder
-from agl.plugin import Outcome, Resource, Rollout, Span, open_store
+from agl.plugin import Outcome, Resource, Rollout, Span
+from agl.serving import open_store
 from agl_conformance._suites.bandit import journals
 
 

@@ -105,11 +105,6 @@ def test_the_schedule_sets_the_size_of_the_engines_step(tiny, tmp_path):
     assert max(moved).item() == pytest.approx(1e-3 * 2 / 4, rel=1e-3)  # Adam's first is its rate
 
 
-def test_a_schedule_is_refused_by_an_engine_that_has_none(tmp_path):
-    with pytest.raises(agl.UsageError, match="ScalesLearningRate"):
-        fit_bandit(wants_b, tmp_path, lr_schedule="cosine")
-
-
 def test_a_tokens_advantage_mixes_the_reward_and_the_teacher():
     assert distilled(2.0, [-1.0, -3.0], [-2.0, -1.0], 0.25) == [1.25, 2.0]
 

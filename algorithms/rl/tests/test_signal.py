@@ -9,12 +9,12 @@ import pytest
 from harness import ask, fit_bandit, played, wants_b
 
 import agl
-from agl_algorithm_rl import _choice
-from agl_algorithm_rl._choice import Chooser
-from agl_algorithm_rl._options import SignalOptions
-from agl_algorithm_rl._position import Position
-from agl_algorithm_rl._supply import Supply
-from agl_conformance._suites.bandit import Bandit
+from agl_algorithm_rl import _task_chooser
+from agl_algorithm_rl._options import RefillOptions
+from agl_algorithm_rl._task_chooser import TaskChooser
+from agl_algorithm_rl._task_sampler import TaskSampler
+from agl_algorithm_rl._trainer_state import TrainerState
+from agl_conformance._suites.bandit import BanditSampler
 
 # No reply earns anything on three tasks in four.
 TASKS = [{"id": n, "wanted": "z" if n % 4 else "abcd"[n // 4 % 4]} for n in range(96)]
@@ -64,8 +64,8 @@ class Scripted:
 
 @pytest.mark.parametrize(("chance", "overlap"), [(0.1, 0), (0.9, 0), (0.1, 1)])
 async def test_the_reward_is_unbiased_with_the_probe_on(chance, overlap):
-    options = SignalOptions(overlap=overlap, choose_tasks=False, tasks_per_step=4)
-    supply, rewards = Supply(Scripted(chance), Position(), options, options), []
+    options = RefillOptions(overlap=overlap, choose_tasks=False, tasks_per_step=4)
+    supply, rewards = TaskSampler(Scripted(chance), TrainerState(), options, options), []
     for _ in range(600):
         await supply.take()
         rewards.append(supply.metrics()["reward"])
@@ -106,7 +106,7 @@ def test_a_resumed_run_chooses_the_same_tasks_and_skips_most_hopeless_ones(tmp_p
 
 def test_a_task_is_judged_by_its_own_record_and_by_its_words_and_never_given_up():
     tasks = [{"q": f"{'join tables' if n % 2 else 'count rows'} {n}"} for n in range(60)]
-    chooser = Chooser(tasks, Position())
+    chooser = TaskChooser(tasks, TrainerState())
     assert chooser.chance(51) == 1
     for index in range(40):
         chooser.note(index, varied=index % 2 == 0)
@@ -118,7 +118,7 @@ def test_a_task_is_judged_by_its_own_record_and_by_its_words_and_never_given_up(
 
 
 def test_neighbours_come_from_nearby_rows_and_each_epoch_is_whole():
-    drawn = Position().draw(256, 256, 0, neighbours=4)
+    drawn = TrainerState().draw(256, 256, 0, neighbours=4)
     assert sorted(drawn) == list(range(256)) != drawn
     assert all(max(drawn[n : n + 4]) - min(drawn[n : n + 4]) < 32 for n in range(0, 256, 4))
 
@@ -130,15 +130,15 @@ def test_under_overlap_every_step_checks_the_gap_to_the_sampler(tmp_path, monkey
     assert all(m["logprob_gap"] < 1e-6 for m in metrics.values() if m.get("trained"))
     assert any(m.get("staleness", 0) >= 1 for m in metrics.values())
 
-    complete = Bandit.complete
+    sample = BanditSampler.sample
 
     async def drifting(self, request):
-        answer = await complete(self, request)
+        answer = await sample(self, request)
         if not request.conversation:  # only the calls that are made for the check
-            answer.choices[0].logprobs[0] -= 1
+            answer[0].logprobs[0] -= 1
         return answer
 
-    monkeypatch.setattr(Bandit, "complete", drifting)
+    monkeypatch.setattr(BanditSampler, "sample", drifting)
     with pytest.raises(agl.AGLError, match=r"disagree by 1\.000"):
         fit_bandit(wants_b, tmp_path / "drifting", tasks, **settings)
 
@@ -146,9 +146,11 @@ def test_under_overlap_every_step_checks_the_gap_to_the_sampler(tmp_path, monkey
 def test_the_work_of_choosing_does_not_grow_with_the_steps(monkeypatch):
     read = []
     monkeypatch.setattr(
-        _choice, "_words", lambda task, real=_choice._words: read.append(1) or real(task)
+        _task_chooser,
+        "_words",
+        lambda task, real=_task_chooser._words: read.append(1) or real(task),
     )
-    chooser = Chooser([{"q": f"task {n}"} for n in range(1200)], position := Position())
+    chooser = TaskChooser([{"q": f"task {n}"} for n in range(1200)], position := TrainerState())
     for index in range(1200):
         chooser.note(index, varied=index % 3 == 0)
         index % 100 or chooser.chance(index)

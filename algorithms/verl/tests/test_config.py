@@ -79,8 +79,8 @@ async def test_a_seed_goes_only_to_a_sampler_that_takes_one(sampler, tiny, monke
     engine = VerlEngine(EngineSpec(tiny), VerlOptions())
     config = composed()
     config.actor_rollout_ref.rollout.name = sampler
-    engine.sampler = types.SimpleNamespace(config=config)
-    engine.resume()
+    engine.servers.client = types.SimpleNamespace(config=config)
+    engine.servers.resume()
     await engine.complete(ChatRequest(say("Hi"), n=2, seed=7))
     assert [each.get("seed") for each in sent] == ([7, 8] if sampler == "vllm" else [None, None])
 

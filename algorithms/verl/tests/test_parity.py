@@ -18,11 +18,11 @@ from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.workers.config import ActorConfig
 
 from agl import AGLError
-from agl.plugin import Checkpoints, Rollout, Trajectory, Triplet, sift
+from agl.plugin import Checkpoints, Rollout, ScoredGroup, Trajectory, Triplet
 from agl_algorithm_rl import GRPO, _ppo
 from agl_algorithm_rl._advantages import assemble
-from agl_algorithm_rl._loss import PolicyLoss
 from agl_algorithm_rl._options import GRPOOptions, PPOOptions
+from agl_algorithm_rl._policy_loss import PolicyLoss
 from agl_algorithm_verl import _checkpoints, _gap
 from agl_algorithm_verl._queue import fields_of, keyed
 from agl_algorithm_verl._rows import arrange
@@ -75,7 +75,9 @@ def test_advantages_and_loss_agree():
     ours = assemble(groups, everything, OPTIONS)
     loss = PolicyLoss(ours.rollouts, OPTIONS)
     our_loss = sum(
-        loss(index, torch.tensor(c.logprobs) + drift(torch.tensor(c.response_ids)), torch.zeros(1))
+        loss.term(
+            index, torch.tensor(c.logprobs) + drift(torch.tensor(c.response_ids)), torch.zeros(1)
+        )
         for index, c in enumerate(loss.triplets)
     )
 
@@ -123,7 +125,7 @@ def test_the_other_losses_and_their_gradients_agree(name):
         for field in ("response_ids", "logprobs")
     )
     now, mask = (old + drift(tokens)).requires_grad_(), tokens > 0
-    ours = sum(loss(n, now[n][mask[n]], torch.zeros(1)) for n in range(12))
+    ours = sum(loss.term(n, now[n][mask[n]], torch.zeros(1)) for n in range(12))
 
     clips = {"clip_ratio_low": 0.1, "clip_ratio_high": 0.15}
     config = ActorConfig(strategy="fsdp2", rollout_n=2, use_dynamic_bsz=True, **clips)
@@ -141,7 +143,7 @@ def test_under_gae_an_agents_reward_is_one_return_however_many_calls(rewrites):
     group = [trajectory("a", 0.0, 5, agents={"w": 1.0}, rewrites=rewrites)]
     (rows,), _ = arrange(group, everything, OPTIONS, by_token=True)
     assert [sum(row.rewards) for row in rows] == [1.0] * (5 if rewrites else 1)
-    assert sum(_ppo.token_rewards(sift(group, everything, OPTIONS)[0][0])) == 1.0
+    assert sum(_ppo.token_rewards(ScoredGroup(group, everything, OPTIONS).rollouts[0])) == 1.0
 
 
 def test_under_gae_a_row_sees_what_later_rows_earn():
@@ -165,7 +167,7 @@ def test_ppos_advantages_and_losses_agree():
     values, on = torch.cos(tokens.float()), mask.bool()
     advantages, returns = compute_gae_advantage_return(scores, values, mask, 0.9, 0.95)
 
-    scored, _ = sift(group, everything, options)
+    scored = ScoredGroup(group, everything, options).rollouts
     estimates = [
         _ppo.gae(_ppo.token_rewards(each), values[n][on[n]].tolist(), 0.9, 0.95)
         for n, each in enumerate(scored)
@@ -182,7 +184,9 @@ def test_ppos_advantages_and_losses_agree():
     credited = [[(c, [next(by_token) for _ in c.response_ids]) for c in s.calls] for s in scored]
     loss = PolicyLoss(credited, options)
     ours = sum(
-        loss(index, torch.tensor(c.logprobs) + drift(torch.tensor(c.response_ids)), torch.zeros(1))
+        loss.term(
+            index, torch.tensor(c.logprobs) + drift(torch.tensor(c.response_ids)), torch.zeros(1)
+        )
         for index, c in enumerate(loss.triplets)
     )
     config = ActorConfig(strategy="fsdp2", rollout_n=2, use_dynamic_bsz=True)

@@ -13,7 +13,7 @@ from torch_harness import started
 
 from agl_algorithm_rl._advantages import assemble
 from agl_algorithm_rl._options import GRPOOptions
-from agl_algorithm_rl._updates import improve
+from agl_algorithm_rl._policy_update import improve
 
 pytestmark = pytest.mark.timeout(900)
 

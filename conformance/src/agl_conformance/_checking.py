@@ -21,7 +21,7 @@ from agl.plugin import load_plugin
 from agl_conformance._rules import Broken, NotApplicable, Rule, Subject
 from agl_conformance._servers import offline
 
-KINDS = ("adapter", "store", "engine", "device", "algorithm", "executor")
+KINDS = ("adapter", "store", "engine", "sampler", "learner", "device", "algorithm", "executor")
 _RULE_SECONDS = 240
 
 
@@ -50,7 +50,7 @@ def subjects(kind: str, name: str, settings: Mapping[str, Any], kit: str | None)
     if (":" in name or kit) and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     with _surroundings(kind):
-        plugin = load_plugin(kind, name)
+        plugin = load_plugin("engine" if kind in ("sampler", "learner") else kind, name)
         names = kit or getattr(plugin, "conformance", ())
         kits = [_import_kit(each) for each in ([names] if isinstance(names, str) else names)]
     if kind == "adapter" and not kits:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import random
 
 from agl.plugin import RequestError, ScriptedEngine
@@ -86,49 +87,23 @@ class Cancellation(ScriptedEngine):
         return await super().complete(request)
 
 
-class Logprobs(TorchEngine):
+class Patched(TorchEngine):
+    """Each of a subclass's methods named `sampler_X` or `learner_X` wraps that part's X."""
+
+    def __init__(self, spec, options):
+        super().__init__(spec, options)
+        for name in dir(self):
+            owner, _, method = name.partition("_")
+            if owner in ("sampler", "learner") and method:
+                part = getattr(self, owner)
+                setattr(part, method, functools.partial(getattr(self, name), getattr(part, method)))
+
+
+class Logprobs(Patched):
     seen = "differ by"
 
-    async def logprobs(self, triplets, **options):
-        return await super().logprobs([dataclasses.replace(t, temperature=1.0) for t in triplets])
-
-
-class Update(TorchEngine):
-    seen = "their log-probability went"
-
-    async def update(self, triplets, loss):
-        return await super().update(triplets, lambda *args: -loss(*args))
-
-
-class Versions(TorchEngine):
-    seen = "differ by"
-
-    def _drop_cache(self):
-        pass
-
-
-class Reference(TorchEngine):
-    seen = "it moved by"
-
-    async def logprobs(self, triplets, **options):
-        return await super().logprobs(triplets)
-
-
-class Checkpoints(TorchEngine):
-    seen = "the next step"
-
-    async def load(self, folder):
-        self._learner.restore_optimizer = lambda state: None
-        await super().load(folder)
-
-
-class Export(TorchEngine):
-    seen = "differ by"
-
-    async def export(self, folder):
-        from agl_engine_torch._conformance import model
-
-        model(folder)
+    def learner_logprobs(self, real, triplets):
+        return real([dataclasses.replace(t, temperature=1.0) for t in triplets])
 
 
 class Encoding(TorchEngine):
@@ -139,17 +114,8 @@ class Encoding(TorchEngine):
         return dataclasses.replace(triplet, response_ids=triplet.response_ids[:-2])
 
 
-class States(TorchEngine):
-    seen = "moves its own state"
-
-    async def states(self, triplets):
-        longer = [dataclasses.replace(t, response_ids=[*t.response_ids, 0]) for t in triplets]
-        return [states[1:] for states in await super().states(longer)]
-
-
-class ImageTraining(TorchEngine):
+class ImageTraining(Patched):
     seen = "another image changes no log-probability"
 
-    async def logprobs(self, triplets, **options):
-        first = triplets[0].images
-        return await super().logprobs([dataclasses.replace(t, images=first) for t in triplets])
+    def learner_logprobs(self, real, triplets):
+        return real([dataclasses.replace(t, images=triplets[0].images) for t in triplets])

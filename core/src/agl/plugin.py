@@ -1,4 +1,4 @@
-"""Every name of the core that a plugin may use."""
+"""The names of the core that a plugin may use. Those for serving HTTP are in `agl.serving`."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from agl._contracts import capabilities
 from agl._contracts.adapter import Adapter, OpenSpan
 from agl._contracts.algorithm import Algorithm, Run, SavedSteps
-from agl._contracts.background import background_tasks
-from agl._contracts.chat import ChatRequest, Choice, Completion, Delta, Message, ModelCall
+from agl._contracts.chat import ChatRequest, Choice, Completion, Delta, Message
 from agl._contracts.command import Command
 from agl._contracts.device import Device
 from agl._contracts.earnings import Earnings
@@ -19,7 +18,7 @@ from agl._contracts.errors import (
     StoreUnavailableError,
 )
 from agl._contracts.executor import Executor, RunnerSpec
-from agl._contracts.groups import GroupOptions, Scored, is_flat, sides, sift, why_incomparable
+from agl._contracts.groups import GroupOptions, ScoredGroup, ScoredRollout, skip_reason
 from agl._contracts.learner import Learner, Loss, Weights
 from agl._contracts.loading import load_function
 from agl._contracts.logger import Logger, LoggerSpec
@@ -32,22 +31,19 @@ from agl._contracts.rollouts import (
     Attempt,
     Claim,
     Filter,
-    Mode,
     Outcome,
     Resource,
     Rollout,
-    RolloutStatus,
     Sampling,
 )
 from agl._contracts.sampler import Sample, Sampler, TokenRequest
-from agl._contracts.store import RunnerStore, Store, StoreReader, TrainerStore
+from agl._contracts.store import Store, StoreReader
 from agl._contracts.trajectories import Span, Trajectory, Triplet
 from agl._reports.run_contents import read_run
 from agl._reports.stored_run import StoredRun
 from agl._runner.fleet import Fleet, RunnerHandle
 from agl._runner.loop import run_runner
-from agl._storage.checkpoints import Checkpoints
-from agl._storage.opening import open_store, without_password
+from agl._storage.opening import without_password
 from agl._tracing.genai import GenAIAdapter
 from agl._tracing.patching import exclusive, traced
 from agl._tracing.spans import start_span
@@ -55,8 +51,6 @@ from agl._training.dataset_images import png_url
 
 if TYPE_CHECKING:
     from agl._gateway.scripted import ScriptedEngine
-    from agl._gateway.server_protocol import ServerProtocol
-    from agl._gateway.service import HTTPService
     from agl._training.trainer import open_run
 
 __all__ = [
@@ -64,7 +58,6 @@ __all__ = [
     "Algorithm",
     "Attempt",
     "ChatRequest",
-    "Checkpoints",
     "Choice",
     "Claim",
     "Command",
@@ -80,15 +73,12 @@ __all__ = [
     "Fleet",
     "GenAIAdapter",
     "GroupOptions",
-    "HTTPService",
     "Helper",
     "Learner",
     "Logger",
     "LoggerSpec",
     "Loss",
     "Message",
-    "Mode",
-    "ModelCall",
     "OpenSpan",
     "Options",
     "Outcome",
@@ -97,19 +87,17 @@ __all__ = [
     "Reward",
     "RewardPart",
     "Rollout",
-    "RolloutStatus",
     "Run",
     "RunnerHandle",
     "RunnerSpec",
-    "RunnerStore",
     "Sample",
     "Sampler",
     "Sampling",
     "SavedSteps",
-    "Scored",
+    "ScoredGroup",
+    "ScoredRollout",
     "ScoringError",
     "ScriptedEngine",
-    "ServerProtocol",
     "Span",
     "StaleAttemptError",
     "Standing",
@@ -119,22 +107,18 @@ __all__ = [
     "StoredRun",
     "TokenRequest",
     "TrainableEngine",
-    "TrainerStore",
     "Trajectory",
     "TransientError",
     "Triplet",
     "Weights",
     "are_equal",
-    "background_tasks",
     "capabilities",
     "exclusive",
     "find_device",
     "hookimpl",
-    "is_flat",
     "load_function",
     "load_plugin",
     "open_run",
-    "open_store",
     "plugin_names",
     "png_url",
     "reaches",
@@ -143,19 +127,15 @@ __all__ = [
     "return_of",
     "returns",
     "run_runner",
-    "sides",
-    "sift",
+    "skip_reason",
     "start_span",
     "traced",
-    "why_incomparable",
     "without_password",
     "worst_case",
 ]
 
-# Every process imports this module, and most need no web server.
+# Every process imports this module, and few need these.
 _LATER = {
-    "HTTPService": "agl._gateway.service",
-    "ServerProtocol": "agl._gateway.server_protocol",
     "ScriptedEngine": "agl._gateway.scripted",
     "open_run": "agl._training.trainer",
 }

@@ -9,7 +9,8 @@ from typing import Any
 from aiohttp import web
 
 from agl import UsageError
-from agl.plugin import HTTPService, Store, StoredRun
+from agl.plugin import Store, StoredRun
+from agl.serving import HTTPService
 from agl_dashboard._routes import REVIEWS, Dashboard, Review
 from agl_dashboard._runs import Runs, ShownRun
 

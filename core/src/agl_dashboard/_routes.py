@@ -12,16 +12,8 @@ from typing import Any, get_args
 from aiohttp import web
 from pydantic import BaseModel, Field, ValidationError
 
-from agl.plugin import (
-    Filter,
-    HTTPService,
-    Mode,
-    RequestError,
-    Rollout,
-    RolloutStatus,
-    Store,
-    StoredRun,
-)
+from agl.plugin import Filter, RequestError, Rollout, Store, StoredRun
+from agl.serving import HTTPService, Mode, RolloutStatus
 from agl_dashboard import _views
 from agl_dashboard._listing import AWAITING_REVIEW, Order, Search
 from agl_dashboard._runs import Runs

@@ -6,7 +6,8 @@ import contextlib
 import logging
 
 from agl import UsageError
-from agl.plugin import HTTPService, ServerProtocol, open_store, without_password
+from agl.plugin import without_password
+from agl.serving import HTTPService, ServerProtocol, open_store
 from agl_server import _alerts, _otlp_export
 from agl_server._outbox import Destination, Outbox
 from agl_server._routes import Routes

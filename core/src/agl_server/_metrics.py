@@ -5,7 +5,8 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from agl.plugin import Filter, RolloutStatus, StoreReader, return_of
+from agl.plugin import Filter, StoreReader, return_of
+from agl.serving import RolloutStatus
 
 _RUNS = 10
 _REWARDS = 1000

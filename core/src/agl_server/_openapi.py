@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from agl.plugin import ServerProtocol, capabilities
+from agl.serving import AddsRoutes, ServerProtocol
 
 Json = dict[str, Any]
 
@@ -30,7 +30,7 @@ _SPAN = _object(
 _EXPORT = _object(resourceSpans=_array(_object(scopeSpans=_array(_object(spans=_array(_SPAN))))))
 
 
-def document(extensions: Sequence[capabilities.AddsRoutes]) -> Json:
+def document(extensions: Sequence[AddsRoutes]) -> Json:
     added = [each for extension in extensions for each in extension.operations()]
     adapters = {path: TypeAdapter(body) for path, body in ServerProtocol.model_routes.items()}
     adapters |= {path: TypeAdapter(body) for path, _, body in added if body}

@@ -11,7 +11,8 @@ from typing import Any
 import aiohttp
 
 from agl import AGLError, UsageError
-from agl.plugin import Rollout, Store, TransientError, background_tasks
+from agl.plugin import Rollout, Store, TransientError
+from agl.serving import background_tasks
 from agl_server._journal import Journal
 
 logger = logging.getLogger("agl")

@@ -9,15 +9,13 @@ from aiohttp import web
 
 from agl import UsageError
 from agl.plugin import (
-    HTTPService,
     RequestError,
-    ServerProtocol,
     StaleAttemptError,
     Store,
-    capabilities,
     load_plugin,
     plugin_names,
 )
+from agl.serving import AddsRoutes, HTTPService, ServerProtocol
 from agl_server import _alerts, _openapi
 from agl_server._metrics import Metrics
 from agl_server._outbox import Outbox
@@ -114,11 +112,11 @@ async def _constant(body: object, request: web.Request) -> web.Response:
     return web.json_response(body)
 
 
-def _extensions() -> list[capabilities.AddsRoutes]:
+def _extensions() -> list[AddsRoutes]:
     commands = []
     for name in plugin_names("command"):
         try:
             commands.append(load_plugin("command", name)())
         except UsageError as error:
             logger.warning("%s", error)
-    return [each for each in commands if isinstance(each, capabilities.AddsRoutes)]
+    return [each for each in commands if isinstance(each, AddsRoutes)]

@@ -9,7 +9,8 @@ from typing import Any
 
 from aiohttp import WSMsgType, web
 
-from agl.plugin import RequestError, ServerProtocol, StoreUnavailableError
+from agl.plugin import RequestError, StoreUnavailableError
+from agl.serving import ServerProtocol
 
 
 @dataclass

@@ -1,10 +1,9 @@
 """From a group's rewards to each call's advantage."""
 
-import functools
 from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
-from agl.plugin import why_incomparable
+from agl.plugin import skip_reason
 from agl_algorithm_rl._batch import Batch, Groups, Selects
 from agl_algorithm_rl._credit import Credit, equal, smoothed
 from agl_algorithm_rl._options import GRPOOptions
@@ -15,9 +14,15 @@ _EPSILON = 1e-6
 Advantages = Callable[[list[float]], Sequence[float]]
 
 
-def group_relative(returns: list[float], *, scale: bool = True) -> list[float]:
-    mean, spread = fmean(returns), stdev(returns) + _EPSILON if scale else 1.0
+def group_relative(returns: list[float]) -> list[float]:
+    mean, spread = fmean(returns), stdev(returns) + _EPSILON
     return [(each - mean) / spread for each in returns]
+
+
+def centered(returns: list[float]) -> list[float]:
+    """Dr. GRPO does not divide by the standard deviation."""
+    mean = fmean(returns)
+    return [each - mean for each in returns]
 
 
 def leave_one_out(returns: list[float]) -> list[float]:
@@ -31,6 +36,14 @@ def max_likelihood(returns: list[float]) -> list[float]:
     return [(each - mean) / (mean - min(0.0, *returns) + _EPSILON) for each in returns]
 
 
+ADVANTAGES: dict[str, Advantages] = {
+    "grpo": group_relative,
+    "dr_grpo": centered,
+    "rloo": leave_one_out,
+    "maxrl": max_likelihood,
+}
+
+
 def call_advantages(
     outcomes: Sequence[float],
     steps: Sequence[Sequence[float]],
@@ -39,8 +52,8 @@ def call_advantages(
 ) -> list[Sequence[float]]:
     """`steps[i][j]` is the step reward of call j of rollout i.
 
-    `credit` gets a rollout's advantage in parts that add up to it: one for each call, which is its
-    step reward less an even share of the group's mean, and the rest for the outcome.
+    A rollout's advantage is split into parts that add up to it. Each call's part is its step reward
+    minus a baseline, and the rest is the outcome's part. `credit` turns these into advantages.
     """
     returns = [outcome + sum(own) for outcome, own in zip(outcomes, steps, strict=True)]
     whole, mean_sum = advantages(returns), fmean(map(sum, steps))
@@ -56,18 +69,18 @@ def assemble(
     credit: Credit = equal,
     advantages: Advantages | None = None,
 ) -> Batch:
-    advantages = advantages or functools.partial(group_relative, scale=options.scale_advantages)
+    advantages = advantages or ADVANTAGES[options.advantages or "grpo"]
     batch = Batch()
-    for rivals in batch.rivals(groups, selects, options):
-        outcomes = [each.reward for each in rivals]
-        steps = [smoothed(each.step_rewards, options.reward_smoothing) for each in rivals]
-        if reason := why_incomparable(rivals):
+    for subgroup in batch.subgroups(groups, selects, options):
+        outcomes = [each.reward for each in subgroup]
+        steps = [smoothed(each.step_rewards, options.reward_smoothing) for each in subgroup]
+        if reason := skip_reason(subgroup):
             if not options.teacher:
-                batch.leave(rivals, reason)
+                batch.drop(subgroup, reason)
                 continue
             shares = [[0.0] * len(own) for own in steps]
         else:
             shares = call_advantages(outcomes, steps, credit, advantages)
-        for rollout, own in zip(rivals, shares, strict=True):
-            batch.take(rollout, own)
+        for rollout, own in zip(subgroup, shares, strict=True):
+            batch.add(rollout, own)
     return batch

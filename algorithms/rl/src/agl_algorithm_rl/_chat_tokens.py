@@ -10,7 +10,7 @@ _THOUGHT = re.compile(r"\A\s*<think>(?!\s*</think>).*?</think>\s*", re.DOTALL)
 
 
 def encode_chat(
-    engine: capabilities.Encodes, chat: Chat, agent: str | None, defaults: dict[str, Any]
+    engine: capabilities.Renders, chat: Chat, agent: str | None, defaults: dict[str, Any]
 ) -> list[Triplet]:
     """`defaults` are the run's `extra` fields, and the row's own come first."""
     extra, calls = _merged(defaults, chat.extra), []

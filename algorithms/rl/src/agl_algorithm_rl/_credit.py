@@ -18,7 +18,7 @@ def equal(outcome: float, steps: list[float]) -> list[float]:
 
 
 def discounted(outcome: float, steps: list[float], gamma: float) -> list[float]:
-    """Each call gets its own share, and `gamma` times all that the next call gets."""
+    """`G[t] = steps[t] + gamma * G[t + 1]`, with the outcome added to the last step."""
     shares = [outcome + steps[-1]]
     for step in reversed(steps[:-1]):
         shares.append(step + gamma * shares[-1])
@@ -30,7 +30,7 @@ def mixed(outcome: float, steps: list[float], outcome_weight: float) -> list[flo
 
 
 def smoothed(rewards: Sequence[float], smoothing: float) -> list[float]:
-    """Each step hands this share of its reward back to the one before. Their sum is kept."""
+    """Moves this share of each step's reward to the step before it. The sum stays the same."""
     kept, handed = [], 0.0
     for reward in reversed(rewards[1:]):
         kept.append((1 - smoothing) * (reward + handed))

@@ -24,7 +24,7 @@ from agl_algorithm_rl._chats import read_chat
 logger = logging.getLogger("agl")
 
 
-def from_chats(engine: capabilities.Encodes, run: Run) -> list[list[Triplet]]:
+def from_chats(engine: capabilities.Renders, run: Run) -> list[list[Triplet]]:
     examples = []
     for number, row in enumerate(run.train_tasks, 1):
         chat = read_chat(row, number)
@@ -89,7 +89,7 @@ def _opening(trajectory: Trajectory) -> tuple[str, str]:
 
 
 def from_teacher(
-    engine: capabilities.Encodes,
+    engine: capabilities.Renders,
     run: Run,
     taught: list[Trajectory],
     folder: str,

@@ -2,11 +2,11 @@
 
 import torch
 
-from agl.plugin import are_equal, why_incomparable
+from agl.plugin import are_equal, skip_reason
 from agl_algorithm_rl._batch import Batch, Groups
-from agl_algorithm_rl._engines import gradient_step
 from agl_algorithm_rl._loop import Loop
-from agl_algorithm_rl._options import DPOOptions, SignalOptions
+from agl_algorithm_rl._options import DPOOptions, RefillOptions
+from agl_algorithm_rl._tensor_loss import WeightedLogprobs
 
 
 def preference_loss(gains: torch.Tensor, beta: float) -> torch.Tensor:
@@ -17,49 +17,42 @@ def preference_loss(gains: torch.Tensor, beta: float) -> torch.Tensor:
 class DPO(Loop[DPOOptions]):
     Options = DPOOptions
 
-    def signal(self) -> SignalOptions | None:
+    def refill_options(self) -> RefillOptions | None:
         return self.options
 
     async def prepare(self) -> None:
-        self._scorer = await self.keep_reference("DPO")
+        await self.keep_reference()
 
     async def assemble(self, groups: Groups) -> Batch:
         """The batch's rollouts alternate: better, worse."""
         batch = Batch()
-        for rivals in batch.rivals(groups, self.run.selects, self.options):
-            ranked = sorted(rivals, key=lambda each: -each.total)
-            reason = why_incomparable(rivals)
+        for subgroup in batch.subgroups(groups, self.run.selects, self.options):
+            ranked = sorted(subgroup, key=lambda each: -each.total)
+            reason = skip_reason(subgroup)
             for better, worse in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
                 is_ahead = better.total - worse.total > self.options.min_margin
                 is_ahead = is_ahead and not are_equal([better.total, worse.total])
                 if is_ahead and better.finished and not reason:
-                    batch.take(better, [1.0] * len(better.calls))
-                    batch.take(worse, [-1.0] * len(worse.calls))
-            batch.leave(rivals, reason or "unpaired")
+                    batch.add(better, [1.0] * len(better.calls))
+                    batch.add(worse, [-1.0] * len(worse.calls))
+            batch.drop(subgroup, reason or "unpaired")
         return batch
 
-    async def learn(self, batch: Batch) -> dict[str, float]:
+    async def update(self, batch: Batch, rate_factor: float) -> dict[str, float]:
         triplets = batch.triplets
         owners = torch.tensor([n for n, calls in enumerate(batch.rollouts) for _ in calls])
-        now = await self.engine.logprobs(triplets)
-        reference = await self._scorer.logprobs(triplets, reference=True)
+        now = await self.learner.logprobs(triplets)
+        reference = await self.learner.logprobs(triplets, reference=True)
         by_call = torch.tensor([sum(a) - sum(b) for a, b in zip(now, reference, strict=True)])
         gains = torch.zeros(len(batch.rollouts)).index_add(0, owners, by_call).requires_grad_()
         pairs = gains.view(-1, 2)
         loss = preference_loss(pairs, self.options.beta)
-        # A pair may span two of the engine's passes. By the chain rule, weighting each call's
-        # log-probability by the loss's slope gives the loss's own gradient.
-        slopes = torch.autograd.grad(loss, gains)[0][owners].tolist()
-        entropy = 0.0
-
-        def linearised(index: int, logprobs: torch.Tensor, entropies: torch.Tensor) -> torch.Tensor:
-            nonlocal entropy
-            entropy += entropies.detach().sum().item()
-            return slopes[index] * logprobs.sum()
-
-        metrics = await gradient_step(self.engine, triplets, linearised)
+        # A pair may span two of the learner's micro-batches. By the chain rule, weighting each
+        # call's log-probability by the loss's slope gives the loss's own gradient.
+        weighted = WeightedLogprobs(torch.autograd.grad(loss, gains)[0][owners].tolist())
+        metrics = await self.learner.step(triplets, weighted, rate_factor=rate_factor)
         return metrics | {
             "loss": loss.item(),
-            "entropy": entropy / sum(map(len, now)),
+            "entropy": weighted.mean_entropy(),
             "pair_accuracy": (pairs[:, 0] > pairs[:, 1]).float().mean().item(),
         }

@@ -9,13 +9,13 @@ import torch
 from agl import AGLError
 from agl.plugin import load_function
 from agl_algorithm_rl import _credit
-from agl_algorithm_rl._advantages import assemble, group_relative, leave_one_out, max_likelihood
+from agl_algorithm_rl._advantages import ADVANTAGES, assemble
 from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._loop import Loop
-from agl_algorithm_rl._loss import LOSSES
-from agl_algorithm_rl._options import GRPOOptions, SignalOptions
+from agl_algorithm_rl._options import GRPOOptions, RefillOptions
+from agl_algorithm_rl._policy_loss import LOSSES
+from agl_algorithm_rl._policy_update import policy_update
 from agl_algorithm_rl._teacher import Teacher
-from agl_algorithm_rl._updates import improve
 
 
 class GRPO(Loop[GRPOOptions]):
@@ -28,10 +28,8 @@ class GRPO(Loop[GRPOOptions]):
 
     def __init__(self, options: GRPOOptions) -> None:
         super().__init__(options)
-        relative = functools.partial(group_relative, scale=options.scale_advantages)
-        known = {"grpo": relative, "rloo": leave_one_out, "maxrl": max_likelihood}
         name = options.advantages or "grpo"
-        self._advantages = known.get(name) or load_function(name)
+        self._advantages = ADVANTAGES.get(name) or load_function(name)
         name, (low, high) = options.loss or "clipped", options.clips
         self._loss = (
             functools.partial(LOSSES[name], low=low, high=high)
@@ -50,14 +48,14 @@ class GRPO(Loop[GRPOOptions]):
         """The loss of each token of one reply. Only `logprobs` has a gradient."""
         return self._loss(logprobs, old_logprobs, advantages)
 
-    def signal(self) -> SignalOptions | None:
+    def refill_options(self) -> RefillOptions | None:
         return None if self.options.teacher else self.options
 
     async def prepare(self) -> None:
         options = self.options
         self._credit = _credit.choose(options)
         if options.kl_coef:
-            await self.keep_reference("kl_coef")
+            await self.keep_reference()
         if options.teacher:
             engine = await self.run.scorer(options.teacher, options.teacher_engine)
             self._teacher = Teacher(options.teacher, engine, self.engine, options.teacher_share)
@@ -65,9 +63,11 @@ class GRPO(Loop[GRPOOptions]):
     async def assemble(self, groups: Groups) -> Batch:
         return assemble(groups, self.run.selects, self.options, self._credit, self._checked)
 
-    async def learn(self, batch: Batch) -> dict[str, float]:
-        metrics = {"teacher_kl": await self._teacher.advise(batch)} if self._teacher else {}
-        return metrics | await improve(self.engine, batch, self.options, self.loss)
+    async def update(self, batch: Batch, rate_factor: float) -> dict[str, float]:
+        metrics = {"teacher_kl": await self._teacher.mix_into(batch)} if self._teacher else {}
+        return metrics | await policy_update(
+            self.engine, batch, self.options, rate_factor, self.loss
+        )
 
     def _checked(self, returns: list[float]) -> list[float]:
         found = [float(each) for each in self.advantages(list(returns))]

@@ -15,16 +15,15 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 
 from agl import AGLError, UsageError
-from agl.plugin import Resource, Run, TrainableEngine, Triplet, capabilities
+from agl.plugin import Learner, Resource, Run, TrainableEngine, Triplet
 from agl_algorithm_rl._batch import Batch, Groups
-from agl_algorithm_rl._engines import needing
-from agl_algorithm_rl._imitation import imitate
-from agl_algorithm_rl._loss import kl_estimate
-from agl_algorithm_rl._options import LoopOptions, SignalOptions
-from agl_algorithm_rl._position import Position
+from agl_algorithm_rl._options import LoopOptions, RefillOptions
+from agl_algorithm_rl._policy_loss import kl_estimate
 from agl_algorithm_rl._reference import References
 from agl_algorithm_rl._schedule import reference_steps, staged_rate_factor
-from agl_algorithm_rl._supply import Supply
+from agl_algorithm_rl._sft_update import sft_update
+from agl_algorithm_rl._task_sampler import TaskSampler
+from agl_algorithm_rl._trainer_state import TrainerState
 
 logger = logging.getLogger("agl")
 Settings = TypeVar("Settings", bound=LoopOptions)
@@ -46,7 +45,7 @@ _ADVICE = {
 }
 
 
-async def _to_its_end(work: Coroutine[Any, Any, None]) -> None:
+async def _uninterrupted(work: Coroutine[Any, Any, None]) -> None:
     """If the run is stopped meanwhile, that takes effect once this work is done."""
     task = asyncio.create_task(work)
     try:
@@ -63,106 +62,108 @@ class Loop(abc.ABC, Generic[Settings]):
     """Of the steps, unless `reference_steps` is set."""
     run: Run
     engine: TrainableEngine
-    position: Position
+    learner: Learner
+    state: TrainerState
 
     def __init__(self, options: Settings) -> None:
         self.options = options
         self._references = References(options.reference) if options.reference else None
-        self._keeper: capabilities.KeepsReference | None = None
+        self._has_reference = False
         self._unsaved: dict[str, Any] | None = None
-        """The state after the last step, while that has no checkpoint and its weights stand."""
+        """The state after the last finished step, if that step has no checkpoint yet."""
 
     async def train(self, run: Run) -> None:
         self.run, self.engine = run, cast(TrainableEngine, run.engine)
-        if self.options.warmup_steps or self.options.lr_schedule != "constant":
-            needing(self.engine, capabilities.ScalesLearningRate, "a learning rate that changes")
+        self.learner = self.engine.learner
         await self.prepare()
         saved = run.checkpoints.steps()
-        position = Position.restored(run.checkpoints.state(saved[-1])) if saved else Position()
-        self.position = position
-        self._supply = Supply(run, position, self.options, self.signal())
-        position.reference_steps = reference_steps(
-            self.options, position, run.steps, self.reference_share
+        state = TrainerState.restored(run.checkpoints.state(saved[-1])) if saved else TrainerState()
+        self.state = state
+        self._tasks = TaskSampler(run, state, self.options, self.refill_options())
+        state.reference_steps = reference_steps(
+            self.options, state, run.steps, self.reference_share
         )
         if saved:
-            if self._keeper and 0 < position.reference_steps <= position.step:
-                await self.load(run.checkpoints.folder(position.reference_steps))
-                await self._keeper.keep_reference()
-            await self.load(run.checkpoints.folder(position.step))
-            await run.publish(Resource("llm", "model", run.model, position.step))
+            if self._has_reference and 0 < state.reference_steps <= state.step:
+                await self.load(run.checkpoints.folder(state.reference_steps))
+                await self.keep_reference()
+            await self.load(run.checkpoints.folder(state.step))
+            await self.engine.sampler.load(self.learner)
+            await run.publish(Resource("llm", "model", run.model, state.step))
         else:
-            # Before any checkpoint, so that a run which fails here can be started in another way.
+            # Validate before saving: a run with no checkpoint can be restarted with any settings.
             await run.report(0, await run.validate(0) if run.val_tasks else {})
-            await self._save(self._state())
+            await self._save(self._snapshot())
         try:
             await self._validate_if_due()  # after a resume, if the run stopped in it
-            while position.step < run.steps and not self._out_of_patience():
-                position.step += 1
+            while state.step < run.steps and not self._out_of_patience():
+                state.step += 1
                 await self._step()
-            await self._supply.finish()
+            await self._tasks.finish()
         except BaseException:
-            await self._supply.cancel()
+            await self._tasks.cancel()
             await self._save_on_stopping()
             raise
-        if position.step < run.steps:
+        if state.step < run.steps:
             logger.info("Stopped early: no gain in %d validations.", run.validations_since_best)
 
     async def _step(self) -> None:
-        position, started = self.position, time.monotonic()
-        if position.step <= position.reference_steps:
+        state, started = self.state, time.monotonic()
+        if state.step <= state.reference_steps:
             batch = await self._reference_batch()
             metrics = {"reference_success": len(batch.rollouts) / max(len(batch.verdicts), 1)}
         else:
             batch = await self.next_batch()
-            metrics = self._supply.metrics() | {"wasted_tokens": batch.wasted_tokens}
+            metrics = self._tasks.metrics() | {"wasted_tokens": batch.wasted_tokens}
         metrics |= {"trained": len(batch.rollouts), "rollout_seconds": time.monotonic() - started}
-        # Half an update cannot be saved. If earlier steps depend on it, a stop waits for its end.
+        # Weights cannot be saved in mid-update, so while earlier steps are unsaved, a stop waits.
         training = self._train_on(batch, metrics)
-        await (_to_its_end(training) if self._unsaved else training)
+        await (_uninterrupted(training) if self._unsaved else training)
         reason = None if batch.rollouts else self._why_to_stop(batch)
         await self._validate_if_due(last=bool(reason))
         if reason:
             raise AGLError(reason)
 
     async def _train_on(self, batch: Batch, metrics: dict[str, float]) -> None:
-        run, position = self.run, self.position
-        imitating, self._unsaved = position.step <= position.reference_steps, None
+        run, state = self.run, self.state
+        imitating, self._unsaved = state.step <= state.reference_steps, None
         if batch.rollouts:
-            position.idle_steps, started, version = 0, time.monotonic(), self.engine.version()
-            if isinstance(self.engine, capabilities.ScalesLearningRate):
-                metrics["rate_factor"] = staged_rate_factor(self.options, position, run.steps)
-                self.engine.scale_learning_rate(metrics["rate_factor"])
+            state.idle_steps, started, version = 0, time.monotonic(), self.learner.version()
+            rate = metrics["rate_factor"] = staged_rate_factor(self.options, state, run.steps)
             if imitating:
-                metrics["reference_loss"] = (await imitate(self.engine, batch.triplets))["loss"]
+                imitated = await sft_update(self.learner, batch.triplets, rate)
+                metrics["reference_loss"] = imitated["loss"]
             else:
-                metrics |= await self.learn(batch) | await self._movement(batch.triplets, version)
+                metrics |= await self.update(batch, rate)
+                metrics |= await self._step_size(batch.triplets, version)
+            await self.engine.sampler.load(self.learner)
             metrics["trained_tokens"] = sum(len(call.response_ids) for call in batch.triplets)
             metrics["update_seconds"] = time.monotonic() - started
-            await run.publish(Resource("llm", "model", run.model, position.step))
-        if self._keeper and position.step == position.reference_steps:
-            await self._keeper.keep_reference()  # else the KL term would undo the stage
+            await run.publish(Resource("llm", "model", run.model, state.step))
+        if self._has_reference and state.step == state.reference_steps:
+            await self.keep_reference()  # else the KL term would undo the supervised steps
         credit = [
             (call, fmean(advantage) if isinstance(advantage, list) else advantage)
             for calls in batch.rollouts
             for call, advantage in calls
         ]
-        await run.account(position.step, batch.verdicts, credit)
-        position.idle_steps += not batch.rollouts
-        await run.report(position.step, metrics)
-        self._unsaved = self._state()
-        if position.step % self.options.save_every == 0:
+        await run.account(state.step, batch.verdicts, credit)
+        state.idle_steps += not batch.rollouts
+        await run.report(state.step, metrics)
+        self._unsaved = self._snapshot()
+        if state.step % self.options.save_every == 0:
             await self._save(self._unsaved)
 
     async def _reference_batch(self) -> Batch:
         run, options, references = self.run, self.options, self._references
         assert references
         size = len(run.train_tasks)
-        drawn = (self.position.draw(1, size, run.seed, options.neighbours) for _ in range(size))
+        drawn = (self.state.draw(1, size, run.seed, options.neighbours) for _ in range(size))
         known = filter(references.replies, (run.train_tasks[index] for (index,) in drawn))
         tasks = itertools.islice(known, options.reference_tasks)
-        return await references.batch(run, self.position.step, enumerate(tasks))
+        return await references.batch(run, self.state.step, enumerate(tasks))
 
-    async def _movement(self, triplets: list[Triplet], version: int) -> dict[str, float]:
+    async def _step_size(self, triplets: list[Triplet], version: int) -> dict[str, float]:
         """How far the step moved the policy, on a few of the calls that it sampled just before."""
         if not (sampled := [each for each in triplets if each.logprobs]):
             return {}
@@ -170,7 +171,7 @@ class Loop(abc.ABC, Generic[Settings]):
         sampled.sort(key=lambda each: -each.policy_version)
         if probe := sampled[: self.options.kl_probe]:
             before = [value for each in probe for value in each.logprobs]
-            after = [value for each in await self.engine.logprobs(probe) for value in each]
+            after = [value for each in await self.learner.logprobs(probe) for value in each]
             # Bounded, since one rare token that became likely would swamp the mean.
             moved = kl_estimate(torch.tensor(before), torch.tensor(after)).clamp(max=20)
             metrics["step_kl"] = moved.mean().item()
@@ -178,38 +179,36 @@ class Loop(abc.ABC, Generic[Settings]):
 
     def _why_to_stop(self, batch: Batch) -> str | None:
         """After a step that had nothing to learn from. None if the run should go on."""
-        position, counts = self.position, Counter(batch.verdicts.values())
+        state, counts = self.state, Counter(batch.verdicts.values())
         listed = ", ".join(f"{n} {why}" for why, n in counts.most_common())
-        logger.warning("Step %d is skipped: nothing to learn from (%s).", position.step, listed)
-        never_trained = position.idle_steps == position.step
-        # A short run whose agent never got as far as a comparison must not end as a success.
-        is_last = position.step == self.run.steps and "equal_rewards" not in counts
-        is_bug = counts.keys() <= _CRASHES and counts.total() * position.step >= _CRASHES_OF_A_BUG
+        logger.warning("Step %d is skipped: nothing to learn from (%s).", state.step, listed)
+        never_trained = state.idle_steps == state.step
+        # A short run that never had two rollouts to compare must not end as a success.
+        is_last = state.step == self.run.steps and "equal_rewards" not in counts
+        is_bug = counts.keys() <= _CRASHES and counts.total() * state.step >= _CRASHES_OF_A_BUG
         if not (
             (never_trained and (is_last or is_bug))
-            or position.idle_steps >= self.options.max_idle_steps
+            or state.idle_steps >= self.options.max_idle_steps
         ):
             return None
         advice = _ADVICE.get(
             str(counts.most_common(1)[0][0]), "The warnings above give the errors."
         )
-        return (
-            f"{position.idle_steps} steps in a row had nothing to learn from ({listed}). {advice}"
-        )
+        return f"{state.idle_steps} steps in a row had nothing to learn from ({listed}). {advice}"
 
     async def _validate_if_due(self, *, last: bool = False) -> None:
-        run, position, step = self.run, self.position, self.position.step
-        last = last or step in (run.steps, position.reference_steps)
+        run, state, step = self.run, self.state, self.state.step
+        last = last or step in (run.steps, state.reference_steps)
         is_due = run.val_tasks and (last or step % self.options.val_every == 0)
         if self._unsaved and (is_due or last):
             await self._save(self._unsaved)
         if is_due and step not in run.validated_steps:
             await run.report(step, await run.validate(step))
-            run.checkpoints.keep_only({step, position.reference_steps or step})
+            run.checkpoints.keep_only({step, state.reference_steps or step})
 
-    def _state(self) -> dict[str, Any]:
-        return {name: copy.copy(value) for name, value in vars(self.position).items()} | {
-            "unfinished": self._supply.unfinished()
+    def _snapshot(self) -> dict[str, Any]:
+        return {name: copy.copy(value) for name, value in vars(self.state).items()} | {
+            "unfinished": self._tasks.unfinished()
         }
 
     async def _save(self, state: dict[str, Any]) -> None:
@@ -218,9 +217,9 @@ class Loop(abc.ABC, Generic[Settings]):
         async def write() -> None:
             with checkpoints.writing(step, state) as folder:
                 await self.save(folder)
-            checkpoints.keep_only({step, self.position.reference_steps or step})
+            checkpoints.keep_only({step, self.state.reference_steps or step})
 
-        await _to_its_end(write())
+        await _uninterrupted(write())
 
     async def _save_on_stopping(self) -> None:
         try:
@@ -239,23 +238,23 @@ class Loop(abc.ABC, Generic[Settings]):
     async def assemble(self, groups: Groups) -> Batch: ...
 
     @abc.abstractmethod
-    async def learn(self, batch: Batch) -> dict[str, float]: ...
+    async def update(self, batch: Batch, rate_factor: float) -> dict[str, float]: ...
 
     async def prepare(self) -> None:
         """Runs on the weights that the run started from, before any checkpoint is loaded."""
 
-    def signal(self) -> SignalOptions | None:
-        """How to look for groups whose rewards differ, if others teach it nothing."""
+    def refill_options(self) -> RefillOptions | None:
+        """For a method that learns nothing from equal rewards: how to replace such groups."""
         return None
 
     async def next_batch(self) -> Batch:
-        return await self.assemble([*await self._supply.take(), *await self.run.reviewed()])
+        return await self.assemble([*await self._tasks.take(), *await self.run.reviewed()])
 
     async def save(self, folder: Path) -> None:
-        await self.engine.save(folder)
+        await self.learner.save(folder)
 
     async def load(self, folder: Path) -> None:
-        await self.engine.load(folder)
+        await self.learner.load(folder)
 
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
         if self.options.patience and not val_tasks:
@@ -263,7 +262,6 @@ class Loop(abc.ABC, Generic[Settings]):
         if self._references:
             self._references.check(train_tasks)
 
-    async def keep_reference(self, purpose: str) -> capabilities.KeepsReference:
-        keeper = self._keeper = needing(self.engine, capabilities.KeepsReference, purpose)
-        await keeper.keep_reference()
-        return keeper
+    async def keep_reference(self) -> None:
+        self._has_reference = True
+        await self.learner.keep_reference()

@@ -1,6 +1,6 @@
 """The algorithms' settings."""
 
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -64,7 +64,7 @@ class LoopOptions(GroupOptions):
     reference_rate: float = Field(
         default=3.0,
         gt=0,
-        description="Those steps multiply the learning rate by this, if the engine can.",
+        description="Those steps multiply the learning rate by this.",
     )
 
     @model_validator(mode="after")
@@ -76,7 +76,7 @@ class LoopOptions(GroupOptions):
         return self
 
 
-class SignalOptions(LoopOptions):
+class RefillOptions(LoopOptions):
     """For the methods that learn nothing from a group whose rewards are equal."""
 
     group_size: int = Field(default=8, ge=2, description="Rollouts of each task.")
@@ -100,6 +100,8 @@ class SignalOptions(LoopOptions):
 
 
 class PolicyOptions(LoopOptions):
+    removed: ClassVar = {"loss_constant": "leave it out, since Adam's steps do not depend on it"}
+
     clip: float = Field(
         default=0.2,
         gt=0,
@@ -120,10 +122,7 @@ class PolicyOptions(LoopOptions):
     loss_average: Literal["token", "rollout", "constant"] = Field(
         default="token",
         description="Average the loss over each `token`, over each `rollout`, or by a `constant` "
-        "length.",
-    )
-    loss_constant: int = Field(
-        default=512, ge=1, description="The length that `loss_average=constant` divides by."
+        "length of 512.",
     )
     updates_per_step: int = Field(
         default=1, ge=1, description="Splits a step's rollouts among this many gradient updates."
@@ -143,12 +142,16 @@ class PolicyOptions(LoopOptions):
         return self.clip, self.clip_high or self.clip
 
 
-class GRPOOptions(SignalOptions, PolicyOptions):
+class GRPOOptions(RefillOptions, PolicyOptions):
+    removed: ClassVar = PolicyOptions.removed | {
+        "scale_advantages": "for false, set advantages=dr_grpo"
+    }
+
     advantages: str | None = Field(
         default=None,
-        pattern=r"^(grpo|rloo|maxrl|.+:\w+)$",
-        description="From a group's returns to its advantages: `grpo` (the default), `rloo`, "
-        "`maxrl` or `file.py:function`.",
+        pattern=r"^(grpo|dr_grpo|rloo|maxrl|.+:\w+)$",
+        description="From a group's returns to its advantages: `grpo` (the default), "
+        "`dr_grpo`, `rloo`, `maxrl` or `file.py:function`.",
     )
     loss: str | None = Field(
         default=None,
@@ -168,9 +171,6 @@ class GRPOOptions(SignalOptions, PolicyOptions):
         description="The teacher's share of a token's advantage. At 1 the reward has none.",
     )
     teacher_engine: str = Field(default="torch", description="What runs the teacher.")
-    scale_advantages: bool = Field(
-        default=True, description="Divide advantages by the group's sample standard deviation."
-    )
     credit: str = Field(
         default="equal",
         pattern=r"^(equal|discounted|mixed|.+:\w+)$",
@@ -190,20 +190,25 @@ class GRPOOptions(SignalOptions, PolicyOptions):
         description="The share of its step reward that each call hands back to the call before it.",
     )
 
+    @classmethod
+    def migrated(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        if stored.get("scale_advantages") is False and stored.get("advantages") in (None, "grpo"):
+            stored = stored | {"advantages": "dr_grpo"}
+        return super().migrated(stored)
+
 
 class PPOOptions(PolicyOptions):
+    removed: ClassVar = PolicyOptions.removed | {"value_epochs": "set value_learning_rate instead"}
+
     gamma: float = Field(default=1.0, ge=0, le=1, description="The discount for each token.")
     gae_lambda: float = Field(default=0.95, ge=0, le=1, description="GAE's lambda, for each token.")
     value_clip: float | None = Field(
         default=None, gt=0, description="How far a value may move in one step."
     )
     value_learning_rate: float = Field(default=1e-3, gt=0, description="Of the value head.")
-    value_epochs: int = Field(
-        default=16, ge=1, description="Passes over the batch that fit the value head in each step."
-    )
 
 
-class DPOOptions(SignalOptions):
+class DPOOptions(RefillOptions):
     beta: float = Field(
         default=0.1, gt=0, description="DPO's temperature: a higher one stays closer to the start."
     )

@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 
 from agl import UsageError
-from agl.plugin import Scored, capabilities, why_incomparable
+from agl.plugin import ScoredRollout, skip_reason
 from agl_algorithm_rl._batch import Batch, Groups
-from agl_algorithm_rl._engines import needing
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import PPOOptions
-from agl_algorithm_rl._updates import improve
+from agl_algorithm_rl._policy_update import policy_update
 
 FORMAT = 1
 _FILE = "value_head.pt"
+_VALUE_EPOCHS = 16
 
 
-def token_rewards(rollout: Scored) -> list[float]:
+def token_rewards(rollout: ScoredRollout) -> list[float]:
     """A call's step reward comes at its last token, and the outcome at the rollout's."""
     rewards = []
     for call, step_reward in zip(rollout.calls, rollout.step_rewards, strict=True):
@@ -49,7 +49,7 @@ def value_loss(
 
 
 class ValueHead:
-    """Linear, and no gradient of its reaches the policy."""
+    """A linear layer on detached states, so that fitting it does not change the policy."""
 
     def __init__(self, width: int, options: PPOOptions) -> None:
         self.weights = torch.zeros(width + 1, requires_grad=True)
@@ -64,7 +64,7 @@ class ValueHead:
     def fit(self, states: torch.Tensor, old: torch.Tensor, returns: torch.Tensor) -> float:
         """Returns the loss before fitting."""
         losses = []
-        for _ in range(self._options.value_epochs):
+        for _ in range(_VALUE_EPOCHS):
             loss = value_loss(self(states), old, returns, self._options.value_clip)
             self.optimizer.zero_grad()
             loss.backward()
@@ -78,22 +78,22 @@ class PPO(Loop[PPOOptions]):
     _head: ValueHead | None = None
 
     async def prepare(self) -> None:
-        self._network = needing(self.engine, capabilities.HasStates, "PPO")
+        await self.learner.hidden_states([])  # a learner that lacks them fails before any rollout
         if self.options.kl_coef:
-            await self.keep_reference("kl_coef")
+            await self.keep_reference()
 
     async def assemble(self, groups: Groups) -> Batch:
         batch, options = Batch(), self.options
         # PPO compares the whole step, so a failure ranks below all of it, even in a group of one.
         step = list(itertools.chain(*groups))
-        rollouts = list(itertools.chain(*batch.rivals([step], self.run.selects, options)))
+        rollouts = list(itertools.chain(*batch.subgroups([step], self.run.selects, options)))
         rewards = list(map(token_rewards, rollouts))
-        if reason := why_incomparable(rollouts):
+        if reason := skip_reason(rollouts):
             # Whitening would blow the value head's errors up into a full step.
-            batch.leave(rollouts, reason)
+            batch.drop(rollouts, reason)
             return batch
         calls = [call for rollout in rollouts for call in rollout.calls]
-        states = torch.cat(await self._network.states(calls))
+        states = torch.cat(await self.learner.hidden_states(calls))
         head = self._head = self._head or ValueHead(states.shape[1], options)
         values = head(states).detach()
         pairs = zip(rewards, values.split(list(map(len, rewards))), strict=True)
@@ -102,11 +102,12 @@ class PPO(Loop[PPOOptions]):
         self._fit_head = functools.partial(head.fit, states, values, advantages + values)
         by_call = iter(whitened(advantages).split([len(call.response_ids) for call in calls]))
         for rollout in rollouts:
-            batch.take(rollout, [next(by_call).tolist() for _ in rollout.calls])
+            batch.add(rollout, [next(by_call).tolist() for _ in rollout.calls])
         return batch
 
-    async def learn(self, batch: Batch) -> dict[str, float]:
-        return await improve(self.engine, batch, self.options) | {"value_loss": self._fit_head()}
+    async def update(self, batch: Batch, rate_factor: float) -> dict[str, float]:
+        metrics = await policy_update(self.engine, batch, self.options, rate_factor)
+        return metrics | {"value_loss": self._fit_head()}
 
     async def save(self, folder: Path) -> None:
         await super().save(folder)

@@ -1,23 +1,23 @@
-"""A run's two stages, supervised and then its own method's, and the learning rate in each."""
+"""The learning rate, in a run's supervised stage and in the stage after it."""
 
 import math
 
 from agl import UsageError
 from agl_algorithm_rl._options import LoopOptions
-from agl_algorithm_rl._position import Position
+from agl_algorithm_rl._trainer_state import TrainerState
 
 
-def reference_steps(options: LoopOptions, position: Position, steps: int, share: float) -> int:
+def reference_steps(options: LoopOptions, state: TrainerState, steps: int, share: float) -> int:
     """The first stage's length. Steps that are added on resuming go to the last stage."""
-    if not options.reference or (options.reference_steps == 0 and not position.reference_steps):
+    if not options.reference or (options.reference_steps == 0 and not state.reference_steps):
         return 0
-    if position.step and not position.reference_steps:
+    if state.step and not state.reference_steps:
         raise UsageError("this run began with no supervised stage: for one, start a new --run")
-    if position.step > position.reference_steps:
-        return position.reference_steps
+    if state.step > state.reference_steps:
+        return state.reference_steps
     if options.reference_steps is not None:
-        return max(options.reference_steps, position.step)
-    return (share < 1 and position.reference_steps) or math.ceil(share * steps)
+        return max(options.reference_steps, state.step)
+    return (share < 1 and state.reference_steps) or math.ceil(share * steps)
 
 
 def rate_factor(step: int, steps: int, warmup: int, schedule: str) -> float:
@@ -32,9 +32,9 @@ def rate_factor(step: int, steps: int, warmup: int, schedule: str) -> float:
     return factors[schedule]
 
 
-def staged_rate_factor(options: LoopOptions, position: Position, steps: int) -> float:
+def staged_rate_factor(options: LoopOptions, state: TrainerState, steps: int) -> float:
     """Each stage warms up and decays on its own."""
-    step, first = position.step, position.reference_steps
+    step, first = state.step, state.reference_steps
     if step <= first:
         peak, steps = options.reference_rate, first
     else:

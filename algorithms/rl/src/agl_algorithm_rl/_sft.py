@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from agl.plugin import capabilities, reaches, why_incomparable
+from agl import UsageError
+from agl.plugin import capabilities, reaches, skip_reason
 from agl_algorithm_rl import _demonstrations
 from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._chats import read_chat
-from agl_algorithm_rl._engines import needing
-from agl_algorithm_rl._imitation import imitate
 from agl_algorithm_rl._loop import Loop
 from agl_algorithm_rl._options import SFTOptions
+from agl_algorithm_rl._sft_update import sft_update
 
 
 class SFT(Loop[SFTOptions]):
@@ -26,16 +26,18 @@ class SFT(Loop[SFTOptions]):
 
     async def prepare(self) -> None:
         options, self._examples = self.options, []
+        if not (options.chats or options.teacher):
+            return
+        if not isinstance(self.engine, capabilities.Renders):
+            raise UsageError("this engine cannot turn given replies into tokens: use engine=torch")
+        self._encoder = self.engine
         if options.chats:
-            self._examples = _demonstrations.from_chats(
-                needing(self.engine, capabilities.Encodes, "chats"), self.run
-            )
+            self._examples = _demonstrations.from_chats(self._encoder, self.run)
         elif options.teacher:
-            self._encoder = needing(self.engine, capabilities.Encodes, "teacher")
             self._taught = await _demonstrations.teachers_rollouts(self.run, Path(options.teacher))
 
     async def next_batch(self) -> Batch:
-        if self.options.teacher and not self._examples:  # only now has a validation run
+        if self.options.teacher and not self._examples:  # after the first validation
             taught = await _demonstrations.without_held_out(self._taught, self.run)
             self._examples, self._taught = (
                 _demonstrations.from_teacher(
@@ -46,15 +48,15 @@ class SFT(Loop[SFTOptions]):
         if not (size := len(self._examples)):
             return await super().next_batch()
         count, neighbours = min(self.options.tasks_per_step, size), self.options.neighbours
-        drawn = self.position.draw(count, size, self.run.seed, neighbours)
+        drawn = self.state.draw(count, size, self.run.seed, neighbours)
         return Batch([[(call, 1.0) for call in self._examples[index]] for index in drawn])
 
     async def assemble(self, groups: Groups) -> Batch:
         batch, floor = Batch(), self.options.min_reward
-        for rivals in batch.rivals(groups, self.run.selects, self.options):
-            # With no floor, a group of equals may as well be all wrong.
-            reason = why_incomparable(rivals) if floor is None else None
-            finished = [each for each in rivals if each.finished]
+        for subgroup in batch.subgroups(groups, self.run.selects, self.options):
+            # Without min_reward, equal rewards may all be wrong answers.
+            reason = skip_reason(subgroup) if floor is None else None
+            finished = [each for each in subgroup if each.finished]
             best = max((each.total for each in finished), default=0.0)
             for each in finished:
                 if (
@@ -62,9 +64,9 @@ class SFT(Loop[SFTOptions]):
                     and reaches(each.total, best)
                     and (floor is None or reaches(best, floor))
                 ):
-                    batch.take(each, [1.0] * len(each.calls))
-            batch.leave(rivals, reason or "not_best")
+                    batch.add(each, [1.0] * len(each.calls))
+            batch.drop(subgroup, reason or "not_best")
         return batch
 
-    async def learn(self, batch: Batch) -> dict[str, float]:
-        return await imitate(self.engine, batch.triplets)
+    async def update(self, batch: Batch, rate_factor: float) -> dict[str, float]:
+        return await sft_update(self.learner, batch.triplets, rate_factor)

@@ -3,12 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 from statistics import fmean
-from typing import cast
+from typing import Protocol, cast, runtime_checkable
 
 from agl import UsageError
 from agl.plugin import ChatRequest, Engine, TrainableEngine, Triplet, capabilities
 from agl_algorithm_rl._batch import Batch
-from agl_algorithm_rl._engines import needing
 
 _SAMPLE = "The 12 teachers' tokens, naïvely: SELECT x_1 FROM t;"
 
@@ -16,29 +15,37 @@ _SAMPLE = "The 12 teachers' tokens, naïvely: SELECT x_1 FROM t;"
 def distilled(
     advantage: float, sampled: Sequence[float], teachers: Sequence[float], share: float
 ) -> list[float]:
-    """A token gains by how much likelier the teacher finds it: minus its part of the reverse KL."""
+    """Mixes in each token's teacher log-probability minus the policy's: the negative reverse KL."""
     pairs = zip(sampled, teachers, strict=True)
     return [(1 - share) * advantage + share * (theirs - ours) for ours, theirs in pairs]
+
+
+@runtime_checkable
+class _Tokenizer(capabilities.Renders, capabilities.Decodes, Protocol):
+    pass
 
 
 class Teacher:
     def __init__(self, name: str, engine: Engine, student: Engine, share: float) -> None:
         self._name, self._share = name, share
-        self._engine = needing(engine, TrainableEngine, "teacher")
-        self._decoders = [needing(e, capabilities.Decodes, "teacher") for e in (student, engine)]
+        if not (
+            isinstance(engine, TrainableEngine)
+            and isinstance(engine, _Tokenizer)
+            and isinstance(student, _Tokenizer)
+        ):
+            raise UsageError("teacher needs engines that score and decode tokens: use engine=torch")
+        self._learner, self._decoders = engine.learner, [student, engine]
         request = ChatRequest([{"role": "user", "content": _SAMPLE}])
         reply = {"role": "assistant", "content": _SAMPLE}
-        self._check(needing(student, capabilities.Encodes, "teacher").encode(request, reply))
-        self._policy = (
-            needing(engine, capabilities.Encodes, "teacher").encode(request, reply).policy
-        )
+        self._check(student.encode(request, reply))
+        self._policy = engine.encode(request, reply).policy
 
-    async def advise(self, batch: Batch) -> float:
+    async def mix_into(self, batch: Batch) -> float:
         """Mixes its scores into the advantages. Returns the reverse KL, in nats a token."""
         calls = [dataclasses.replace(call, policy=self._policy) for call in batch.triplets]
         for call in calls:
             self._check(call)
-        scores = await self._engine.logprobs(calls)
+        scores = await self._learner.logprobs(calls)
         each = iter(scores)
         batch.rollouts = [
             [

@@ -1,4 +1,4 @@
-"""The run's engine: our renderer, in front of verl's samplers."""
+"""The run's engine: our renderer, in front of verl's inference servers."""
 
 import asyncio
 import importlib
@@ -6,28 +6,33 @@ from typing import Any
 
 from verl.workers.rollout.llm_server import LLMServerClient
 
-from agl.plugin import ChatRequest, Completion, EngineSpec, RequestError
+from agl.plugin import EngineSpec, RequestError, Sample, Sampler, TokenRequest, Weights
 from agl_algorithm_verl._options import VerlOptions
-from agl_renderer import Chat, Prompt, Sampled, structured_outputs
+from agl_renderer import Chat, Prompt, SamplingEngine, structured_outputs
 
 
-class VerlEngine:
+class VerlEngine(SamplingEngine):
     def __init__(self, spec: EngineSpec, options: VerlOptions) -> None:
         context = options.max_prompt_tokens + options.max_response_tokens
-        self.chat = Chat(spec.model, context, spec.pins)
-        self.sampler: Any = None
+        self.servers = VerlSampler(options)
+        super().__init__(Chat(spec.model, context, spec.pins), self.servers)
+        self._options = options
+
+    def default_max_tokens(self, prompt: Prompt) -> int:
+        return self._options.max_response_tokens
+
+
+class VerlSampler(Sampler):
+    """verl starts its servers once training begins, and sends them each version itself."""
+
+    def __init__(self, options: VerlOptions) -> None:
+        self.client: Any = None
         self._options = options
         self._open = asyncio.Event()
         self._calls: set[asyncio.Future[Any]] = set()
 
-    async def start(self) -> None:
-        """verl loads the model, once training begins."""
-
-    async def close(self) -> None:
-        pass
-
-    def pins(self) -> dict[str, str]:
-        return self.chat.pins
+    async def load(self, weights: Weights) -> None:
+        raise NotImplementedError("only verl's trainer changes its servers' weights")
 
     def resume(self) -> None:
         self._open.set()
@@ -38,31 +43,26 @@ class VerlEngine:
         if self._calls:
             await asyncio.wait(self._calls)
 
-    async def complete(self, request: ChatRequest) -> Completion:
-        return await self.chat.complete(request, self._sample, self._options.max_response_tokens)
+    async def close(self) -> None:
+        """verl's trainer ends its servers."""
 
-    def count_tokens(self, request: ChatRequest) -> int:
-        return self.chat.count_tokens(request)
-
-    async def _sample(self, prompt: Prompt, max_tokens: int) -> list[Sampled]:
-        if len(prompt.ids) > (limit := self._options.max_prompt_tokens):
-            message = f"the prompt has {len(prompt.ids)} tokens, and max_prompt_tokens is {limit}"
+    async def sample(self, request: TokenRequest) -> list[Sample]:
+        if (length := len(request.prompt_ids)) > (limit := self._options.max_prompt_tokens):
+            message = f"the prompt has {length} tokens, and max_prompt_tokens is {limit}"
             raise RequestError(message, "context_length_exceeded")
-        settings = self._settings(prompt, min(max_tokens, self._options.max_response_tokens))
         while True:
             while not self._open.is_set():
                 await self._open.wait()
-            # This class's method never continues a reply under newer weights, as its subclass does.
-            # The id keeps a rollout on one server.
+            # The base class's method: a subclass would continue a reply under newer weights.
             call = asyncio.gather(
                 *(
                     LLMServerClient.generate(
-                        self.sampler,
-                        prompt.request.conversation,
-                        prompt_ids=prompt.ids,
-                        sampling_params=settings | self._seed(prompt.request.seed + index),
+                        self.client,
+                        request.conversation,  # which keeps a rollout on one server
+                        prompt_ids=request.prompt_ids,
+                        sampling_params=self._sampling_params(request, index),
                     )
-                    for index in range(prompt.request.n)
+                    for index in range(request.n)
                 )
             )
             self._calls.add(call)
@@ -71,29 +71,25 @@ class VerlEngine:
             versions = {output.extra_fields["global_steps"] for output in outputs}
             if len(versions) == 1 and all(output.stop_reason != "aborted" for output in outputs):
                 version = versions.pop() or 0
-                return [Sampled(list(o.token_ids), o.log_probs or [], version) for o in outputs]
+                return [Sample(list(o.token_ids), o.log_probs or [], version) for o in outputs]
             await asyncio.sleep(0.5)  # the weights are changing
 
-    def _seed(self, seed: int) -> dict[str, int]:
-        """SGLang refuses the key."""
-        return (
-            {} if self.sampler.config.actor_rollout_ref.rollout.name == "sglang" else {"seed": seed}
-        )
-
-    def _settings(self, prompt: Prompt, max_tokens: int) -> dict[str, Any]:
-        request, kind = prompt.request, self.sampler.config.actor_rollout_ref.rollout.name
-        settings = {
-            "max_tokens": max_tokens,
-            "temperature": 1.0 if request.temperature is None else request.temperature,
-            "top_p": 1.0 if request.top_p is None else max(request.top_p, 1e-9),
+    def _sampling_params(self, request: TokenRequest, index: int) -> dict[str, Any]:
+        kind = self.client.config.actor_rollout_ref.rollout.name
+        params = {
+            "max_tokens": min(request.max_tokens, self._options.max_response_tokens),
+            "temperature": request.temperature,
+            "top_p": max(request.top_p, 1e-9),
             "top_k": -1,
             "repetition_penalty": 1.0,
-            "stop_token_ids": sorted(self.chat.end_ids),
+            "stop_token_ids": sorted(request.stop_ids),
             "logprobs": True,
         }
-        if prompt.schema is None:
-            return settings
+        if kind != "sglang":  # which refuses the key
+            params["seed"] = request.seed + index
+        if request.schema is None:
+            return params
         if kind != "vllm":
             raise RequestError(f"verl's {kind} sampler cannot hold a reply to a JSON schema")
         constraint = importlib.import_module("vllm.sampling_params").StructuredOutputsParams
-        return settings | {"structured_outputs": constraint(**structured_outputs(prompt.schema))}
+        return params | {"structured_outputs": constraint(**structured_outputs(request.schema))}

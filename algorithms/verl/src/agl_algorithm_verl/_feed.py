@@ -74,12 +74,12 @@ class Feed:
             letter = await mailbox.receive.remote()
             await self._record_steps()
             if isinstance(letter, Ready):
-                self._engine.sampler = letter.sampler
+                self._engine.servers.client = letter.sampler
                 await asyncio.to_thread(transfer_queue.init)
             elif isinstance(letter, Chosen):
                 await self._chosen(letter)
             else:
-                self._engine.resume()
+                self._engine.servers.resume()
                 self._begin(letter)
             await mailbox.answer.remote()
 
@@ -133,7 +133,7 @@ class Feed:
 
     async def _chosen(self, chosen: Chosen) -> None:
         if self._mode != "separate_async":  # its samplers are about to sleep
-            await self._engine.pause()
+            await self._engine.servers.pause()
         # After a resume, verl may choose rows that an earlier process queued.
         groups = [self._queued.pop(uid) for uid in chosen.uids if uid in self._queued]
         await self._run.account(chosen.step, {k: v for g in groups for k, v in g.verdicts.items()})

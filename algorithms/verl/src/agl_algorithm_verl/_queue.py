@@ -16,7 +16,7 @@ logging.getLogger("transfer_queue.utils.common").addFilter(lambda r: r.levelno >
 def fields_of(uid: str, row: Row) -> dict[str, Any]:
     ids, mask = torch.tensor(row.prompt + row.response), torch.tensor(row.mask)
     return {
-        "uid": f"{uid}-{row.side}" if row.side else uid,  # what verl's GRPO groups by
+        "uid": f"{uid}-{row.subgroup}" if row.subgroup else uid,  # what verl's GRPO groups by
         "prompts": ids[: len(row.prompt)],
         "responses": ids[len(row.prompt) :],
         "input_ids": ids,
@@ -31,7 +31,7 @@ def fields_of(uid: str, row: Row) -> dict[str, Any]:
 
 
 def keyed(uid: str, rollouts: list[list[Row]]) -> dict[str, Row]:
-    """verl takes one baseline vote from each middle number, which is the rollout's."""
+    """The middle number is the rollout's: verl counts each once in its group's baseline."""
     return {f"{uid}_{n}_{i}": row for n, rows in enumerate(rollouts) for i, row in enumerate(rows)}
 
 

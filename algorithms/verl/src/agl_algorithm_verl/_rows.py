@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import GroupOptions, Scored, Trajectory, Triplet, sides, sift, why_incomparable
+from agl.plugin import GroupOptions, ScoredGroup, ScoredRollout, Trajectory, Triplet, skip_reason
 
 
 @dataclass
@@ -16,8 +16,8 @@ class Row:
     logprobs: list[float] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    side: int = 0
-    """Rows are compared only with those of the same side of their group."""
+    subgroup: int = 0
+    """Rows are compared only with those of the same subgroup of their group."""
 
     def leads_to(self, call: Triplet) -> bool:
         return (
@@ -38,7 +38,7 @@ def filler(reward: float = 0.0, *, counts: bool = False) -> Row:
     return Row([0], [0], [int(counts)], [0.0], [reward], [0])
 
 
-def rows_of(rollout: Scored, side: int = 0, *, by_token: bool) -> list[Row]:
+def rows_of(rollout: ScoredRollout, subgroup: int = 0, *, by_token: bool) -> list[Row]:
     """An estimator that works `by_token` finds each step reward where it was earned.
 
     It sees one row at a time, so a row's last token gets what the other rows earn after its start.
@@ -50,7 +50,7 @@ def rows_of(rollout: Scored, side: int = 0, *, by_token: bool) -> list[Row]:
         earlier = reversed(rows) if call.continues is not False else ()
         row = next((row for row in earlier if row.leads_to(call)), None)
         if row is None:
-            rows.append(row := Row(call.prompt_ids, side=side))
+            rows.append(row := Row(call.prompt_ids, subgroup=subgroup))
             dues.append(ahead if by_token else rollout.total)
         row.add(call, step_reward if by_token else 0.0)
         ahead -= step_reward
@@ -66,11 +66,12 @@ def arrange(
     *,
     by_token: bool,
 ) -> tuple[list[list[Row]], dict[str, str | None]]:
-    """The rows of each side of each rollout that trains, and every rollout's verdict."""
-    rows, verdicts = [], sift(group, selects, options)[1]
-    for side, scored in enumerate(sides(group, selects, options)):
-        if not (reason := None if by_token else why_incomparable(scored)):
-            rows += [rows_of(each, side, by_token=by_token) for each in scored]
+    """The rows of each subgroup of each rollout that trains, and every rollout's verdict."""
+    whole = ScoredGroup(group, selects, options)
+    rows, verdicts = [], whole.dropped
+    for subgroup, scored in enumerate(whole.subgroups):
+        if not (reason := None if by_token else skip_reason(scored)):
+            rows += [rows_of(each, subgroup, by_token=by_token) for each in scored]
         for each in scored:
             verdicts[each.id] = reason and verdicts.get(each.id, reason)
     return rows, verdicts

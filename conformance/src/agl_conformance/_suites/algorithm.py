@@ -157,7 +157,7 @@ def learning(subject: Subject) -> None:
     expect(chance > 0.4, f"in five steps its probability went from 0.25 to {chance:.2f}")
 
 
-@suite.rule(fix="Learn from `Scored.total`, which agl.plugin.sift and agl.plugin.sides give.")
+@suite.rule(fix="Learn from `ScoredRollout.total`, which agl.plugin.ScoredGroup gives.")
 def returns(subject: Subject) -> None:
     """Step rewards add up, so of two ways to the same outcome it learns the one that costs less."""
     _needs_gradients(subject)

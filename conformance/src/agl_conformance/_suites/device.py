@@ -9,7 +9,8 @@ from typing import Any
 from agl import UsageError
 from agl.plugin import EngineSpec, load_plugin
 from agl_conformance._rules import Subject, Suite, expect
-from agl_conformance._suites.engine import gap_between, reinforce, sample
+from agl_conformance._suites.engine_parts import Likelihood, gap_between
+from agl_conformance._suites.sampler import sampled
 
 suite = Suite()
 
@@ -85,10 +86,10 @@ def _expect_close(subject: Subject, these: Any, those: Any, what: str) -> None:
 async def sampling(subject: Subject) -> None:
     """The log-probabilities of what it samples are the CPU's."""
     async with _engines(subject) as (device, cpu):
-        calls = await sample(device)
-        sampled = [call.logprobs for call in calls]
+        calls = await sampled(device.sampler, 0.7)
+        own = [call.logprobs for call in calls]
         _expect_close(
-            subject, sampled, await cpu.logprobs(calls), "its samples and the CPU's scores"
+            subject, own, await cpu.learner.logprobs(calls), "its samples and the CPU's scores"
         )
 
 
@@ -96,10 +97,12 @@ async def sampling(subject: Subject) -> None:
 async def gradient_step(subject: Subject) -> None:
     """A gradient step has the CPU's size, and leads where the CPU's does."""
     async with _engines(subject) as (device, cpu):
-        calls = await sample(cpu)
-        seen, wanted = [(await reinforce(each, calls))["grad_norm"] for each in (device, cpu)]
+        calls = await sampled(cpu.sampler, 0.7)
+        seen, wanted = [
+            (await each.learner.step(calls, Likelihood()))["grad_norm"] for each in (device, cpu)
+        ]
         expect(abs(seen / wanted - 1) < 0.05, f"the gradient is {seen:.3f} long, not {wanted:.3f}")
-        after = [await each.logprobs(calls) for each in (device, cpu)]
+        after = [await each.learner.logprobs(calls) for each in (device, cpu)]
     step, gap = gap_between([c.logprobs for c in calls], after[1]), gap_between(*after)
     expect(gap < step / 4, f"the step, of {step:.4f} nats a token, is off by {gap:.4f}")
 
@@ -109,11 +112,13 @@ async def checkpoints(subject: Subject) -> None:
     """What it saves loads on the device and on the CPU, and scores the same."""
     (folder := subject.folder / "checkpoint").mkdir()
     async with _engines(subject) as (device, cpu):
-        calls = await sample(cpu)
-        await reinforce(device, calls)
-        await device.save(folder)
-        saved = await device.logprobs(calls)
-        await reinforce(device, calls)
+        calls = await sampled(cpu.sampler, 0.7)
+        await device.learner.step(calls, Likelihood())
+        await device.learner.save(folder)
+        saved = await device.learner.logprobs(calls)
+        await device.learner.step(calls, Likelihood())
         for engine in (device, cpu):
-            await engine.load(folder)
-            _expect_close(subject, await engine.logprobs(calls), saved, "the saved and the loaded")
+            await engine.learner.load(folder)
+            _expect_close(
+                subject, await engine.learner.logprobs(calls), saved, "the saved and the loaded"
+            )

@@ -7,7 +7,7 @@ import logging
 import sys
 from pathlib import Path
 
-from agl._contracts.capabilities import Encodes
+from agl._contracts.capabilities import Renders
 from agl._contracts.chat import ChatRequest
 from agl._contracts.engine import Engine
 from agl._contracts.errors import UsageError
@@ -100,7 +100,7 @@ def _base_of(model: str) -> str:
 def _has_policies(engine: Engine) -> bool:
     request = ChatRequest([{"role": "user", "content": "?"}])
     reply = {"role": "assistant", "content": "!"}
-    return isinstance(engine, Encodes) and engine.encode(request, reply).policy is None
+    return isinstance(engine, Renders) and engine.encode(request, reply).policy is None
 
 
 async def _recording(

@@ -94,7 +94,7 @@ class Run(Protocol):
         """Run each task once, with these replies in turn for the calls that the run `selects`.
 
         Their triplets have no `logprobs`. The model answers any other call, greedily. It needs an
-        engine that `Encodes`. These rollouts count in none of the step's metrics.
+        engine that `Renders`. These rollouts count in none of the step's metrics.
         """
         ...
 
@@ -157,7 +157,10 @@ class Run(Protocol):
 
 
 class Algorithm(Protocol):
-    """Improves resources. Built as `Algorithm(options)`."""
+    """Improves resources. Built as `Algorithm(options)`.
+
+    One that trains on `Run.reviewed` sets `takes_reviews = True`.
+    """
 
     needs: ClassVar[Literal["text", "tokens", "gradients"]]
     """What the engine must provide. Each includes those before it."""

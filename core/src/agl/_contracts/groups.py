@@ -1,6 +1,7 @@
 """Which rollouts of a group can be learnt from, and what each earned."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -33,14 +34,14 @@ class GroupOptions(ReturnOptions):
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredRollout:
     """A rollout that can be trained on."""
 
     id: str
     reward: float
     calls: list[Triplet]
     step_rewards: list[float]
-    """One for each call. An agent's reward stands at its latest call before it."""
+    """One for each call. A reward that names an agent goes to that agent's latest call."""
     finished: bool = True
     """False if it failed. Then `reward` is all that it counts as."""
 
@@ -50,65 +51,80 @@ class Scored:
         return add_up(self.reward, self.step_rewards)
 
 
-def sift(
-    group: Sequence[Trajectory], selects: Selects, options: ReturnOptions
-) -> tuple[list[Scored], dict[str, str | None]]:
-    """The rollouts that can be trained on, and for each of the others the reason why not."""
-    scored = _score(group, selects, lambda call: True, options)
-    usable = {each.id for each in scored}
-    return scored, {t.rollout.id: _why_not(t) for t in group if t.rollout.id not in usable}
+class ScoredGroup:
+    """One task's rollouts, as training compares them. `selects` says which calls may train."""
+
+    def __init__(
+        self, group: Sequence[Trajectory], selects: Selects, options: ReturnOptions
+    ) -> None:
+        self._group, self._selects, self._options = group, selects, options
+
+    @functools.cached_property
+    def rollouts(self) -> list[ScoredRollout]:
+        """Those that can be trained on, each with all its calls."""
+        return _score(self._group, self._selects, lambda call: True, self._options)
+
+    @property
+    def dropped(self) -> dict[str, str | None]:
+        """For each of the others, by its id, the reason why not."""
+        usable = {each.id for each in self.rollouts}
+        return {t.rollout.id: _why_not(t) for t in self._group if t.rollout.id not in usable}
+
+    @functools.cached_property
+    def subgroups(self) -> list[list[ScoredRollout]]:
+        """The rollouts again, once for each policy and for each agent with rewards of its own.
+
+        Advantages are computed within a subgroup, or one player's gain and the other's loss would
+        cancel. With one agent there is one subgroup.
+        """
+        selects = self._selects
+        calls = [call for each in self._group for call in each.triplets if selects(call)]
+        rewarded = {call.agent for call in calls if call.agent_reward or call.agent_step_reward}
+
+        def key_of(call: Triplet) -> tuple[str | None, str | None]:
+            return call.policy, call.agent if call.agent in rewarded else None
+
+        def members(key: tuple[str | None, str | None]) -> list[ScoredRollout]:
+            return _score(
+                self._group,
+                lambda call: selects(call) and key_of(call) == key,
+                lambda call: call.policy == key[0] or not selects(call),
+                self._options,
+            )
+
+        return list(filter(None, map(members, dict.fromkeys(map(key_of, calls)))))
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether some rollout did better than another."""
+        return not all(map(skip_reason, self.subgroups))
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the rewards are equal, or the policy failed every time.
+
+        A group that has no signal because its runners or its reward failed is not flat.
+        """
+        ended = [each.rollout.earnings for each in self._group if each.rollout.has_ended]
+        if len(ranked := [each for each in ended if each.fault in (None, "policy")]) < 2:
+            return False
+        if self.subgroups:
+            return not self.has_signal
+        floor = group_floor(list(map(earned_return, ranked)))  # no tokens, or none finished
+        ranks = (rank(each, self._options, floor) for each in ranked)
+        return not (values := [each for each in ranks if each is not None]) or are_equal(values)
 
 
-def sides(
-    group: Sequence[Trajectory], selects: Selects, options: ReturnOptions
-) -> list[list[Scored]]:
-    """The usable rollouts, once for each policy and for each agent with rewards of its own.
-
-    Each list holds one side's calls and returns, to be compared among themselves. Else one
-    player's gain and the other's loss would cancel.
-    """
-    calls = [call for each in group for call in each.triplets if selects(call)]
-    rewarded = {call.agent for call in calls if call.agent_reward or call.agent_step_reward}
-
-    def side_of(call: Triplet) -> tuple[str | None, str | None]:
-        return call.policy, call.agent if call.agent in rewarded else None
-
-    def members(side: tuple[str | None, str | None]) -> list[Scored]:
-        return _score(
-            group,
-            lambda call: selects(call) and side_of(call) == side,
-            lambda call: call.policy == side[0] or not selects(call),
-            options,
-        )
-
-    return list(filter(None, map(members, dict.fromkeys(map(side_of, calls)))))
-
-
-def why_incomparable(rollouts: Sequence[Scored]) -> str | None:
-    """Why these teach a method that compares them nothing. None if they do teach it."""
+def skip_reason(rollouts: Sequence[ScoredRollout]) -> str | None:
+    """Why a comparison of these rollouts teaches nothing. None if their returns differ."""
     if len(rollouts) < 2:
         return "group_too_small"
     return "equal_rewards" if are_equal([each.total for each in rollouts]) else None
 
 
-def is_flat(group: Sequence[Trajectory], selects: Selects, options: ReturnOptions) -> bool:
-    """Whether its rollouts could be compared, and none did better than another.
-
-    So it is with equal rewards, and when the policy failed in every one.
-    """
-    ended = [each.rollout.earnings for each in group if each.rollout.has_ended]
-    if len(ranked := [each for each in ended if each.fault in (None, "policy")]) < 2:
-        return False
-    if found := sides(group, selects, options):
-        return all(map(why_incomparable, found))
-    floor = group_floor(list(map(earned_return, ranked)))  # it has no tokens, or none finished
-    values = [value for each in ranked if (value := rank(each, options, floor)) is not None]
-    return not values or are_equal(values)
-
-
 def _score(
     group: Sequence[Trajectory], owns: Selects, shares: Selects, options: ReturnOptions
-) -> list[Scored]:
+) -> list[ScoredRollout]:
     placed = [_placed(each, owns, shares) for each in group]
     earned = [
         dataclasses.replace(each.rollout.earnings, step_rewards=[*steps, *rest], agent_rewards={})
@@ -120,14 +136,17 @@ def _score(
         if total is not None and calls and not each.token_errors:
             steps = [0.0] * len(calls) if own.fault else steps
             outcome = add_up(total, (-step for step in steps))
-            scored.append(Scored(each.rollout.id, outcome, calls, steps, not own.fault))
+            scored.append(ScoredRollout(each.rollout.id, outcome, calls, steps, not own.fault))
     return scored
 
 
 def _placed(
     trajectory: Trajectory, owns: Selects, shares: Selects
 ) -> tuple[list[Triplet], list[float], list[float]]:
-    """Its own calls, the step reward of each, and the emitted rewards that go with none of them."""
+    """The calls that it `owns`, the step reward of each, and the rewards that go with none.
+
+    The step rewards of calls that it only `shares` count among the last.
+    """
     calls = list(filter(shares, trajectory.triplets))
     # A call with several choices has a triplet for each.
     last_choices = {call.call_id or index: index for index, call in enumerate(calls)}.values()

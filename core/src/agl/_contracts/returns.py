@@ -43,11 +43,11 @@ def rank(earned: Earnings, options: ReturnOptions, floor: float | None) -> float
 
 
 def group_floor(values: Returns) -> float | None:
-    """As far below the worst return as the best is above it, or 1 if they tie."""
+    """The worst return less the range, or less 1 if they tie: returns 2 and 5 give -1."""
     if not (finished := [value for value in values if value is not None]):
         return None
     low, high = min(finished), max(finished)
-    # A step that is small beside the returns would pass for rounding.
+    # Among large returns, a smaller gap would be taken for rounding.
     return low - max(1.0 if are_equal(finished) else high - low, 1e-3 * abs(low))
 
 

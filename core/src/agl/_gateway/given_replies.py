@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from agl._contracts.capabilities import Encodes
+from agl._contracts.capabilities import Renders
 from agl._contracts.chat import ChatRequest, Choice, Completion, Message
 from agl._contracts.trajectories import Triplet
 
@@ -11,7 +11,7 @@ from agl._contracts.trajectories import Triplet
 @dataclass
 class GivenReplies:
     replies: Sequence[Message]
-    engine: Encodes
+    engine: Renders
     selects: Callable[[Triplet], bool]
     _turns: dict[str, dict[str, int]] = field(default_factory=dict)
     """For each attempt, which reply each of its calls got."""

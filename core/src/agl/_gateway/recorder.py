@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from agl._contracts.capabilities import CountsTokens
+from agl._contracts.capabilities import Renders
 from agl._contracts.chat import ChatRequest, Completion
 from agl._contracts.deltas import RecentCalls
 from agl._contracts.engine import Engine
@@ -161,7 +161,7 @@ class Recorder:
         """An engine that cannot count writes one token, which is not recorded."""
         request = rules.with_settings(request, self._options, self._defaults)
         request = await self._images.admit(request)
-        if isinstance(self._engine, CountsTokens):
+        if isinstance(self._engine, Renders):
             return self._engine.count_tokens(request)
         return (await self._complete(dataclasses.replace(request, max_tokens=1))).prompt_tokens
 

@@ -6,11 +6,13 @@ import ipaddress
 import os
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol, runtime_checkable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agl._contracts.errors import RequestError, UsageError
+from agl._contracts.store import Store
 from agl._gateway import bodies, http
 from agl._storage.opening import TOKEN_VARIABLE
 
@@ -70,3 +72,14 @@ def _is_local(request: web.Request) -> bool:
     host = request.headers.get("Host", "")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return _is_loopback(name) and request.headers.get("Origin") in (None, f"http://{host}")
+
+
+@runtime_checkable
+class AddsRoutes(Protocol):
+    """A command whose pages `agl serve` shows too."""
+
+    def routes(self, store: Store, service: HTTPService) -> list[web.RouteDef]: ...
+
+    def operations(self) -> list[tuple[str, str, Any]]:
+        """For the OpenAPI document: (a path, what it does, its body's pydantic model or None)."""
+        ...

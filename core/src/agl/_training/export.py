@@ -5,8 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from agl._contracts.capabilities import Exports, ExportsVariants
-from agl._contracts.engine import EngineSpec
+from agl._contracts.engine import EngineSpec, TrainableEngine
 from agl._contracts.errors import UsageError
 from agl._contracts.options import options_of, parse
 from agl._contracts.registry import load_plugin
@@ -63,12 +62,6 @@ async def _export_weights(
     spec = EngineSpec(model, device="cpu", pins=pins, request_defaults=calls.request_defaults)
     engine_class = load_plugin("engine", name)
     engine = engine_class(spec, options_of(engine_class)())
-    if isinstance(engine, ExportsVariants):
-        await engine.export_as(out, dtype, adapter=adapter)
-    elif isinstance(engine, Exports) and not (dtype or adapter):
-        out.rmdir()  # it is the engine's to make
-        await engine.export(out)
-        out.mkdir(exist_ok=True)
-    else:
-        how = " with --dtype or --adapter" * isinstance(engine, Exports)
-        raise UsageError(f"the {name} engine cannot export{how}")
+    if not isinstance(engine, TrainableEngine):
+        raise UsageError(f"the {name} engine cannot export")
+    await engine.learner.export(out, dtype, adapter=adapter)

@@ -10,13 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from agl._contracts.algorithm import Algorithm
-from agl._contracts.capabilities import (
-    BringsEngine,
-    Pins,
-    TakesGradients,
-    TakesLosses,
-    TakesReviews,
-)
+from agl._contracts.capabilities import BringsEngine, Pins
 from agl._contracts.engine import Engine, TrainableEngine
 from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.logger import LoggerSpec
@@ -61,7 +55,7 @@ async def fit(
 ) -> TrainResult:
     core, (algorithm, _) = plan.core, plan.algorithm()
     algorithm.check(train, val)
-    takes_reviews = isinstance(algorithm, TakesReviews) and algorithm.takes_reviews
+    takes_reviews = getattr(algorithm, "takes_reviews", False)
     if any(part.use == "human" for part in core.rewards) and not takes_reviews:
         raise UsageError(
             f"{core.algorithm} cannot use human scores: leave that part of rewards out"
@@ -148,8 +142,7 @@ def _engine_for(algorithm: Algorithm | None, plan: Plan) -> Engine:
     if isinstance(algorithm, BringsEngine):
         return algorithm.engine(plan.spec(core.model, None, training=needs_gradients))
     engine = plan.engine(core.model, training=needs_gradients or not algorithm)
-    can_step = isinstance(engine, TakesGradients | TakesLosses)
-    if needs_gradients and not (can_step and isinstance(engine, TrainableEngine)):
+    if needs_gradients and not isinstance(engine, TrainableEngine):
         raise UsageError(
             f"{core.algorithm} changes weights, and the {core.engine_name} engine cannot: leave "
             "out --endpoint to train the model here, or tune its prompt with --algorithm apo"

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 
 from agl._contracts.algorithm import Run
-from agl._contracts.capabilities import Encodes
+from agl._contracts.capabilities import Renders
 from agl._contracts.chat import Message
 from agl._contracts.engine import Engine
 from agl._contracts.errors import AGLError, UsageError
-from agl._contracts.groups import is_flat
+from agl._contracts.groups import ScoredGroup
 from agl._contracts.logger import Listener
 from agl._contracts.rollouts import Resource, Rollout, Task
 from agl._contracts.trajectories import Trajectory, Triplet
@@ -102,7 +102,7 @@ class TrainingRun(Run):
     async def demonstrate(
         self, step: int, tasks: Mapping[int, tuple[Task, Sequence[Message]]]
     ) -> list[Trajectory]:
-        if not isinstance(engine := self.engine, Encodes):
+        if not isinstance(engine := self.engine, Renders):
             raise UsageError(f"{type(engine).__name__} cannot imitate a reply: use engine=torch")
         given = {n: GivenReplies(each, engine, self.selects) for n, (_, each) in tasks.items()}
         numbered = {number: task for number, (task, _) in tasks.items()}
@@ -197,7 +197,7 @@ class TrainingRun(Run):
             await session.models.release(engine)
 
     def _is_flat(self, group: Sequence[Trajectory]) -> bool:
-        return is_flat(group, self.selects, self._session.options)
+        return ScoredGroup(group, self.selects, self._session.options).is_flat
 
     def _see(self, rollouts: Sequence[Rollout]) -> None:
         self._validations.see(rollouts)

@@ -1,4 +1,4 @@
-"""Where a run stands: all that a checkpoint holds besides the engine's own state."""
+"""A run's step and its place in the data: all that a checkpoint holds besides the learner's."""
 
 import functools
 import random
@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-_NEARBY = 8  # neighbours come from this many times as many rows: the very next may be a paraphrase
+# Neighbours are drawn from a window this many times wider, since adjacent rows may be paraphrases.
+_NEARBY = 8
 
 
 @functools.lru_cache(maxsize=1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from agl_algorithm_rl._position import Position
+from agl_algorithm_rl._trainer_state import TrainerState
 
 _REMEMBERED = 512
 _BUCKETS = 4096
@@ -27,33 +27,33 @@ def _words(task: Any) -> torch.Tensor:
     return torch.nn.functional.normalize(found, dim=0)
 
 
-class Chooser:
-    """Most tasks are new to a run, so a ridge regression on their words stands in for a score."""
+class TaskChooser:
+    """Predicts whether a task's rewards will differ, by ridge regression on recent tasks' words."""
 
-    def __init__(self, tasks: Sequence[Any], position: Position) -> None:
-        self._position = position
+    def __init__(self, tasks: Sequence[Any], state: TrainerState) -> None:
+        self._state = state
         self._fitted: tuple[float, torch.Tensor, torch.Tensor] | None = None
         self._words = functools.lru_cache(2 * _REMEMBERED)(lambda index: _words(tasks[index]))
 
     def note(self, index: int, *, varied: bool) -> None:
-        position, self._fitted = self._position, None
-        position.recent = [*position.recent[1 - _REMEMBERED :], (index, varied)]
+        state, self._fitted = self._state, None
+        state.recent = [*state.recent[1 - _REMEMBERED :], (index, varied)]
         if varied:
-            position.equal_streaks.pop(str(index), None)
+            state.equal_streaks.pop(str(index), None)
         else:
-            position.equal_streaks[str(index)] = position.equal_streaks.get(str(index), 0) + 1
+            state.equal_streaks[str(index)] = state.equal_streaks.get(str(index), 0) + 1
 
     def chance(self, index: int) -> float:
-        """With which to run this task when its turn comes."""
-        if len({varied for _, varied in self._position.recent}) < 2:
+        """The probability of running this task when it is drawn."""
+        if len({varied for _, varied in self._state.recent}) < 2:
             return 1.0
         usual, centre, weights = self._fitted = self._fitted or self._fit()
         expected = usual + ((self._words(index) - centre) @ weights).item()
         promise = min(1.0, max(0.0, expected) / min(1.0, 1.5 * usual)) ** 2
-        return max(_LEAST_CHANCE, promise / 2 ** self._position.equal_streaks.get(str(index), 0))
+        return max(_LEAST_CHANCE, promise / 2 ** self._state.equal_streaks.get(str(index), 0))
 
     def _fit(self) -> tuple[float, torch.Tensor, torch.Tensor]:
-        recent = self._position.recent
+        recent = self._state.recent
         words = torch.stack([self._words(index) for index, _ in recent])
         varied = torch.tensor([float(each) for _, each in recent])
         centred = words - (centre := words.mean(0))

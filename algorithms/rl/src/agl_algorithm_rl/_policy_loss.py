@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from agl import AGLError
-from agl_algorithm_rl._batch import Credited
+from agl import AGLError, UsageError
+from agl_algorithm_rl._batch import CallAdvantages
 from agl_algorithm_rl._options import PolicyOptions
+from agl_algorithm_rl._tensor_loss import TensorLoss
+
+_CONSTANT_LENGTH = 512  # any would do: Adam's steps do not depend on the loss's scale
 
 
 def clipped_surrogate(
@@ -52,15 +55,15 @@ def kl_estimate(logprobs: torch.Tensor, reference: torch.Tensor) -> torch.Tensor
 
 
 def token_weights(lengths: Sequence[int], options: PolicyOptions) -> list[float]:
-    """What one token counts for, in each of the rollouts with these numbers of response tokens."""
+    """The weight of one token in each rollout, given the rollouts' numbers of response tokens."""
     if options.loss_average == "rollout":
         return [1 / (len(lengths) * length) for length in lengths]
     if options.loss_average == "constant":
-        return [1 / (len(lengths) * options.loss_constant)] * len(lengths)
+        return [1 / (len(lengths) * _CONSTANT_LENGTH)] * len(lengths)
     return [1 / sum(lengths)] * len(lengths)
 
 
-class PolicyLoss:
+class PolicyLoss(TensorLoss):
     """The loss of one update, call by call, with its statistics.
 
     A call from before `version` is stale. Its ratio is clipped against the weights that the step
@@ -69,7 +72,7 @@ class PolicyLoss:
 
     def __init__(
         self,
-        rollouts: Sequence[Credited],
+        rollouts: Sequence[CallAdvantages],
         options: PolicyOptions,
         version: int = 0,
         surrogate: Surrogate | None = None,
@@ -78,7 +81,7 @@ class PolicyLoss:
         weights = token_weights(lengths, options)
         self.triplets = [call for calls in rollouts for call, _ in calls]
         self.reference: list[list[float]] | None = None
-        self.at_start: list[list[float]] | None = None
+        self.old_logprobs: list[list[float]] | None = None
         """Scores under the weights that the step began with, if they have changed since."""
         self._advantages = [advantage for calls in rollouts for _, advantage in calls]
         self._weights = [w for calls, w in zip(rollouts, weights, strict=True) for _ in calls]
@@ -89,20 +92,20 @@ class PolicyLoss:
         self._sums: dict[str, float] = defaultdict(float)
         self._tokens: Counter[str] = Counter()
 
-    def __call__(self, index: int, logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
+    def term(self, index: int, logprobs: torch.Tensor, entropies: torch.Tensor) -> torch.Tensor:
         options, triplet = self._options, self.triplets[index]
         low, high = options.clips
-        anchor = sampled = logprobs.new_tensor(triplet.logprobs)
-        observed = {"entropy": entropy}
+        old = sampled = logprobs.new_tensor(triplet.logprobs)
+        observed = {"entropy": entropies}
         if triplet.policy_version >= self._version:
             observed["logprob_gap"] = (logprobs - sampled).abs()
-        elif self.at_start:
-            anchor = logprobs.new_tensor(self.at_start[index])
+        elif self.old_logprobs:
+            old = logprobs.new_tensor(self.old_logprobs[index])
         else:
-            anchor = logprobs.detach()
-        importance = (anchor - sampled).exp().clamp(max=options.importance_cap)
-        ratio, advantage = (logprobs - anchor).exp(), logprobs.new_tensor(self._advantages[index])
-        loss = self._surrogate(logprobs, anchor, advantage.expand_as(logprobs))
+            old = logprobs.detach()
+        importance = (old - sampled).exp().clamp(max=options.importance_cap)
+        ratio, advantage = (logprobs - old).exp(), logprobs.new_tensor(self._advantages[index])
+        loss = self._surrogate(logprobs, old, advantage.expand_as(logprobs))
         if not isinstance(loss, torch.Tensor) or loss.shape != logprobs.shape:
             raise AGLError("`loss` must return a tensor with one value for each token")
         loss = importance * loss
@@ -111,11 +114,16 @@ class PolicyLoss:
             observed["kl"] = kl_estimate(logprobs, logprobs.new_tensor(self.reference[index]))
             loss = loss + options.kl_coef * observed["kl"]
         if options.entropy_coef:
-            loss = loss - options.entropy_coef * entropy
+            loss = loss - options.entropy_coef * entropies
         for name, values in observed.items():
             self._sums[name] += values.detach().sum().item()
             self._tokens[name] += len(values)
         return loss.sum() * self._weights[index]
+
+    def gradients(self, logprobs: Sequence[Sequence[float]]) -> tuple[float, list[list[float]]]:
+        if self._options.entropy_coef:
+            raise UsageError("entropy_coef needs a learner that takes tensors: use engine=torch")
+        return super().gradients(logprobs)
 
     def means(self) -> dict[str, float]:
         return {name: total / self._tokens[name] for name, total in self._sums.items()}
