@@ -127,14 +127,29 @@ def test_a_reward_and_a_logger_from_the_manual_work_by_their_file(project, tmp_p
 
 def test_an_engine_an_executor_and_a_store_from_the_manual_work(project, tmp_path):
     project("coin.py"), project("task_executor.py"), project("counting_store.py")
-    settings = {"engine": "coin.py:Coin", "executor": "task_executor.py:TaskExecutor", "steps": 4}
-    stored = fit_bandit(lambda task, llm: float(ask(llm, "?") == "no"), tmp_path, **settings)
-    assert stored.metrics[4]["reward"] > stored.metrics[1]["reward"] + 0.15
+    settings = {"engine": "coin.py:Coin", "executor": "task_executor.py:TaskExecutor"}
+    trainer = agl.Trainer(model="coin", adapters=[], **settings)
+    tasks = [{"id": n} for n in range(40)]
+    result = trainer.evaluate(lambda task, llm: float(ask(llm, "?") == "no"), tasks)
+    assert result.succeeded == 40 and 0.2 < result.mean_reward < 0.8
     url = "url=counting:///{folder}/store.db"
     assert (
         conformance(["store", "counting_store.py:CountingStore", "--set", url, "--rule", "notes"])
         == 0
     )
+
+
+@pytest.mark.parametrize("kind", ["sampler", "learner"])
+def test_a_sampler_and_a_learner_from_the_manual_conform_and_train(
+    kind, project, tiny, tmp_path, capsys
+):
+    project("plain_sampler.py"), project("plain_learner.py")
+    assert len(sample(f"plain_{kind}.py").splitlines()) < 150
+    engine = f"plain_{kind}.py:Engine"
+    assert conformance([kind, engine, "--set", f"model={tiny}"]) == 0, capsys.readouterr().out
+    settings = {"engine": engine, "model": tiny, "max_tokens": 2, "tasks_per_step": 2}
+    stored = fit_bandit(lambda task, llm: sum(map(ord, ask(llm, "Hi"))), tmp_path, **settings)
+    assert stored.metrics[2]["trained"] and stored.metrics[2]["logprob_gap"] < 0.02
 
 
 def test_a_plugin_adds_a_command_and_a_broken_one_stops_no_other(

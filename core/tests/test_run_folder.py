@@ -10,9 +10,10 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
-from harness import Stored, ask, evaluate, fit_bandit, wants_b
+from harness import BANDIT, Stored, agent_file, ask, evaluate, fit_bandit, wants_b, write_jsonl
 
 import agl
+from agl._cli import main
 from agl._contracts import registry
 from agl._reports import run_contents
 from agl.plugin import StoredRun
@@ -146,3 +147,21 @@ def test_a_reward_model_on_an_engine_that_runs_none_is_a_usage_error(server, tmp
     rewards = json.dumps([{"use": "model", "model": "m", "engine": "endpoint"}])
     with pytest.raises(agl.UsageError, match="the endpoint engine runs no reward model"):
         evaluate(lambda task: 1, server, tmp_path, rewards=rewards)
+
+
+def test_a_resumed_run_keeps_its_defaults_and_may_name_removed_settings(tmp_path, capsys):
+    data = write_jsonl(tmp_path / "tasks.jsonl", [{"id": n} for n in range(8)])
+    agent = agent_file(tmp_path, "def solve(task, llm): return float(ask(llm, '?') == 'b')")
+    command = ["train", agent, "--train", str(data), "--model", "m", "--run", str(tmp_path / "run")]
+    command += ["--set", f"engine={BANDIT}", "--set", "adapters=[]"]
+    assert main([*command, "--steps", "1"]) == 0
+    record = json.loads((path := tmp_path / "run/run.json").read_text())
+    record["settings"] |= {"scale_advantages": False, "loss_constant": 9, "failure_reward": "drop"}
+    record["invocation"]["settings"] |= {"scale_advantages": "false", "loss_constant": "9"}
+    path.write_text(json.dumps(record))
+
+    assert main([*command, "--steps", "2"]) == 0
+    settings = json.loads(path.read_text())["settings"]
+    assert (settings["advantages"], settings["failure_reward"]) == ("dr_grpo", "drop")
+    assert main([*command, "--set", "scale_advantages=false"]) == 2
+    assert "no longer a setting: for false, set advantages=dr_grpo" in capsys.readouterr().err

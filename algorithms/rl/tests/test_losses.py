@@ -15,6 +15,7 @@ from agl_algorithm_rl._dpo import DPO, preference_loss
 from agl_algorithm_rl._options import DPOOptions, GRPOOptions, PPOOptions
 from agl_algorithm_rl._policy_loss import PolicyLoss
 from agl_algorithm_rl._ppo import ValueHead, gae, token_rewards, value_loss
+from agl_algorithm_rl._tensor_loss import WeightedLogprobs
 
 
 def test_dpo_loss():
@@ -25,11 +26,11 @@ def test_dpo_loss():
 
 async def test_dpo_takes_the_true_gradient_though_a_pair_spans_several_passes(tiny):
     async with started(tiny, micro_batch_tokens=1, max_grad_norm=1e9) as engine:
-        await engine.keep_reference()
+        await engine.learner.keep_reference()
         answer = await engine.complete(ChatRequest(say("Hi"), n=5, max_tokens=6))
         calls = to_triplets(answer, 1.0)
-        await engine.update(calls[:1], lambda _, logprobs, __: -logprobs.sum())
-        reference = [sum(each) for each in await engine.logprobs(calls, reference=True)]
+        await engine.learner.step(calls[:1], WeightedLogprobs([-1.0]))
+        reference = [sum(each) for each in await engine.learner.logprobs(calls, reference=True)]
 
         def gain(index):
             call = calls[index]
@@ -48,9 +49,11 @@ async def test_dpo_takes_the_true_gradient_though_a_pair_spans_several_passes(ti
         )
 
         dpo = DPO(DPOOptions(beta=0.3))
-        dpo.engine = dpo._scorer = engine
+        dpo.learner = engine.learner
         rollouts = [calls[:2], calls[2:3], calls[3:4], calls[4:]]
-        metrics = await dpo.learn(Batch([[(call, 0.0) for call in each] for each in rollouts]))
+        metrics = await dpo.update(
+            Batch([[(call, 0.0) for call in each] for each in rollouts]), 1.0
+        )
     assert metrics["loss"] == pytest.approx(wanted.item(), rel=1e-4)
     assert metrics["grad_norm"] == pytest.approx(gradient.norm().item(), rel=1e-3)
 

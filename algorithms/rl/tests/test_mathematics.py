@@ -11,7 +11,7 @@ from agl.plugin import Rollout, Trajectory, Triplet
 from agl_algorithm_rl._advantages import (
     assemble,
     call_advantages,
-    group_relative,
+    centered,
     leave_one_out,
     max_likelihood,
 )
@@ -21,7 +21,7 @@ from agl_algorithm_rl._policy_loss import PolicyLoss
 from agl_algorithm_rl._schedule import rate_factor
 from agl_algorithm_rl._trainer_state import TrainerState
 
-UNSCALED = functools.partial(group_relative, scale=False)
+UNSCALED = centered
 
 
 def flat(rows):
@@ -55,7 +55,7 @@ def trajectory(id, reward, reason=None, calls=(("write", 0.0),), token_errors=()
 
 
 def credit(group, selects=lambda triplet: True, **options):
-    batch = assemble([group], selects, GRPOOptions(scale_advantages=False, **options))
+    batch = assemble([group], selects, GRPOOptions(advantages="dr_grpo", **options))
     return [[advantage for _, advantage in calls] for calls in batch.rollouts], batch.verdicts
 
 
@@ -148,13 +148,11 @@ def test_the_ratio_to_the_sampler_is_clipped(advantage, loss, gradients):
 
 
 @pytest.mark.parametrize(
-    ("average", "expected"), [("token", (3 - 1) / 4), ("rollout", 0), ("constant", (3 - 1) / 20)]
+    ("average", "expected"), [("token", (3 - 1) / 4), ("rollout", 0), ("constant", (3 - 1) / 1024)]
 )
 def test_the_loss_is_averaged_as_set(average, expected):
     rollouts = [[call([1], 1)], [call([1], -1), call([1, 1], -1)]]
-    value, _ = total_loss(
-        rollouts, [[0.0], [0.0], [0.0, 0.0]], loss_average=average, loss_constant=10
-    )
+    value, _ = total_loss(rollouts, [[0.0], [0.0], [0.0, 0.0]], loss_average=average)
     assert value == pytest.approx(expected, abs=1e-6)
 
 

@@ -12,7 +12,7 @@ import transformers
 from harness import SMOL, Stored, ask, post, run_agl, say
 
 import agl
-from agl_engine_torch._engine import TorchEngine
+from agl_engine_torch import TorchLearner
 
 TASKS = [{"q": word} for word in ("one", "two", "three")]
 
@@ -29,13 +29,13 @@ def fit(model, run, agent=solve, tasks=TASKS, val=None, **settings):
 @pytest.fixture
 def trained_on(monkeypatch):
     """The triplets of each gradient step."""
-    updates, update = [], TorchEngine.update
+    updates, update = [], TorchLearner.step
 
-    async def spy(self, triplets, loss):
+    async def spy(self, triplets, loss, **options):
         updates.append(triplets)
-        return await update(self, triplets, loss)
+        return await update(self, triplets, loss, **options)
 
-    monkeypatch.setattr(TorchEngine, "update", spy)
+    monkeypatch.setattr(TorchLearner, "step", spy)
     return updates
 
 

@@ -12,17 +12,18 @@ from agl.plugin import ChatRequest
 from agl_algorithm_rl._batch import Batch
 from agl_algorithm_rl._dpo import DPO
 from agl_algorithm_rl._options import DPOOptions
+from agl_algorithm_rl._tensor_loss import WeightedLogprobs
 
 
 async def test_dpo_agrees_with_trl(tiny, tmp_path):
     async with started(tiny, lora=False, learning_rate=1e-2, max_grad_norm=1e9) as engine:
-        await engine.keep_reference()
+        await engine.learner.keep_reference()
         calls = to_triplets(await engine.complete(ChatRequest(say("Hi"), n=4, max_tokens=6)), 1.0)
-        await engine.update(calls[:1], lambda _, logprobs, __: -logprobs.sum())
-        await engine.save(tmp_path)
+        await engine.learner.step(calls[:1], WeightedLogprobs([-1.0]))
+        await engine.learner.save(tmp_path)
         dpo = DPO(DPOOptions(beta=0.3))
-        dpo.engine = dpo._scorer = engine
-        ours = await dpo.learn(Batch([[(call, 0.0)] for call in calls]))
+        dpo.learner = engine.learner
+        ours = await dpo.update(Batch([[(call, 0.0)] for call in calls]), 1.0)
 
     load = transformers.AutoModelForCausalLM.from_pretrained
     settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}

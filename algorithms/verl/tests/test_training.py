@@ -13,7 +13,7 @@ from torch_harness import started
 
 from agl_algorithm_rl._advantages import assemble
 from agl_algorithm_rl._options import GRPOOptions
-from agl_algorithm_rl._policy_update import improve
+from agl_algorithm_rl._policy_update import policy_update
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -81,7 +81,7 @@ def test_grpo_takes_the_gradient_that_our_own_grpo_takes(train, tiny, tmp_path):
 
     async def our_step():
         async with started(tiny, lora=False) as engine:
-            return await improve(engine, batch, GRPOOptions())
+            return await policy_update(engine, batch, GRPOOptions())
 
     ours, theirs = asyncio.run(our_step()), stored.metrics[1]
     advantages = [advantage for calls in batch.rollouts for _, advantage in calls]

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
 from agl.plugin import GroupOptions
 
@@ -192,7 +192,8 @@ class GRPOOptions(RefillOptions, PolicyOptions):
 
     @classmethod
     def migrated(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        if stored.get("scale_advantages") is False and stored.get("advantages") in (None, "grpo"):
+        is_off = not TypeAdapter(bool).validate_python(stored.get("scale_advantages", True))
+        if is_off and stored.get("advantages") in (None, "grpo"):
             stored = stored | {"advantages": "dr_grpo"}
         return super().migrated(stored)
 

@@ -22,7 +22,7 @@ def _shuffled(size: int, seed: int, epoch: int, neighbours: int) -> list[int]:
 
 
 @dataclass
-class Position:
+class TrainerState:
     step: int = 0
     tasks_drawn: int = 0
     idle_steps: int = 0
@@ -36,7 +36,7 @@ class Position:
     """By a task's index, how many times in a row its rewards were equal."""
 
     @classmethod
-    def restored(cls, state: Mapping[str, Any]) -> "Position":
+    def restored(cls, state: Mapping[str, Any]) -> "TrainerState":
         """Earlier checkpoints also hold which step was best, which the run now works out."""
         return cls(**{each.name: state[each.name] for each in fields(cls) if each.name in state})
 

@@ -3,7 +3,16 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol, TypeVar, get_args, get_origin, runtime_checkable
+from typing import (
+    Any,
+    ClassVar,
+    Literal,
+    Protocol,
+    TypeVar,
+    get_args,
+    get_origin,
+    runtime_checkable,
+)
 
 import yaml
 from pydantic import (
@@ -22,6 +31,13 @@ class Options(BaseModel):
     """A plugin's settings. A field with `frozen=True` may not change when a run resumes."""
 
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+    removed: ClassVar[dict[str, str]] = {}
+    """Settings that earlier releases had, each with what to do instead."""
+
+    @classmethod
+    def migrated(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """A run's settings as an earlier release stored them, in today's terms."""
+        return {key: value for key, value in stored.items() if key not in cls.removed}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -95,7 +111,10 @@ def parse(kind: type[SomeOptions], values: Mapping[str, Any]) -> SomeOptions:
 
 def reject_unknown(values: Mapping[str, Any], kinds: Sequence[type[Options]]) -> None:
     known = {key for kind in kinds for key in kind.model_fields}
+    removed = {key: advice for kind in kinds for key, advice in kind.removed.items()}
     for key in values:
+        if key in removed and key not in known:
+            raise UsageError(f"{key} is no longer a setting: {removed[key]}")
         if key not in known:
             raise UsageError(f"unknown setting {key!r}: {suggest(key, known)}")
 

@@ -1,11 +1,13 @@
-"""The settings that a run's model keeps wherever it is used, so that it answers as trained."""
+"""Settings that come from a stored run: all when it resumes, and some wherever its model goes."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from agl._contracts.capabilities import BringsEngine
 from agl._contracts.errors import UsageError
-from agl._contracts.options import options_of
+from agl._contracts.masking import HIDDEN
+from agl._contracts.options import Options, options_of
 from agl._contracts.registry import load_plugin, missing_package
 from agl._storage.checkpoints import STATE
 from agl._storage.lineage import locate
@@ -26,7 +28,7 @@ def with_inherited(values: Mapping[str, Any], use: Use) -> dict[str, Any]:
     """These settings, over those of the run that `model` names, if it names one."""
     model, resumed = str(values.get("model") or ""), RunFolder(Path(str(values.get("run") or "")))
     if use == "train" and values.get("run") and resumed.checkpoints.steps():
-        return _over(values, resumed.record.get("settings", {}), _ALWAYS)  # that run may be gone
+        return _resumed(values, resumed.record.get("settings", {}))
     if not (located := model and locate(model)):
         return dict(values)
     folder, checkpoint = located
@@ -41,10 +43,41 @@ def with_inherited(values: Mapping[str, Any], use: Use) -> dict[str, Any]:
     return _over(values, settings, _ALWAYS if use == "train" else (*_ALWAYS, *_IN_USE))
 
 
+def migrated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`stored`, without the settings that this release no longer has."""
+    settings = dict(stored)
+    for kind in _option_classes({**stored, **given}):
+        settings = kind.migrated(settings)
+    return settings
+
+
+def _resumed(values: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """The record holds defaults too, so the run keeps them even if a release changes them."""
+    known = {name for kind in _option_classes({**recorded, **values}) for name in kind.model_fields}
+    kept = {
+        name: value
+        for name, value in migrated(recorded, values).items()
+        if name in known and HIDDEN not in str(value)
+    }
+    return kept | _over(values, recorded, _ALWAYS)
+
+
+def _option_classes(settings: Mapping[str, Any]) -> list[type[Options]]:
+    algorithm = load_plugin("algorithm", settings.get("algorithm") or "grpo")
+    kinds, engine = [CoreOptions, options_of(algorithm)], _engine_name(settings)
+    if not (issubclass(algorithm, BringsEngine) or missing_package("engine", engine)):
+        kinds.append(options_of(load_plugin("engine", engine)))
+    return kinds
+
+
+def _engine_name(settings: Mapping[str, Any]) -> str:
+    return settings.get("engine") or ("endpoint" if settings.get("endpoint") else "torch")
+
+
 def _over(
     values: Mapping[str, Any], settings: Mapping[str, Any], names: tuple[str, ...]
 ) -> dict[str, Any]:
-    engine = values.get("engine") or ("endpoint" if values.get("endpoint") else "torch")
+    engine = _engine_name(values)
     known = set(CoreOptions.model_fields)
     if any(settings.get(name) for name in set(names) - known) and not missing_package(
         "engine", engine

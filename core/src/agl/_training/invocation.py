@@ -15,6 +15,7 @@ from agl._contracts.errors import UsageError
 from agl._contracts.masking import HIDDEN, masked_settings
 from agl._storage.opening import without_password
 from agl._storage.run_folder import RunFolder
+from agl._training.inheritance import migrated
 
 logger = logging.getLogger("agl")
 
@@ -56,7 +57,7 @@ class Invocation:
                 earlier.settings.pop(key, None)
         remembered = {
             key: usable
-            for key, value in earlier.settings.items()
+            for key, value in migrated(earlier.settings, given.settings).items()
             if key not in given.settings and ((usable := _usable(key, value)) or usable == value)
         }
         return Invocation(
