@@ -170,6 +170,10 @@ def test_bad_requests_get_errors_that_name_the_cause(server, tmp_path):
         for body, words in (
             (b"{oops", "Invalid JSON"),
             (b"[" * 5000, "levels deep"),
+            (("[" * 50 + "]" * 50).encode("utf-16"), "Invalid JSON"),
+            (b'{"seed": ' + b"9" * 5000 + b"}", "Invalid JSON"),
+            ({"messages": say("x"), "temperature": float("nan")}, "temperature: "),
+            ({"messages": ["x"]}, "messages.0: Input should be an object"),
             ({"messages": []}, "messages"),
             ({"messages": [{"role": "king"}]}, "messages.0.role"),
             ({"messages": say("x"), "n": 0}, "n:"),

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from aiohttp import web
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from agl.plugin import Filter, RequestError, Rollout, Store, StoredRun
 from agl.serving import HTTPService, Mode, RolloutStatus
@@ -95,8 +95,9 @@ class Dashboard:
 
     async def _score(self, request: web.Request) -> web.Response:
         try:
-            review = Review.model_validate_json(await HTTPService.read_json(request))
-        except ValidationError:
+            body = await HTTPService.read_json(request)
+            review = Review.model_validate(json.loads(body.decode()))
+        except ValueError:
             raise RequestError('send {"rollout": its id, "score": a number from 0 to 1}') from None
         async with self._scoring:
             store, rollout = await self._find(review.rollout)

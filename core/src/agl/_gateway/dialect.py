@@ -1,6 +1,5 @@
 """What the gateway needs of each API that it speaks, and what they share."""
 
-import contextlib
 import json
 import re
 from collections.abc import Awaitable, Callable
@@ -53,17 +52,21 @@ _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 def validated(kind: type[Body], raw: bytes) -> tuple[Body, Json]:
     """The checked body, and the same as written: a template renders keys in the order given."""
-    if _SURROGATE.search(raw):  # half an emoji is valid JSON, and no tokenizer takes it
-        with contextlib.suppress(ValueError):
-            text = json.dumps(json.loads(raw), ensure_ascii=False)
-            raw = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
     try:
-        return kind.model_validate_json(raw), json.loads(raw)
+        fields = json.loads(raw.decode())
+    except ValueError as error:
+        raise RequestError(f"the request body: Invalid JSON: {error}") from None
+    if _SURROGATE.search(raw):  # half an emoji is valid JSON, and no tokenizer takes it
+        text = json.dumps(fields, ensure_ascii=False)
+        fields = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    try:
+        return kind.model_validate(fields), fields
     except ValidationError as error:
-        # A union fails once for each member, and the deepest failure is the telling one.
+        # A union fails once for each member. The deepest failure says the most.
         problem = max(error.errors(), key=lambda each: len(each["loc"]))
         where = ".".join(str(key) for key in problem["loc"] if "[" not in str(key))
-        raise RequestError(f"{where or 'the request body'}: {problem['msg']}") from None
+        why = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+        raise RequestError(f"{where or 'the request body'}: {why}") from None
 
 
 def undeclared(node: Any, path: str = "") -> list[str]:

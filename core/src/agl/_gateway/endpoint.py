@@ -1,6 +1,7 @@
 """The `endpoint` engine: any OpenAI-compatible server, asked for token ids as vLLM gives them."""
 
 import dataclasses
+import json
 import os
 import re
 from typing import Any
@@ -9,7 +10,7 @@ from urllib.parse import urlsplit
 import aiohttp
 from pydantic import Field
 
-from agl._contracts import fastjson, options
+from agl._contracts import options
 from agl._contracts.chat import ChatRequest, Choice, Completion
 from agl._contracts.engine import EngineSpec
 from agl._contracts.errors import EngineError, RequestError, UsageError, describe
@@ -90,7 +91,7 @@ class EndpointEngine:
         self._refused |= refused  # only now is it known that they were the cause
         ignored = [name for name in ("temperature", "top_p") if name in refused]
         try:
-            completion = self._completion(fastjson.loads(text), request)
+            completion = self._completion(json.loads(text), request)
             return dataclasses.replace(completion, ignored=ignored) if ignored else completion
         except (ValueError, LookupError, TypeError, AttributeError):
             message = f"{self._name} sent no chat completion: {self._excerpt(text)}"
@@ -126,7 +127,7 @@ class EndpointEngine:
     async def _post_once(self, body: dict[str, Any]) -> tuple[int, str]:
         assert self._session
         try:
-            async with self._session.post(self._url, data=fastjson.dumps(body)) as response:
+            async with self._session.post(self._url, data=json.dumps(body)) as response:
                 text = await response.text("utf-8", errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise TransientError(self._excerpt(describe(error))) from None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from aiohttp import web
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from agl._contracts.chat import ChatRequest, Completion
 from agl._contracts.errors import RequestError
@@ -155,8 +155,8 @@ class Host:
 
     async def _reward(self, request: web.Request) -> web.Response:
         try:
-            given = _Reward.model_validate_json(await read_json(request))
-        except ValidationError:
+            given = _Reward.model_validate(json.loads((await read_json(request)).decode()))
+        except ValueError:
             raise RequestError(
                 'send {"reward": a number}, with a reply\'s "id" or a "conversation"'
             ) from None

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from agl._contracts import fastjson
+import pydantic_core
+
 from agl._contracts.earnings import Earnings
 from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.rollouts import Attempt, Claim, Filter, Outcome, Resource, Rollout
@@ -22,6 +23,14 @@ _POSITION = "SELECT position FROM rollouts WHERE id = ?"
 
 def _dump(value: Any) -> str:
     return json.dumps(value, default=vars, separators=(",", ":"))
+
+
+def _dump_span(span: Span) -> str:
+    """Pydantic writes token ids four times as fast, but refuses text with a lone surrogate."""
+    try:
+        return pydantic_core.to_json(span).decode()
+    except ValueError:
+        return _dump(span)
 
 
 class SQLiteStore:
@@ -89,7 +98,7 @@ class SQLiteStore:
         return self._db.peek(lambda db: leases.authorize(db, key))
 
     async def add_spans(self, attempt_id: str, spans: Sequence[Span]) -> None:
-        rows = [(attempt_id, span.id, span.kind, fastjson.dumps(span).decode()) for span in spans]
+        rows = [(attempt_id, span.id, span.kind, _dump_span(span)) for span in spans]
 
         def insert(db: sqlite3.Connection) -> None:
             leases.require_live(db, attempt_id)
@@ -179,7 +188,7 @@ class SQLiteStore:
             attempt_id,
             kind,
         )
-        return [Span(**fastjson.loads(body)) for (body,) in rows]
+        return [Span(**json.loads(body)) for (body,) in rows]
 
     async def count(self, run: str, by: Literal["status", "reason", "dropped"]) -> dict[str, int]:
         column = {"status": "status", "reason": "reason", "dropped": "dropped"}[by]
