@@ -188,14 +188,6 @@ def test_images_travel_through_a_server(server, tmp_path):
     assert copies(tmp_path / "server.db", SHOT) == ([bytes_of(SHOT)], 0)
 
 
-def test_a_store_that_keeps_no_images_holds_them_inline(server, tmp_path, monkeypatch):
-    for name in ("put_image", "image"):
-        monkeypatch.delattr(SQLiteStore, name)
-    agent = lambda task, llm: len(ask(llm, showing(task["screen"])))  # noqa: E731
-    assert run(agent, server, tmp_path, [{"screen": SHOT}]).triplets[0].images == [SHOT]
-    assert copies(tmp_path / "run/store.db", SHOT) == ([], 2)
-
-
 async def test_text_that_resembles_an_image_comes_back_as_it_was(tmp_path):
     odd = [SHOT[:-3], f"{SHOT}{OTHER}", f"<img src='{OTHER}'>", "data:image/png;base64,AB=="]
     value = {"odd": odd, "unknown": f"agl-image:{'0' * 64}.png", SHOT: [None, 1]}

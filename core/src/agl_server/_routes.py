@@ -65,8 +65,6 @@ class Routes:
         arguments = ServerProtocol.decode_arguments(
             method, await HTTPService.read_json(request, ServerProtocol.max_store_bytes)
         )
-        if not hasattr(self._store, method):
-            raise RequestError(f"this server's store has no {method}", "not_implemented", 501)
         run = arguments.get("run", "")
         if method in ("claim", "unfinished") and run.startswith(ServerProtocol.queue_prefix):
             arguments["run"] = (

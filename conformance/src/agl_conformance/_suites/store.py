@@ -28,7 +28,7 @@ from agl.plugin import (
     StaleAttemptError,
     Store,
 )
-from agl_conformance._rules import Broken, NotApplicable, Subject, Suite, expect, expect_equal
+from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
 from agl_conformance._suites import store_racer
 from agl_conformance._suites.store_model import Walk
 
@@ -420,17 +420,14 @@ async def size(subject: Subject) -> None:
         await run.store.finish(claim.attempt.id, Outcome(reason="span_too_large"))
 
 
-@suite.rule(fix="Keep the bytes by their digest; a second write does nothing.", optional=True)
+@suite.rule(fix="Keep the bytes by their digest; a second write does nothing.")
 async def images(subject: Subject) -> None:
     """An image of 15 MB comes back whole, to any client, however many write it at once."""
     data = secrets.token_bytes(15 * 2**20)
     digest = hashlib.sha256(data).hexdigest()
     async with opened(subject) as writer, opened(subject) as reader:
-        stores: list[Any] = [writer.store, reader.store]
-        if not hasattr(writer.store, "put_image"):
-            raise NotApplicable("it lacks the capability KeepsImages")
         with contextlib.suppress(KeyError):
-            await stores[1].image(digest)
+            await reader.store.image(digest)
             raise Broken("it returned an image that nobody wrote")
-        await asyncio.gather(*(store.put_image(digest, data) for store in stores))
-        expect(await stores[1].image(digest) == data, "the image was changed or cut")
+        await asyncio.gather(*(run.store.put_image(digest, data) for run in (writer, reader)))
+        expect(await reader.store.image(digest) == data, "the image was changed or cut")

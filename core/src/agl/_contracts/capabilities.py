@@ -51,19 +51,6 @@ class RunsRewardModels(Protocol):
 
 
 @runtime_checkable
-class KeepsImages(Protocol):
-    """A store. In one without this, each task and span holds its own copy of an image."""
-
-    async def put_image(self, digest: str, data: bytes) -> None:
-        """Keep a file of up to 15 MB under its SHA-256, in hex. Repeating it changes nothing."""
-        ...
-
-    async def image(self, digest: str) -> bytes:
-        """Raises KeyError if there is none."""
-        ...
-
-
-@runtime_checkable
 class BringsEngine(Protocol):
     """An algorithm that samples by itself."""
 

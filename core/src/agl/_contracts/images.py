@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from agl._contracts.chat import Message
+from agl._contracts.store import RunnerStore, StoreReader
 from agl._contracts.trajectories import Span
 
 SCHEME = "agl-image:"
@@ -54,14 +55,11 @@ def url_of(part: dict[str, Any]) -> str:
     return url if isinstance(url, str) else ""
 
 
-async def stow(store: Any, value: Any) -> Any:
-    """Store the images in a JSON value, and return it with references to them.
-
-    A store that keeps no images gets the value as it is.
-    """
+async def stow(store: RunnerStore, value: Any) -> Any:
+    """Store the images in a JSON value, and return it with references to them."""
     references: dict[str, str] = {}
-    for url, kind, text in _matches(_INLINE, value) if hasattr(store, "put_image") else ():
-        with contextlib.suppress(ValueError, NotImplementedError):
+    for url, kind, text in _matches(_INLINE, value):
+        with contextlib.suppress(ValueError):
             data = base64.b64decode(text)
             if len(data) <= MAX_STORED_BYTES and data_url(data, kind) == url:
                 digest = hashlib.sha256(data).hexdigest()
@@ -70,22 +68,22 @@ async def stow(store: Any, value: Any) -> Any:
     return _replaced(_INLINE, value, references)
 
 
-async def restore(store: Any, value: Any, *, shared: bool = True) -> Any:
+async def restore(store: StoreReader, value: Any, *, shared: bool = True) -> Any:
     """The value that `stow` was given. Text that only looks like a reference stays as it is."""
     urls: dict[str, str] = {}
-    for reference, digest, kind in _matches(REFERENCE, value) if hasattr(store, "image") else ():
-        with contextlib.suppress(KeyError, NotImplementedError):
+    for reference, digest, kind in _matches(REFERENCE, value):
+        with contextlib.suppress(KeyError):
             url = _in_memory.get(reference) or _Shared(data_url(await store.image(digest), kind))
             _in_memory[reference] = url
             urls[reference] = url if shared else str(url)
     return _replaced(REFERENCE, value, urls)
 
 
-async def stow_spans(store: Any, spans: Sequence[Span]) -> list[Span]:
+async def stow_spans(store: RunnerStore, spans: Sequence[Span]) -> list[Span]:
     return [await _converted(stow, store, span) for span in spans]
 
 
-async def restore_spans(store: Any, spans: Sequence[Span]) -> list[Span]:
+async def restore_spans(store: StoreReader, spans: Sequence[Span]) -> list[Span]:
     return [await _converted(restore, store, span) for span in spans]
 
 

@@ -45,6 +45,10 @@ class StoreReader(Protocol):
 
     async def resource(self, run: str, name: str, version: int) -> Resource: ...
 
+    async def image(self, digest: str) -> bytes:
+        """Raises KeyError if there is none."""
+        ...
+
     async def metrics(self, run: str) -> dict[int, dict[str, float]]:
         """Values by name for each step, in step order."""
         ...
@@ -67,6 +71,10 @@ class RunnerStore(StoreReader, Protocol):
 
     async def add_spans(self, attempt_id: str, spans: Sequence[Span]) -> None:
         """Raises StaleAttemptError unless the attempt is live. One too large is a RequestError."""
+        ...
+
+    async def put_image(self, digest: str, data: bytes) -> None:
+        """Keep a file of up to 15 MB under its SHA-256, in hex. Repeating it changes nothing."""
         ...
 
     async def finish(self, attempt_id: str, outcome: Outcome) -> str | None:

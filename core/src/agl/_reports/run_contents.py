@@ -80,7 +80,7 @@ async def triplets(
         raise AGLError(f"{unusable} calls have no triplet: {why}")
 
 
-async def _write_images(store: Any, value: Any, folder: Path) -> None:
+async def _write_images(store: Store, value: Any, folder: Path) -> None:
     for reference, digest, kind in references_in(value):
         try:
             if not (path := folder / f"{digest}.{kind}").exists():

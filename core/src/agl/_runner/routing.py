@@ -77,7 +77,8 @@ def _is_named(model: str | None) -> bool | None:
 def _has_no_url(sdk: SDK, client: Any) -> bool | None:
     """None if the URL may be its own, or may have come from the environment."""
     origin, base_url = origin_of(client.base_url), str(client.base_url).rstrip("/")
-    # Each SDK's newer releases record that its own address was not asked for by name.
+    # Current SDKs record whether the URL is their default. The releases of `openai` that MetaGPT
+    # and CrewAI require do not: there, an unknown origin and the provider's address mean default.
     was_default = getattr(client, "_base_url_was_default", None)
     if hasattr(client, "_unchosen_base_url"):
         was_default = client._unchosen_base_url == client.base_url

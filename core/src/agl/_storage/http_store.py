@@ -21,11 +21,7 @@ from agl._storage import wire
 from agl._storage.opening import TOKEN_VARIABLE, with_password, without_password
 
 _BATCH_BYTES = 8 * 2**20
-_ERRORS = {
-    "stale_attempt": StaleAttemptError,
-    "not_found": KeyError,
-    "not_implemented": NotImplementedError,
-}
+_ERRORS = {"stale_attempt": StaleAttemptError, "not_found": KeyError}
 
 
 class Address:

@@ -12,7 +12,6 @@ from typing import Any, get_type_hints
 
 from pydantic import Base64Bytes, BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
-from agl._contracts.capabilities import KeepsImages
 from agl._contracts.errors import RequestError
 from agl._contracts.rollouts import Outcome
 from agl._contracts.store import Store
@@ -21,12 +20,10 @@ PREFIX = "/v1/store/"
 QUEUE = "queue:"
 """In place of a run's id, `queue:NAME` means the run that is training on that queue."""
 METHODS = {
-    name: getattr(protocol, name)
-    for protocol in (Store, KeepsImages)
-    for name in dir(protocol)
+    name: getattr(Store, name)
+    for name in dir(Store)
     if name[0] != "_" and name not in ("open", "close")
 }
-
 # Stores keep these as JSON. All other text and numbers go into columns and indexes.
 _FREE = ("task", "attributes", "error", "value", "sampling", "resources", "text")
 _FREE += ("step_rewards", "agent_rewards", "parts", "parts_error")
