@@ -6,7 +6,7 @@ import pytest
 from harness import BANDIT, Stored, fit_bandit, post, say, vllm_reply, wants_b
 
 import agl
-from agl._cli.output import evaluated
+from agl._cli.output import format_evaluation
 from agl._reports.leaks import fingerprints, leaked
 from agl._reports.scores import change
 
@@ -37,7 +37,7 @@ def test_it_reports_behaviour_and_the_tasks_that_were_fixed_and_broken(server):
     assert (result.mean_turns, result.completion_tokens) == (2, 10.5) and result.latency > 0
     # Differences of 1, 1, 0 and -1: a standard error of 0.4787, and t(3) = 3.182.
     assert (result.change.low, result.change.high) == pytest.approx((-1.273, 1.773), abs=0.01)
-    assert 'row 4, 1 to 0: {"n": 3}' in evaluated(result)
+    assert 'row 4, 1 to 0: {"n": 3}' in format_evaluation(result)
 
 
 def test_tasks_that_the_model_trained_on_are_pointed_out(tiny, tmp_path, capsys):

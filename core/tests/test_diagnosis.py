@@ -7,7 +7,7 @@ import sys
 import pytest
 from harness import ask, fit_bandit, summary, wants_b
 
-from agl._cli.output import trained
+from agl._cli.output import format_training
 from agl_conformance._suites.bandit import Bandit
 
 
@@ -138,7 +138,7 @@ def test_overfitting(tmp_path):
     val = [{"wanted": "a", "id": n} for n in range(60)]
     stored = fit_bandit(wants_b, tmp_path, val=val, steps=8, val_temperature=1.0)
     assert diagnosed(tmp_path) == {"overfitting"}
-    assert "no better than the start. No checkpoint beat" in trained(stored.result, [])
+    assert "no better than the start. No checkpoint beat" in format_training(stored.result, [])
 
 
 def test_the_summary_points_to_the_best_checkpoint(tmp_path):
@@ -147,5 +147,5 @@ def test_the_summary_points_to_the_best_checkpoint(tmp_path):
     def agent(task, llm):
         return wants_b(task, llm) if task else next(scores)
 
-    summary = trained(fit_bandit(agent, tmp_path, val=[{}], val_every=1).result, [])
+    summary = format_training(fit_bandit(agent, tmp_path, val=[{}], val_every=1).result, [])
     assert "no better than the start" in summary and f"--model {tmp_path}/run@1" in summary

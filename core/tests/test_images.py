@@ -18,7 +18,7 @@ from PIL import Image
 
 import agl
 from agl._cli import main
-from agl._contracts.images import image_urls, restore, stow
+from agl._contracts.images import image_urls, load_images, store_images
 from agl._storage.sqlite.store import SQLiteStore
 from agl._training.datasets import load_tasks
 
@@ -192,10 +192,10 @@ async def test_text_that_resembles_an_image_comes_back_as_it_was(tmp_path):
     odd = [SHOT[:-3], f"{SHOT}{OTHER}", f"<img src='{OTHER}'>", "data:image/png;base64,AB=="]
     value = {"odd": odd, "unknown": f"agl-image:{'0' * 64}.png", SHOT: [None, 1]}
     await (store := SQLiteStore(f"sqlite:///{tmp_path}/s.db")).open()
-    stowed = await stow(store, value)
-    restored = await restore(store, stowed)
+    stored = await store_images(store, value)
+    restored = await load_images(store, stored)
     await store.close()
-    assert restored == value != stowed
+    assert restored == value != stored
 
 
 def test_a_dataset_holds_images_as_paths_or_as_hugging_face_stores_them(tmp_path):

@@ -17,7 +17,7 @@ from agl import PromptTemplate, UsageError
 from agl._contracts.loading import load_function
 from agl._contracts.options import Options, parse
 from agl._tracing.parameters import prompts_of
-from agl._training.config import folded, parse_assignment, read_config
+from agl._training.config import fold_dotted, parse_assignment, read_config
 from agl._training.datasets import load_tasks
 
 TASKS = [{"q": "café, or tea?", "a": "007"}, {"q": "two\nlines", "a": "=1+1"}]
@@ -122,7 +122,7 @@ class Mappings(Options):
 )
 def test_an_entry_from_the_command_line_is_read_by_its_mappings_type(text, value):
     keys = ("free.a.b", "free.ray.env_vars.A", "worded.a", "texts.a")
-    options = parse(Mappings, folded(dict(parse_assignment(f"{key}={text}") for key in keys)))
+    options = parse(Mappings, fold_dotted(dict(parse_assignment(f"{key}={text}") for key in keys)))
     assert repr(options.free) == repr({"a.b": value, "ray.env_vars.A": text})
     assert (options.worded, options.texts) == ({"a": text != "False" and text}, {"a": text})
 

@@ -38,7 +38,7 @@ def test_bytes_grow_with_the_turns_and_not_with_their_square(server, tmp_path):
 
 
 def test_an_evaluation_holds_few_conversations_at_once(server, tmp_path, monkeypatch):
-    read, forget, alive, held, ledgers = session.read_trajectory, Recorder.forget, [], [], []
+    read, forget, alive, held, sizes = session.read_trajectory, Recorder.forget, [], [], []
 
     async def reading(*args):
         held.append(sum(each() is not None for each in alive))
@@ -46,7 +46,7 @@ def test_an_evaluation_holds_few_conversations_at_once(server, tmp_path, monkeyp
         return trajectory
 
     def forgetting(self, ids):
-        ledgers.append(len(self._ledgers))
+        sizes.append(len(self._attempts))
         forget(self, ids)
 
     monkeypatch.setattr(session, "read_trajectory", reading)
@@ -60,14 +60,14 @@ def test_an_evaluation_holds_few_conversations_at_once(server, tmp_path, monkeyp
         concurrency=16,
     )
     assert len(held) == 200 and max(held) <= 1
-    assert max(ledgers) < 120
+    assert max(sizes) < 120
 
 
 def test_a_prompt_is_matched_with_all_earlier_calls_in_one_pass(monkeypatch):
     compared, extends = [], triplets._extends
     monkeypatch.setattr(triplets, "_extends", lambda *a: compared.append(1) or extends(*a))
     calls = [Triplet([n] + [0] * n, [1]) for n in range(100)]
-    histories = triplets._Histories(calls)
-    assert histories.lead_to([*calls[7].prompt_ids, 1, 5, 5], [])
-    assert not histories.lead_to([7] + [0] * 200, [])
+    histories = triplets._PrefixIndex(calls)
+    assert histories.has_prefix_of([*calls[7].prompt_ids, 1, 5, 5], [])
+    assert not histories.has_prefix_of([7] + [0] * 200, [])
     assert len(compared) == 3

@@ -45,7 +45,7 @@ def test_with_negative_rewards_the_checkpoint_that_fails_least_is_best(tmp_path)
     stored = fit_bandit(agent, tmp_path, val=VAL, steps=3, val_every=1, patience=1)
     assert (stored.result.step, stored.result.best_step) == (3, 3)
     assert [m["val_reward"] for m in stored.metrics.values()] == [-1] * 4
-    assert "no better" not in output.trained(stored.result, [])
+    assert "no better" not in output.format_training(stored.result, [])
 
 
 def test_a_lower_floor_applies_to_every_validation_and_may_change_the_best(tmp_path):
@@ -72,7 +72,7 @@ def test_each_evaluation_in_a_training_run_s_folder_is_a_record_of_its_own(tmp_p
         for each in read["evaluations"]
     ] == [("new", None, f"{tmp_path}/a.jsonl", 1), ("new", "old", None, 3)]
     assert (first.mean_reward, read["evaluations"][1]["change"]) == (1, vars(second.change))
-    assert "1.500 on 2 tasks, by old" in output.status(read)
+    assert "1.500 on 2 tasks, by old" in output.format_status(read)
     assert fit_bandit(wants_b, tmp_path, val=VAL, steps=2).result.step == 2
 
 

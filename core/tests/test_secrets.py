@@ -46,10 +46,10 @@ def test_what_a_run_remembers_of_its_command_holds_no_secret(tmp_path, caplog):
     assert SECRET not in str(stored) and "--max-tokens 5" in stored["settings"]["command"]
     RunFolder(tmp_path).update(invocation=stored)
     with pytest.raises(agl.UsageError, match="vllm_servers held a secret"):
-        Invocation(settings={"run": tmp_path}).after_earlier()
+        Invocation(settings={"run": tmp_path}).merged_with_saved()
     again = {name: GIVEN[name] for name in ("vllm_servers", "rewards", "command")}
     (tmp_path / "checkpoints/step-000001").mkdir(parents=True)
-    resumed = Invocation(settings={"run": tmp_path, **again}).after_earlier().settings
+    resumed = Invocation(settings={"run": tmp_path, **again}).merged_with_saved().settings
     assert resumed["vllm_env"] == {"CUDA_VISIBLE_DEVICES": "1"} and HIDDEN not in str(resumed)
     assert resumed["vllm_flags"] == {"max-num-batched-tokens": 512}
     assert "vllm_env.HF_TOKEN is a secret" in caplog.text

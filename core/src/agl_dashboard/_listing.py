@@ -22,7 +22,7 @@ class Row(NamedTuple):
     dropped: str | None
     reward: float | None
     text: str
-    """The task's values, in one case. A group's rows share the string."""
+    """The task's values, case-folded. A group's rows share the string."""
 
 
 @dataclass(frozen=True)

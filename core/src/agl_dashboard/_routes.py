@@ -26,7 +26,7 @@ _TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-# Traces are strangers' text. The pages never parse it as HTML, and this holds if one ever does.
+# Traces are untrusted text. The pages never parse them as HTML, and this is a second defence.
 _POLICY = (
     "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
     "frame-ancestors 'none'"
@@ -37,7 +37,7 @@ class Review(BaseModel):
     rollout: str = Field(pattern=r"^[\w-]{1,100}$")
     score: float = Field(ge=0, le=1, strict=True)
     replaces: float | None = None
-    """The score that the reviewer saw, or null for none. If given, any other is not overwritten."""
+    """The score that the reviewer saw, or null. If the stored score differs, the reply is 409."""
 
 
 class Dashboard:

@@ -18,7 +18,7 @@ class ShownRun(StoredRun):
 
 
 class Runs:
-    """Those that are given, or else the latest in a server's store."""
+    """The runs given to `agl ui`, or else the latest runs in a server's store."""
 
     def __init__(self, store: Store | None = None, given: Mapping[str, ShownRun] = {}) -> None:
         self._store = store

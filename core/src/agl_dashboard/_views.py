@@ -36,7 +36,7 @@ async def overlay(listed: Mapping[str, ShownRun], chosen: list[str]) -> Json:
 
 
 async def rollouts(run: ShownRun, search: Search, page: int) -> Json:
-    if search == Search() and not page:  # the first sight needs no listing
+    if search == Search() and not page:  # the default page needs no index
         found = await run.store.scan(run.id, limit=PAGE, backwards=True)
         total = sum((await run.store.count(run.id, "status")).values())
     else:
@@ -51,16 +51,16 @@ async def rollout(run: ShownRun, id: str) -> Json:
     trajectory = await run.trajectory(found)
     spans = [_span(span) for span in sorted(trajectory.spans, key=lambda span: span.start)]
     attempts = [{"status": a.status, "error": a.error} for a in await run.store.attempts(id)]
-    return _told(trajectory) | {"spans": spans, "attempts": attempts}
+    return _transcript(trajectory) | {"spans": spans, "attempts": attempts}
 
 
 async def group(run: ShownRun, where: Filter) -> Json:
     members = await run.store.scan(run.id, where, limit=64)
-    return {"members": [_told(await run.trajectory(each)) for each in members]}
+    return {"members": [_transcript(await run.trajectory(each)) for each in members]}
 
 
 async def comparison(run: ShownRun, chosen: int | None, evaluation: int | None) -> Json:
-    """Of the evaluation with this number. By default of the validations, or the last baseline."""
+    """Before and after, for one evaluation. By default, the validations or the last baseline."""
     reading = await run.reading()
     summary, evaluations = reading.summary(), reading.evaluations
     paired = [n for n, each in enumerate(evaluations) if each.comparison.before]
@@ -86,7 +86,7 @@ async def comparison(run: ShownRun, chosen: int | None, evaluation: int | None) 
     if chosen is None or chosen >= len(tasks):
         chosen = max(range(len(tasks)), key=lambda n: tasks[n]["change"] or 0)
     tasks.sort(key=lambda task: (not task["change"], -(task["change"] or 0)))
-    pair = [_told(await run.trajectory(each.rollouts[chosen])) for each in (before, after)]
+    pair = [_transcript(await run.trajectory(each.rollouts[chosen])) for each in (before, after)]
     fixed = sum(new > old for old, new in moved.values())
     shown = {"tasks": tasks[:_MOST_TASKS], "chosen": chosen, "pair": pair, "labels": labels}
     change = found.change and vars(found.change)
@@ -122,14 +122,14 @@ async def reviews(run: ShownRun) -> Json:
     scored = [each for each in held if each.earnings.human_scores]
     order = {each.id: place for place, each in enumerate(held)}
 
-    async def told(rollouts: list[Rollout]) -> list[Json]:
-        read = [_told(await run.trajectory(each)) for each in rollouts]
+    async def transcripts(rollouts: list[Rollout]) -> list[Json]:
+        read = [_transcript(await run.trajectory(each)) for each in rollouts]
         return [each | {"place": order[each["id"]]} for each in read]
 
     return {
         "waiting": len(waiting),
-        "rollouts": await told(waiting[:16]),
-        "scored": await told(scored[-32:]),
+        "rollouts": await transcripts(waiting[:16]),
+        "scored": await transcripts(scored[-32:]),
     }
 
 
@@ -158,7 +158,7 @@ def _row(rollout: Rollout) -> Json:
     }
 
 
-def _told(trajectory: Trajectory) -> Json:
+def _transcript(trajectory: Trajectory) -> Json:
     rollout = trajectory.rollout
     advantages = rollout.notes.get("advantages", {}) if rollout.trained else {}
     replies = {id(call.model_call["choices"][0]["message"]): call for call in trajectory.calls}

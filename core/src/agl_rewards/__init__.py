@@ -6,7 +6,7 @@ from agl.plugin import hookimpl
 @hookimpl
 def agl_rewards() -> dict[str, str]:
     return {
-        "agent": "agl_rewards._agent:AgentsOwn",
+        "agent": "agl_rewards._agent:AgentReward",
         "rule": "agl_rewards._rule:Rule",
         "model": "agl_rewards._model:RewardModel",
         "judge": "agl_rewards._judge:Judge",

@@ -5,6 +5,6 @@ from collections.abc import Sequence
 from agl.plugin import Reward, Trajectory
 
 
-class AgentsOwn(Reward):
+class AgentReward(Reward):
     async def score(self, group: Sequence[Trajectory]) -> list[float]:
         return [each.rollout.reward or 0.0 for each in group]

@@ -39,7 +39,7 @@ class Judge(Reward):
     async def score(self, group: Sequence[Trajectory]) -> list[float]:
         count, problem = len(group), ""
         for attempt in range(_JUDGE_TRIES):
-            # Judges favour some places in a list, so no rollout keeps one.
+            # Shuffled, since judges have a position bias.
             order = random.Random(f"{group[0].rollout.id}/{attempt}").sample(range(count), count)
             try:
                 reply = await self._model.complete(
@@ -55,10 +55,10 @@ class Judge(Reward):
 
 def _question(group: Sequence[Trajectory], rubric: str) -> ChatRequest:
     count, images = len(group), list[Json]()
-    told = [[_numbering(message, images) for message in each.conversation()] for each in group]
+    chats = [[_number_images(message, images) for message in each.conversation()] for each in group]
     attempts = "\n\n".join(
         f"Attempt {number}:\n{json.dumps(messages, ensure_ascii=False)}"
-        for number, messages in enumerate(told, 1)
+        for number, messages in enumerate(chats, 1)
     )
     shown = [p for n, image in enumerate(images, 1) for p in (_text(f"Image {n}:"), image)]
     score = {"type": "integer", "minimum": 0, "maximum": 10}
@@ -74,8 +74,8 @@ def _question(group: Sequence[Trajectory], rubric: str) -> ChatRequest:
     )
 
 
-def _numbering(message: Json, images: list[Json]) -> Json:
-    """With each image's number in its place. `images` gains those that it lacks."""
+def _number_images(message: Json, images: list[Json]) -> Json:
+    """Replaces each image by its number in `images`, and appends new images there."""
     if not isinstance(content := message.get("content"), list):
         return message
     for part in content:

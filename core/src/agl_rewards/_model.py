@@ -21,7 +21,7 @@ class RewardModel(Reward):
         if not part.model:
             raise UsageError("rewards: a part that uses a model needs `model`")
         self._part = part
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def start(self, device: str, helper: Callable[[], Awaitable[Helper]]) -> None:
         part = self._part
@@ -35,7 +35,7 @@ class RewardModel(Reward):
 
     async def score(self, group: Sequence[Trajectory]) -> list[float]:
         try:
-            async with self._turn:
+            async with self._lock:
                 return [await asyncio.to_thread(self._score, each.conversation()) for each in group]
         except RequestError as error:
             raise ScoringError(str(error)) from None

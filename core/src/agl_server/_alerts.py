@@ -4,7 +4,7 @@ from agl.plugin import Rollout, Store
 
 
 def is_given_up(rollout: Rollout) -> bool:
-    """A failure of the policy or of its reward is a result: it is never tried again."""
+    """Whether it used up its retries. A policy or reward failure is a result, and no alert."""
     if earned := rollout.stored_earnings:
         return earned.fault == "world"
     return (

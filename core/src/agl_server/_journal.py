@@ -55,13 +55,13 @@ class Journal:
         await self.save()
 
     def remove(self, id: str) -> None:
-        """The store learns of it at the next `save`."""
+        """The removal is stored at the next `save`."""
         if (number := self._page_of.pop(id, None)) is not None:
             self._pages[number].remove(id)
             self._unsaved.add(number)
 
     async def save(self) -> None:
-        """If the store is away, the next call makes up for it."""
+        """If the store is down, the next call saves these pages."""
         async with self._saving:
             for number in sorted(self._unsaved):  # in order: `load` stops at a gap
                 text = json.dumps({"format": _FORMAT, "rollouts": list(self._pages[number])})

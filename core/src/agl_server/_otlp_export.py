@@ -35,7 +35,7 @@ async def export(store: Store, rollout: Rollout) -> dict[str, Any]:
 
 
 def _span(span: Span) -> dict[str, Any]:
-    attributes = _light(span.attributes) | {"agl.kind": span.kind, "agl.agent": span.agent}
+    attributes = _without_tokens(span.attributes) | {"agl.kind": span.kind, "agl.agent": span.agent}
     return {
         "traceId": _hex(span.attempt_id, 32),
         "spanId": _hex(span.id, 16),
@@ -53,10 +53,10 @@ def _hex(id: str, digits: int) -> str:
     return id if fits else hashlib.sha256(id.encode()).hexdigest()[:digits]
 
 
-def _light(value: Any) -> Any:
+def _without_tokens(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _light(inner) for key, inner in value.items() if key not in _LEFT_OUT}
-    return [_light(inner) for inner in value] if isinstance(value, list) else value
+        return {key: _without_tokens(inner) for key, inner in value.items() if key not in _LEFT_OUT}
+    return [_without_tokens(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _pairs(values: dict[str, Any]) -> list[dict[str, Any]]:

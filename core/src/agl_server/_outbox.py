@@ -1,4 +1,4 @@
-"""Posts ended rollouts to the user's own service, at least once, and never holds one up."""
+"""Posts ended rollouts to the user's own service, at least once, in the background."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,7 @@ class Destination:
 
 
 class Outbox:
-    """A rollout is in the journal from its claim on, so no moment is a bad one for a kill."""
+    """A rollout enters the journal when it is claimed, so a kill loses no message."""
 
     def __init__(self, store: Store, destination: Destination) -> None:
         self._store = store
@@ -117,7 +117,7 @@ class Outbox:
             self._queue.task_done()
 
     async def _post(self, session: aiohttp.ClientSession, id: str) -> None:
-        """It returns once nothing more can be done for this rollout."""
+        """Returns if the message is delivered or can never be. Raises if a retry may work."""
         try:
             (rollout,) = await self._store.rollouts([id])
             if rollout.status == "cancelled" or not self._to.wants(rollout):

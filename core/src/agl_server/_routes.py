@@ -8,18 +8,12 @@ from collections.abc import Sequence
 from aiohttp import web
 
 from agl import UsageError
-from agl.plugin import (
-    RequestError,
-    StaleAttemptError,
-    Store,
-    load_plugin,
-    plugin_names,
-)
+from agl.plugin import RequestError, StaleAttemptError, Store, load_plugin, plugin_names
 from agl.serving import AddsRoutes, HTTPService, ServerProtocol
 from agl_server import _alerts, _openapi
 from agl_server._metrics import Metrics
 from agl_server._outbox import Outbox
-from agl_server._switchboard import Switchboard
+from agl_server._tunnels import Tunnels
 
 logger = logging.getLogger("agl")
 
@@ -30,7 +24,7 @@ class Routes:
         self._service = service
         self._outboxes = outboxes
         self._metrics = Metrics(store)
-        self._switchboard = Switchboard()
+        self._tunnels = Tunnels()
 
     def all(self) -> list[web.RouteDef]:
         guarded, wire, extensions = self._service.guarded, ServerProtocol, _extensions()
@@ -38,7 +32,7 @@ class Routes:
             web.get("/health", functools.partial(_constant, {"status": "ok"})),
             web.get("/openapi.json", functools.partial(_constant, _openapi.document(extensions))),
             web.get("/metrics", guarded(self._scrape)),
-            web.get(wire.trainer_route, guarded(self._switchboard.attach)),
+            web.get(wire.trainer_route, guarded(self._tunnels.attach)),
             *(
                 web.post(wire.store_prefix + name, guarded(self._store_call))
                 for name in wire.store_methods
@@ -58,7 +52,7 @@ class Routes:
         claim = await ServerProtocol.authorize(self._store, request)
         body = await HTTPService.read_json(request)
         with self._metrics.gateway_seconds.time():
-            return await self._switchboard.forward(claim.rollout.run, request, body)
+            return await self._tunnels.forward(claim.rollout.run, request, body)
 
     async def _store_call(self, request: web.Request) -> web.Response:
         method = request.path.removeprefix(ServerProtocol.store_prefix)
@@ -68,7 +62,7 @@ class Routes:
         run = arguments.get("run", "")
         if method in ("claim", "unfinished") and run.startswith(ServerProtocol.queue_prefix):
             arguments["run"] = (
-                self._switchboard.run_on(run.removeprefix(ServerProtocol.queue_prefix)) or run
+                self._tunnels.run_on(run.removeprefix(ServerProtocol.queue_prefix)) or run
             )
 
         async def call() -> object:

@@ -14,20 +14,20 @@ import openai
 import agl
 from agl_environments._observations import content_of
 
-_SOLE = "player"
+_PLAYER = "player"
 
 
-class _Alone:
+class _SingleAgentEnv:
     """A Gymnasium environment, as a PettingZoo parallel one with one agent."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
 
     def reset(self, **arguments: Any) -> list[dict[str, Any]]:
-        return [{_SOLE: part} for part in self._env.reset(**arguments)]
+        return [{_PLAYER: part} for part in self._env.reset(**arguments)]
 
     def step(self, actions: dict[str, Any]) -> list[dict[str, Any]]:
-        return [{_SOLE: part} for part in self._env.step(actions[_SOLE])]
+        return [{_PLAYER: part} for part in self._env.step(actions[_PLAYER])]
 
 
 def as_agent(
@@ -49,11 +49,11 @@ def as_agent(
 
     def play(task: dict[str, Any], llm: agl.LLM) -> float:
         with contextlib.closing(make_env()) as env:
-            players = env if hasattr(env, "possible_agents") else _Alone(env)
+            players = env if hasattr(env, "possible_agents") else _SingleAgentEnv(env)
             returns = _episode(players, task, llm, system, parse, max_turns)
-        if isinstance(players, _Alone):
+        if isinstance(players, _SingleAgentEnv):
             return 0.0  # its steps' rewards are the whole return
-        # Every agent's return counts the outcome, and has its own rewards already.
+        # The outcome is added to every agent's return, so subtract it: each keeps only its own.
         team = fmean(returns.values())
         for name in returns:
             agl.emit_reward(-team, "less the outcome", agent=str(name))
@@ -94,12 +94,12 @@ def _episode(
             observations, rewards, ended, cut, infos = env.step(actions)
         for name, reward in rewards.items():
             returns[name] += float(reward)
-            agent = None if isinstance(env, _Alone) else str(name)
+            agent = None if isinstance(env, _SingleAgentEnv) else str(name)
             agl.emit_reward(float(reward), "step", agent, infos.get(name, {}).get("feedback"))
         actions = {}
         if not (seen := {k: v for k, v in observations.items() if not (ended[k] or cut[k])}):
             break
-    if seen and lost_turns:  # or else babbling would dodge the cost of a step
+    if seen and lost_turns:  # or invalid actions would avoid the cost of a step
         raise RuntimeError(
             f"the turns ran out, and {lost_turns} of {max_turns} had no valid action"
         )

@@ -17,7 +17,7 @@ from agl import Retry, UsageError
 from agl_environments import _sandboxed
 from agl_environments._sandbox import Execution, Limits, free_core, started, watch
 from agl_environments._sandboxed.errors import SETUP, TESTS
-from agl_environments._sandboxed.handles import VERDICTS
+from agl_environments._sandboxed.handles import SPOOFABLE
 from agl_environments._sandboxed.programs import NEEDS_SOLUTION, PASSED, SETUP_FAILED
 
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is bubblewrap's report of it
@@ -38,11 +38,11 @@ class Tests:
     setup: str
     source: str
     entry_points: tuple[str, ...]
-    """Names that the solution gives, although the setup or Python has them too."""
+    """Names to take from the solution, even if the setup or Python's built-ins define them."""
     modules: tuple[str, ...]
-    """Of the standard library, which the tests use. The solution must not stand in for them."""
+    """Standard modules that the tests use. The solution must not replace them."""
     refused: tuple[str, ...]
-    """What the tests do not ask of the solution's objects."""
+    """Methods, such as `__eq__`, that the tests never call on the solution's objects."""
     limits: Limits
 
     def problem_with(self, solution: str) -> str | None:
@@ -74,7 +74,7 @@ class Tests:
 def checked_tests(
     prompt: str, setup: str, source: str, entry_points: tuple[str, ...], limits: Limits
 ) -> Tests:
-    """Raises UsageError unless they get as far as the solution: else every reply scores alike."""
+    """Raises UsageError if the tests end before they use the solution: all replies would tie."""
     try:
         before, tree = ast.parse(setup, SETUP), ast.parse(source, TESTS)
     except (SyntaxError, ValueError) as error:
@@ -82,7 +82,7 @@ def checked_tests(
     entry_points = entry_points or tuple(node.name for node in _defined(before) if _is_stub(node))
     owners = _names([node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)])
     modules = owners & sys.stdlib_module_names - set(entry_points)
-    refused = {"__eq__", "__hash__", *(VERDICTS - set(re.findall(r"\w+", prompt)))}
+    refused = {"__eq__", "__hash__", *(SPOOFABLE - set(re.findall(r"\w+", prompt)))}
     refused |= {"StopIteration"} - _names(ast.walk(tree))
     tests = Tests(setup, source, entry_points, tuple(modules), tuple(refused), limits)
     result = tests.run_alone()

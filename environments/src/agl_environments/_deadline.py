@@ -1,4 +1,4 @@
-"""A time limit that leaves out the wait for a core. On a busy machine, right code must pass."""
+"""A time limit that excludes waiting for a CPU, so that correct code passes on a busy machine."""
 
 import contextlib
 import time

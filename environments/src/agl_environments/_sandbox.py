@@ -97,7 +97,7 @@ def _check_it_starts(program: str) -> None:
         ) from None
 
 
-def _walls(filter_file: int) -> list[str]:
+def _bubblewrap_command(filter_file: int) -> list[str]:
     flags = [str(shutil.which("bwrap")), "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
     own = str(Path(sys.base_prefix, "lib").resolve())
     for path in dict.fromkeys(("/lib", "/lib64", "/usr/lib", "/usr/lib64", own, _PYTHON)):
@@ -112,9 +112,9 @@ def started(code: str, limits: Limits, descriptors: Sequence[int] = ()) -> Itera
     with contextlib.ExitStack() as stack:
         try:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            source = stack.enter_context(_holding(code.encode(errors="replace")))
-            calls = stack.enter_context(_holding(_seccomp.program() or b""))
-            command = _walls(calls) if limits.sandbox == "bubblewrap" else []
+            source = stack.enter_context(_anonymous_file(code.encode(errors="replace")))
+            calls = stack.enter_context(_anonymous_file(_seccomp.program() or b""))
+            command = _bubblewrap_command(calls) if limits.sandbox == "bubblewrap" else []
             command += [_PYTHON, "-P", "-S", "-B", "-u", "-X", "utf8", "-c", _START]
             process = subprocess.Popen(
                 [*command, str(limits.memory_mb * 2**20), str(_FOLDER_BYTES)],
@@ -163,7 +163,7 @@ def watch(process: Process, limits: Limits, others: Sequence[Process] = ()) -> E
 def _output(
     processes: Sequence[Process], deadline: Deadline, size: int = 65_536
 ) -> Iterator[bytes]:
-    """As it comes, until the first process closes its output."""
+    """Yields output as it arrives, until the first process closes its own."""
     with selectors.DefaultSelector() as selector:
         for process in processes:
             assert process.stdout
@@ -179,7 +179,7 @@ def _output(
 
 
 @contextlib.contextmanager
-def _holding(content: bytes) -> Iterator[int]:
+def _anonymous_file(content: bytes) -> Iterator[int]:
     """The descriptor of a file that has no name."""
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(content)

@@ -26,8 +26,8 @@ class _Run(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _is_given(name: str) -> bool:
-    """A chain that nobody named goes by its class."""
+def _is_user_chosen(name: str) -> bool:
+    """False for a Runnable's class name, which is the default name of a chain."""
 
     def has(kind: type) -> bool:
         return kind.__name__ == name or any(map(has, type.__subclasses__(kind)))
@@ -55,7 +55,7 @@ class _Tracer(BaseCallbackHandler):
         elif is_node and name != "__start__" and not agent:
             path = f"{outer.node}/{name}" if outer.node else name
             self._start(run_id, _Run(start_span(path, "agent", agent=path), {}, path))
-        elif name and "langgraph_node" not in metadata and _is_given(name):
+        elif name and "langgraph_node" not in metadata and _is_user_chosen(name):
             self._start(run_id, _Run(start_span(name, "agent", agent=name), {}))
         else:
             self._start(run_id, outer._replace(attributes=None))

@@ -15,7 +15,7 @@ from agl_algorithm_apo._race import Candidate, race, ranked, standings
 from agl_algorithm_apo._templates import Example
 from agl_algorithm_apo._tuning import Tuning, check_tasks
 
-_SHOWN, _KEPT, _MOST_BATCHES = 3, 200, 4
+_CRITIQUED, _KEPT, _MOST_BATCHES = 3, 200, 4
 
 
 class APO:
@@ -68,7 +68,7 @@ class APO:
         return len(challengers)
 
     async def _study(self, parent: Candidate) -> list[Trajectory]:
-        """While successes are scarce it studies more: they are cheaper than a race."""
+        """Rolls out the parent on study tasks: up to four batches, until enough have succeeded."""
         tuning, options, studied = self._tuning, self._options, []
         size, pool = min(options.tasks_per_step, len(tuning.study_tasks)), tuning.study_tasks
         for _ in range(min(_MOST_BATCHES, len(pool) // size)):
@@ -87,13 +87,13 @@ class APO:
 
     def _remember(self, parent: Candidate, studied: Sequence[Trajectory]) -> None:
         raced = [reward for reward in parent.rewards if reward is not None]
-        # Where all are alike they may be all wrong, and only a positive reward says otherwise.
-        bar = fmean(raced) if raced and not are_equal(raced) else min([0.0, *raced])
+        # If all rewards are equal they may all be wrong, so an example then needs a positive one.
+        threshold = fmean(raced) if raced and not are_equal(raced) else min([0.0, *raced])
         for name, template in parent.prompts.items():
             good = self._good.setdefault(name, [])
             for each in studied:
                 reward, example = return_of(each.rollout), _traces.example(each, template)
-                if example and reward is not None and not reaches(bar, reward):
+                if example and reward is not None and not reaches(threshold, reward):
                     good[:] = [old for old in good if old[1] != example[0]] + [[reward, *example]]
             good[:] = sorted(reversed(good), key=lambda each: -each[0])[:_KEPT]
 
@@ -102,8 +102,8 @@ class APO:
             return None
         name, most = draws.choice(names), self._options.max_examples
         good = self._good[name]
-        bar = good[min(len(good), 2 * most) - 1][0]
-        pool = [(asked, reply) for reward, asked, reply in good if reward >= bar]
+        threshold = good[min(len(good), 2 * most) - 1][0]
+        pool = [(asked, reply) for reward, asked, reply in good if reward >= threshold]
         draws.shuffle(pool)
         # Different replies first: a model copies a reply that it sees again and again.
         distinct: dict[str, Example] = {reply.strip().lower(): (q, reply) for q, reply in pool}
@@ -117,7 +117,9 @@ class APO:
         name, seed = draws.choice(list(parent.templates)), draws.getrandbits(31)
         shuffled = draws.sample(studied, len(studied))
         worst = sorted(shuffled, key=lambda t: (t.rollout.reward is not None, return_of(t.rollout)))
-        text = await _critic.rewrite(self._tuning.ask, parent.templates[name], worst[:_SHOWN], seed)
+        text = await _critic.rewrite(
+            self._tuning.ask, parent.templates[name], worst[:_CRITIQUED], seed
+        )
         return Candidate(parent.templates | {name: text}, parent.examples) if text else None
 
     async def _try_on(self, candidate: Candidate, size: int) -> None:

@@ -33,7 +33,7 @@ class GEPA:
         self._options = options
         self._stopped = threading.Event()
         self._returns: dict[str, list[float | None]] = {}
-        """Of each candidate, on the race's tasks."""
+        """Each candidate's returns on the race's tasks."""
         self._asked = 0
 
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
@@ -101,7 +101,7 @@ class GEPA:
         return dict.fromkeys(names, batch.trajectories)
 
     def _prompts(self, candidate: Mapping[str, str]) -> dict[str, str]:
-        """A text that lost a placeholder stands for the first prompt."""
+        """A candidate that lost a placeholder falls back to the original prompt."""
         return {
             name: first
             if candidate[name] == _templates.readable(first)
@@ -119,7 +119,7 @@ class GEPA:
         tuning, over = self._tuning, self._is_over()
         if tuning.step > self._recorded:
             candidates, own = gepa_state.program_candidates, gepa_state.prog_candidate_val_subscores
-            # gepa's own scores keep the floor of their day, and serve only for earlier runs.
+            # gepa's scores may use an outdated floor. Only old checkpoints lack our returns.
             standings = Standing.of_each(
                 [
                     self._returns.get(json.dumps(each, sort_keys=True)) or list(scores.values())

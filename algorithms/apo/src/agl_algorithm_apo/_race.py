@@ -1,4 +1,4 @@
-"""Races candidates on growing samples of the same tasks, so that a poor one costs little."""
+"""Successive halving: candidates run on growing samples of tasks, so a poor one costs little."""
 
 import math
 import statistics

@@ -16,7 +16,7 @@ logger = logging.getLogger("agl")
 class Select:
     Options = SelectOptions
     needs = "text"
-    conformance = "agl_algorithm_apo._select_kit"
+    conformance = "agl_algorithm_apo._conformance"
     unsupported: ClassVar = {"steps": "it takes one step for each model"}
 
     def __init__(self, options: SelectOptions) -> None:
@@ -78,6 +78,6 @@ class Select:
 
 
 def _scores(results: dict[str, Any]) -> dict[str, float]:
-    """All models' failures count as one floor. An earlier checkpoint holds a mean for each."""
+    """Mean returns, with one floor for all failures. An old checkpoint holds only the means."""
     returns = [each if isinstance(each, list) else [each] for each, _ in results.values()]
     return {model: s.mean for model, s in zip(results, Standing.of_each(returns), strict=True)}

@@ -1,4 +1,4 @@
-"""What a rollout shows: an account of it for a critic, and an example for a prompt."""
+"""Turns a rollout into a transcript for the critic, or a few-shot example for a prompt."""
 
 import functools
 import json
@@ -68,7 +68,7 @@ def feedback(trajectory: Trajectory) -> str:
 
 
 def example(trajectory: Trajectory, template: str) -> Example | None:
-    """From the first call that the template brought about, if that was answered in words."""
+    """A few-shot example from the first call that used the template, if its reply is text."""
     for call in trajectory.calls:
         if _shows_images(call.attributes["messages"]):  # its reply would have no cause in the text
             continue

@@ -19,14 +19,14 @@ _CANDIDATES = 2**24
 def check_tasks(train_tasks: Sequence[Any], options: TuningOptions) -> None:
     if len(train_tasks) < 2:
         raise UsageError("prompts are written from some tasks and chosen on others: give 2 or more")
-    needed = len(_divide(len(train_tasks), options, 0)[1])
+    needed = len(_split_tasks(len(train_tasks), options, 0)[1])
     if options.max_rollouts and options.max_rollouts < 2 * needed:
         raise UsageError(
             f"max_rollouts cannot try two prompts on {needed} tasks: raise it, or lower race_tasks"
         )
 
 
-def _divide(count: int, options: TuningOptions, seed: int) -> tuple[list[int], list[int]]:
+def _split_tasks(count: int, options: TuningOptions, seed: int) -> tuple[list[int], list[int]]:
     """A prompt that quotes a task would win on it, so no task is both studied and raced on."""
     order = random.Random(f"{seed}/divide").sample(range(count), count)
     raced = min(options.race_tasks, count * 2 // 3)
@@ -34,17 +34,17 @@ def _divide(count: int, options: TuningOptions, seed: int) -> tuple[list[int], l
 
 
 class Tuning:
-    """Tasks go by their index in the training data."""
+    """Tasks are identified by their index in the training data."""
 
     def __init__(self, run: Run, options: TuningOptions) -> None:
         self.run = run
-        self.study_tasks, self.race_tasks = _divide(len(run.train_tasks), options, run.seed)
+        self.study_tasks, self.race_tasks = _split_tasks(len(run.train_tasks), options, run.seed)
         self.step = max(run.checkpoints.steps(), default=0)
         self.saved = run.checkpoints.state(self.step) if run.checkpoints.steps() else {}
         self.spent: int = self.saved.get("spent", 0)
         self.first: dict[str, str] = self.saved.get("first", {})
         self._validation: dict[str, float] = {}
-        """Of the first prompt, until step 0 reports it."""
+        """The original prompt's validation metrics, held until step 0 reports them."""
         self._options = options
         self._versions: dict[int, str] = {}
 
@@ -96,7 +96,7 @@ class Tuning:
         return ended
 
     async def ask(self, messages: list[dict[str, str]], seed: int, must_end: bool = True) -> str:
-        """Raises RequestError. Half a prompt may say the opposite of the whole."""
+        """Raises RequestError, also for a truncated reply: half a prompt may mean the opposite."""
         limit = self._options.critic_tokens
         request = ChatRequest(list(messages), max_tokens=limit, temperature=1.0, seed=seed)
         (choice, *_) = (await self._critic.complete(request)).choices

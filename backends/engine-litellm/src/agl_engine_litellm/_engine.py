@@ -53,7 +53,7 @@ class LiteLLMEngine:
         self._key = os.environ.get("AGL_ENDPOINT_KEY") if spec.endpoint else None
         if spec.endpoint:  # never with a provider's key from the environment
             self._target |= {"api_base": spec.endpoint, "api_key": self._key or "none"}
-        self._room = asyncio.Semaphore(options.max_requests)
+        self._slots = asyncio.Semaphore(options.max_requests)
         self._not_before = 0.0
 
     async def start(self) -> None:
@@ -119,15 +119,15 @@ class LiteLLMEngine:
             raise EngineError(f"{self._name} failed {retries + 1} times ({error})") from None
 
     async def _try(self, arguments: dict[str, Any]) -> Any:
-        async with self._room:
+        async with self._slots:
             while (pause := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
             try:
                 return await self._litellm.acompletion(**arguments)
             except Exception as error:
-                failure = TransientError(self._unless_lasting(error), _headers(error))
+                failure = TransientError(self._raise_if_permanent(error), _headers(error))
                 wait = 0.5 if failure.wait is None else failure.wait
-                # The limit is the key's, so every call waits.
+                # The rate limit applies to the API key, so every call waits.
                 if (
                     getattr(error, "status_code", None) == 429
                     and wait <= self._options.max_retry_wait
@@ -135,8 +135,8 @@ class LiteLLMEngine:
                     self._not_before = max(self._not_before, time.monotonic() + wait)
                 raise failure from None
 
-    def _unless_lasting(self, error: Exception) -> str:
-        """Raises what no retry would mend."""
+    def _raise_if_permanent(self, error: Exception) -> str:
+        """Raises for an error that no retry would fix. Otherwise returns its message."""
         status, text = getattr(error, "status_code", 500), " ".join(str(error).split())
         text = (text.replace(self._key, "[key]") if self._key else text)[:300]
         if status in (401, 402, 403, 404) or "insufficient_quota" in str(error):

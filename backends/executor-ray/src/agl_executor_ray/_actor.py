@@ -31,7 +31,7 @@ class Runner:
         self._thread.start()
 
     def state(self) -> tuple[bool, float | None, str | None]:
-        """Whether it runs, the seconds since it last said so (None while it loads), its error."""
+        """(is it running, seconds since its last heartbeat or None while it loads, its error)."""
         silence = self._alive_at and time.monotonic() - self._alive_at
         return self._thread.is_alive(), silence, self._error
 

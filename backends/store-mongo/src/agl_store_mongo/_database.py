@@ -33,24 +33,26 @@ _INDEXES = {
     "metrics": [IndexModel(["run", "step", "name"], unique=True)],
 }
 # Shutting down, interrupted, or no longer the primary.
-_PASSING = (91, 189, 262, 11600, 11602, 13436)
+_TRANSIENT_CODES = (91, 189, 262, 11600, 11602, 13436)
 
 
-def _will_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, errors.BulkWriteError):  # with none of these, its write concern failed
-        return all(each["code"] in _PASSING for each in error.details["writeErrors"])
-    passing = (errors.ConnectionFailure, errors.WriteConcernError, errors.CursorNotFound)
-    return isinstance(error, passing) or getattr(error, "code", None) in _PASSING
+        return all(each["code"] in _TRANSIENT_CODES for each in error.details["writeErrors"])
+    transient = (errors.ConnectionFailure, errors.WriteConcernError, errors.CursorNotFound)
+    return isinstance(error, transient) or getattr(error, "code", None) in _TRANSIENT_CODES
 
 
-def translated(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+def translate_errors(
+    method: Callable[P, Coroutine[Any, Any, T]],
+) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
             return await method(*args, **kwargs)
         except (errors.PyMongoError, BSONError) as error:
             cause = str(error).partition(", full error")[0].partition(" (configured timeouts")[0]
-            if _will_pass(error):
+            if _is_transient(error):
                 raise StoreUnavailableError(f"MongoDB does not answer ({cause})") from None
             raise AGLError(f"MongoDB failed: {cause}") from None
 
@@ -82,7 +84,7 @@ class Database:
         await self._client.close()
 
     async def now(self) -> float:
-        """By the server's clock, which every client then shares."""
+        """The server's time, so that all clients agree on leases."""
         if time.monotonic() - self._clock[1] > 60:
             local = (await self._db.command("hello"))["localTime"]
             self._clock = (local.replace(tzinfo=datetime.UTC).timestamp(), time.monotonic())
@@ -93,10 +95,10 @@ class Database:
         end = (await self._upsert_meta({"$inc": {"position": count}}))["position"]
         return range(end - count, end)
 
-    @translated
+    @translate_errors
     async def _prepare(self) -> None:
         hello = await self._client.admin.command("hello")
-        # Asked for a majority, a server on its own answers before its journal is written.
+        # With w="majority", a standalone server acknowledges before its journal is written.
         replicated = "setName" in hello or hello.get("msg") == "isdbgrid"
         durable = pymongo.WriteConcern(w="majority" if replicated else 1, j=True)
         self._db = self._client.get_default_database("agl", write_concern=durable)

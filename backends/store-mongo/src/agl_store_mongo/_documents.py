@@ -16,7 +16,7 @@ _SEARCHED = 2**20  # characters of a task: its document must stay small
 
 
 def pack(value: Any) -> bytes:
-    """BSON takes neither every key nor every number that JSON does, and no more than 16 MB."""
+    """Compressed JSON: BSON refuses some keys and large integers, and documents over 16 MB."""
     return zlib.compress(json.dumps(value, default=vars, separators=(",", ":")).encode(), 1)
 
 
@@ -48,8 +48,8 @@ def to_rollout(document: Document) -> Rollout:
     return Rollout(document["_id"], **body, **fields)
 
 
-def noting(notes: Mapping[str, Any]) -> Document:
-    """The fields to set. A name may hold what MongoDB would take for a path or an operator."""
+def note_fields(notes: Mapping[str, Any]) -> Document:
+    """Names are in hex, since MongoDB reads a dot as a path and a dollar as an operator."""
     return {f"notes.{json.dumps(note[0]).encode().hex()}": pack(note) for note in notes.items()}
 
 

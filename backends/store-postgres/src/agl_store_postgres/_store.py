@@ -88,8 +88,8 @@ class PostgresStore:
         limit = min(limit, _MOST_CLAIMS)
         keys = {secrets.token_hex(16): f"agl-{secrets.token_hex(24)}" for _ in range(limit)}
         attempts = {"ids": list(keys), "hashes": list(map(_hash, keys.values()))}
-        # Until a vacuum, the queue's index keeps all that left it, so start after the last claim.
-        # Now and then start afresh, for a rollout that was committed late or let go by a crash.
+        # The queue's index keeps dead rows until a vacuum, so search from the last claim. Every
+        # 3 s search from the start, for a rollout that was committed late or freed by a crash.
         if time.monotonic() - self._floors_since > _FLOOR_SECONDS:
             self._floors, self._floors_since = {}, time.monotonic()
         floor = self._floors.get(run, 0)

@@ -36,7 +36,7 @@ def solve(task):
 
 
 @dataclass(frozen=True)
-class _Rig:
+class _Fixture:
     subject: Subject
     store: Store
     executor: Executor
@@ -79,7 +79,7 @@ class _Rig:
 @contextlib.asynccontextmanager
 async def _running(
     subject: Subject, source: str = _AGENT, bounds: tuple[int, int] = (1, 1), **limits: Any
-) -> AsyncIterator[_Rig]:
+) -> AsyncIterator[_Fixture]:
     path = subject.folder / f"agent_{os.urandom(4).hex()}.py"
     path.write_text(source)
     url = f"sqlite:///{subject.folder / 'store.db'}"
@@ -94,7 +94,7 @@ async def _running(
         await executor.start()
         watching = asyncio.create_task(executor.watch())
         try:
-            yield _Rig(subject, store, executor)
+            yield _Fixture(subject, store, executor)
         finally:
             watching.cancel()
             await asyncio.gather(watching, return_exceptions=True)
@@ -103,20 +103,20 @@ async def _running(
 @suite.rule(fix="Have each runner call agl.plugin.run_runner with the spec.")
 async def rollouts(subject: Subject) -> None:
     """Every queued rollout runs once."""
-    async with _running(subject, bounds=(2, 2)) as rig:
-        ids = await rig.enqueue(20)
-        await rig.drain()
-        rewards = [rollout.reward for rollout in await rig.store.rollouts(ids)]
+    async with _running(subject, bounds=(2, 2)) as fixture:
+        ids = await fixture.enqueue(20)
+        await fixture.drain()
+        rewards = [rollout.reward for rollout in await fixture.store.rollouts(ids)]
         expect_equal(rewards, list(range(20)), "the rewards")
-        expect_equal({len(await rig.store.attempts(id)) for id in ids}, {1}, "attempts at each")
+        expect_equal({len(await fixture.store.attempts(id)) for id in ids}, {1}, "attempts at each")
 
 
 @suite.rule(fix="Pass the spec's `concurrency` on unchanged, to as many runners as were asked for.")
 async def concurrency(subject: Subject) -> None:
     """Rollouts run side by side, up to the limit."""
-    async with _running(subject, bounds=(2, 2), concurrency=2) as rig:
-        await rig.enqueue(8, seconds=0.7)
-        expect_equal(await rig.drain(), 4, "the most at once, with 2 runners of 2")
+    async with _running(subject, bounds=(2, 2), concurrency=2) as fixture:
+        await fixture.enqueue(8, seconds=0.7)
+        expect_equal(await fixture.drain(), 4, "the most at once, with 2 runners of 2")
 
 
 @suite.rule(fix="Wait in `start` until the agent is loaded, and raise the runner's UsageError.")
@@ -132,10 +132,10 @@ async def bad_agent(subject: Subject) -> None:
 @suite.rule(fix="In `watch`, start a new runner for each that dies.", optional=True)
 async def replacement(subject: Subject) -> None:
     """A runner that dies is replaced, and its rollout runs again."""
-    async with _running(subject, lease=2.0) as rig:
-        (id,) = await rig.enqueue(1, dies=True)
-        await rig.drain()
-        statuses = [attempt.status for attempt in await rig.store.attempts(id)]
+    async with _running(subject, lease=2.0) as fixture:
+        (id,) = await fixture.enqueue(1, dies=True)
+        await fixture.drain()
+        statuses = [attempt.status for attempt in await fixture.store.attempts(id)]
         expect_equal(statuses, ["expired", "succeeded"], "the attempts")
 
 
@@ -144,10 +144,10 @@ async def isolation(subject: Subject) -> None:
     """A task that ends its process fails alone, and the error gives the exit code."""
     if reason := getattr(subject.plugin, "unsupported", {}).get("replacement"):
         raise NotApplicable(reason)
-    async with _running(subject, lease=2.0) as rig:
-        ids = await rig.enqueue(3, tries=2, crashes=1, seconds=0.3)
-        await rig.drain()
-        ended = await rig.store.rollouts(ids)
+    async with _running(subject, lease=2.0) as fixture:
+        ids = await fixture.enqueue(3, tries=2, crashes=1, seconds=0.3)
+        await fixture.drain()
+        ended = await fixture.store.rollouts(ids)
         expect_equal([rollout.reward for rollout in ended], [0, None, 2], "the rewards")
         expect("code 3" in (ended[1].error or ""), f"the error is {ended[1].error!r}")
 
@@ -155,9 +155,9 @@ async def isolation(subject: Subject) -> None:
 @suite.rule(fix="Let run_runner run the agent, and end each runner's children with it.")
 async def children(subject: Subject) -> None:
     """A program that a timed-out agent started ends too."""
-    async with _running(subject) as rig:
-        await rig.enqueue(1, timeout=1, tries=1, hangs=True)
-        await rig.drain()
+    async with _running(subject) as fixture:
+        await fixture.enqueue(1, timeout=1, tries=1, hangs=True)
+        await fixture.drain()
     (mark := subject.folder / "mark").touch()
     beats = mark.read_text()
     await asyncio.sleep(0.5)
@@ -167,23 +167,23 @@ async def children(subject: Subject) -> None:
 @suite.rule(fix="Build on agl.plugin.Fleet, which follows the queue's length.", optional=True)
 async def scaling(subject: Subject) -> None:
     """Runners are added up to the bound while rollouts wait, and let go once none does."""
-    async with _running(subject, bounds=(1, 2), concurrency=1, lease=2.0) as rig:
+    async with _running(subject, bounds=(1, 2), concurrency=1, lease=2.0) as fixture:
 
         async def runners_of(ids: list[str]) -> set[str]:
-            return {attempt.runner for id in ids for attempt in await rig.store.attempts(id)}
+            return {attempt.runner for id in ids for attempt in await fixture.store.attempts(id)}
 
-        ids = await rig.enqueue(4, waits=True)
+        ids = await fixture.enqueue(4, waits=True)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(rig.patience):
+            async with asyncio.timeout(fixture.patience):
                 while len(await runners_of(ids)) < 2:
                     await asyncio.sleep(0.05)
         (subject.folder / "mark").touch()
-        await rig.drain()
+        await fixture.drain()
         expect_equal(len(await runners_of(ids)), 2, "the runners that took part")
         for _ in range(10):  # idle for twice the lease, with room for a slow machine
             await asyncio.sleep(6)
-            probes = await rig.enqueue(2, seconds=0.2)
-            await rig.drain()
+            probes = await fixture.enqueue(2, seconds=0.2)
+            await fixture.drain()
             if len(await runners_of(probes) & await runners_of(ids)) < 2:
                 return
         raise Broken("both runners were still there, long after the queue had emptied")
@@ -192,13 +192,13 @@ async def scaling(subject: Subject) -> None:
 @suite.rule(fix="End every runner in `stop`, and let it be called twice.")
 async def stopping(subject: Subject) -> None:
     """Once stopped, it claims nothing more."""
-    async with _running(subject) as rig:
-        await rig.enqueue(1)
-        await rig.drain()
+    async with _running(subject) as fixture:
+        await fixture.enqueue(1)
+        await fixture.drain()
     async with contextlib.AsyncExitStack() as stack:
-        await rig.store.open()
-        stack.push_async_callback(rig.store.close)
-        await rig.executor.stop()
-        (id,) = await rig.enqueue(1)
+        await fixture.store.open()
+        stack.push_async_callback(fixture.store.close)
+        await fixture.executor.stop()
+        (id,) = await fixture.enqueue(1)
         await asyncio.sleep(1)
-        expect(not await rig.store.attempts(id), "a runner claimed a rollout after `stop`")
+        expect(not await fixture.store.attempts(id), "a runner claimed a rollout after `stop`")

@@ -30,7 +30,7 @@ from agl.plugin import (
 )
 from agl_conformance._rules import Broken, Subject, Suite, expect, expect_equal
 from agl_conformance._suites import store_racer
-from agl_conformance._suites.store_model import Walk
+from agl_conformance._suites.store_model import RandomWalk
 
 suite = Suite()
 
@@ -202,7 +202,7 @@ async def model(subject: Subject) -> None:
     first = int(subject.settings.get("seed", 0))
     for seed in range(first, first + 4):
         async with opened(subject) as run:
-            await Walk(run.store, run.id, seed).take(150)
+            await RandomWalk(run.store, run.id, seed).take(150)
 
 
 @suite.rule(fix="Order runs by their latest enqueue, and rewards by their rollout's.")

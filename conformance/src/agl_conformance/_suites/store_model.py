@@ -1,4 +1,4 @@
-"""A store's rules as a few lists, and a seeded walk that holds a real store to them."""
+"""Model-based testing: random operations on a real store, checked against an in-memory model."""
 
 import random
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,7 @@ _OUTCOMES = (
 
 
 @dataclass
-class _Try:
+class _Attempt:
     id: str
     key: str
     rollout_id: str
@@ -32,12 +32,12 @@ class _Try:
         return self.leased and self.status == "running"
 
 
-class Walk:
+class RandomWalk:
     def __init__(self, store: Store, run: str, seed: int) -> None:
         self._store, self._run, self._seed = store, run, seed
         self._draw = random.Random(seed)
         self._rollouts: dict[str, Rollout] = {}
-        self._tries: list[_Try] = []
+        self._tries: list[_Attempt] = []
         self._where = ""
 
     async def take(self, steps: int) -> None:
@@ -66,10 +66,10 @@ class Walk:
     def _change(self, id: str, **fields: Any) -> None:
         self._rollouts[id] = replace(self._rollouts[id], **fields)
 
-    def _recent(self) -> _Try:
+    def _recent(self) -> _Attempt:
         return self._draw.choice(self._tries[-6:])
 
-    def _end(self, ending: _Try, status: str, outcome: Outcome) -> str | None:
+    def _end(self, ending: _Attempt, status: str, outcome: Outcome) -> str | None:
         ending.status, ending.outcome, id = status, outcome, ending.rollout_id
         tries = sum(each.rollout_id == id for each in self._tries)
         if outcome.retry and tries < self._rollouts[id].max_attempts:
@@ -93,7 +93,7 @@ class Walk:
         queued = [id for id, rollout in self._rollouts.items() if rollout.status == "queued"]
         self._same([claim.rollout.id for claim in claims], queued[:limit], "claims")
         for claim in claims:
-            self._tries.append(_Try(claim.attempt.id, claim.key, claim.rollout.id, lease > 0))
+            self._tries.append(_Attempt(claim.attempt.id, claim.key, claim.rollout.id, lease > 0))
             self._change(claim.rollout.id, status="running", attempt_id=claim.attempt.id)
 
     async def _renew(self) -> None:

@@ -11,7 +11,7 @@ from agl._contracts.errors import UsageError
 from agl._contracts.registry import load_plugin, plugin_names
 from agl._training.options import CoreOptions
 
-# Each may stand in a config too. By name, the word for its value.
+# Flags that are settings too, each with its metavar.
 RUNNER_FLAGS = {
     "command": "PROGRAM",
     "reward": "FILE:FUNCTION",
@@ -22,7 +22,7 @@ RUNNER_FLAGS = {
 EVAL_FLAGS = {"model": "MODEL", "run": "DIR", "endpoint": "URL", "store": "URL", "server": "URL"}
 EVAL_FLAGS |= RUNNER_FLAGS | {"timeout": "SECONDS", "attempts": "N", "device": "NAME", "seed": "N"}
 TRAIN_FLAGS = EVAL_FLAGS | {"algorithm": "NAME", "steps": "N", "agent_match": "REGEX"}
-_NO_FIELD = {
+_OTHER_HELP = {
     "command": "A program to run as the agent. It reads the task on standard input.",
     "reward": "Scores the command's output: function(task, output). Or `otlp`.",
     "server": "An `agl serve` to keep rollouts in. With no AGENT, runners come through it.",
@@ -106,6 +106,6 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 def _help_for(name: str) -> str:
     if not (field := CoreOptions.model_fields.get(name)):
-        return _NO_FIELD[name]
+        return _OTHER_HELP[name]
     has_default = not field.is_required() and field.default is not None
     return f"{field.description}" + f" Default: {field.default}." * has_default

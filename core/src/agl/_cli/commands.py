@@ -35,7 +35,7 @@ from agl._training.trainer import Trainer
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:
-    """A flag comes before `--set`, and that before the config."""
+    """A flag overrides `--set`, which overrides the config."""
     flags = {name: value for name in TRAIN_FLAGS if (value := vars(args).get(name)) is not None}
     settings = read_config(Path(args.config)) if args.config else {}
     settings |= dict(map(parse_assignment, args.set)) | flags
@@ -49,7 +49,7 @@ def _tasks(path: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _train(args: argparse.Namespace) -> int:
-    given = Invocation(args.agent, args.train, args.val, _settings(args)).after_earlier()
+    given = Invocation(args.agent, args.train, args.val, _settings(args)).merged_with_saved()
     if not given.train:
         raise UsageError(
             "--train is required, unless --run names a run that remembers it (see agl train --help)"
@@ -63,7 +63,7 @@ def _train(args: argparse.Namespace) -> int:
         trainer._remember(given)
         result = trainer.fit(given.agent, train, val)
     if result.dry_run:
-        _show(args, dataclasses.asdict(result), output.rehearsed(result.dry_run))
+        _show(args, dataclasses.asdict(result), output.format_dry_run(result.dry_run))
         return 0
     evaluate = [args.agent] if args.agent else []
     for name in ("command", "reward", "config"):
@@ -78,7 +78,7 @@ def _train(args: argparse.Namespace) -> int:
     if args.server or is_server(args.store):
         evaluate += ["--server", without_password(args.server or args.store)]
     evaluate += ["--data", args.val or "TASKS.jsonl"]
-    _show(args, dataclasses.asdict(result), output.trained(result, evaluate))
+    _show(args, dataclasses.asdict(result), output.format_training(result, evaluate))
     return 0
 
 
@@ -88,7 +88,7 @@ def _eval(args: argparse.Namespace) -> int:
         trainer = Trainer(**_settings(args))
         trainer._remember(Invocation(args.agent, val=args.data))
         result = trainer.evaluate(args.agent, tasks, baseline=args.baseline)
-    _show(args, dataclasses.asdict(result), output.evaluated(result))
+    _show(args, dataclasses.asdict(result), output.format_evaluation(result))
     if result.error:
         raise AGLError(result.error)
     return 0 if result.succeeded else 1
@@ -109,7 +109,7 @@ def _status(args: argparse.Namespace) -> int:
             return (await run.reading()).summary()
 
     report = asyncio.run(read())
-    _show(args, report, output.status(report))
+    _show(args, report, output.format_status(report))
     return 0
 
 
@@ -147,10 +147,10 @@ def _list_plugins(args: argparse.Namespace) -> int:
     return 0
 
 
-def _examine(args: argparse.Namespace) -> int:
+def _doctor(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         report = doctor.examine()
-    _show(args, dataclasses.asdict(report), output.examined(report))
+    _show(args, dataclasses.asdict(report), output.format_doctor(report))
     return 1 if any(gap.broken for gap in report.gaps) else 0
 
 
@@ -166,7 +166,7 @@ _HANDLERS = {
     "triplets": _triplets,
     "export": _export,
     "plugins": _list_plugins,
-    "doctor": _examine,
+    "doctor": _doctor,
 }
 
 

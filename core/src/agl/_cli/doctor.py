@@ -29,7 +29,7 @@ class Gap:
     problem: str
     fix: str
     broken: bool = False
-    """Whether something that is installed fails, as against being absent."""
+    """True if it is installed and fails. False if it is missing."""
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ def examine() -> Report:
         report.gaps.append(_broken(f"the plugin {name!r} is broken: {error}", owner))
     for kind, targets in found.targets.items():
         for name in targets:
-            _try_out(report, kind, name)
+            _check_plugin(report, kind, name)
     return report
 
 
-def _try_out(report: Report, kind: str, name: str) -> None:
+def _check_plugin(report: Report, kind: str, name: str) -> None:
     try:
         plugin = registry.load_plugin(kind, name)
         if kind == "device":
@@ -83,8 +83,8 @@ def _try_out(report: Report, kind: str, name: str) -> None:
     except Exception as error:
         package = registry.registry().targets[kind][name].replace(":", ".").partition(".")[0]
         owner = next((e for e in _entries() if e.module.partition(".")[0] == package), None)
-        said = isinstance(error, UsageError)
-        problem = str(error) if said else f"the {kind} {name!r} fails ({describe(error)})"
+        is_explained = isinstance(error, UsageError)
+        problem = str(error) if is_explained else f"the {kind} {name!r} fails ({describe(error)})"
         report.gaps.append(_broken(problem, owner))
 
 
@@ -97,7 +97,7 @@ def _version(name: str) -> str | None:
 
 
 def _broken(problem: str, entry: metadata.EntryPoint | None) -> Gap:
-    """Installing again, from where it came from, brings back any dependency that is missing."""
+    """Reinstalling the package from its source restores any missing dependency."""
     if not (entry and entry.dist):
         return Gap(problem, pip("check"), broken=True)
     return Gap(problem, pip("install", requirement(entry.dist.name, entry.dist)), broken=True)

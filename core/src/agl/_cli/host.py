@@ -15,13 +15,13 @@ from agl._contracts.rollouts import Resource
 from agl._contracts.store import Store
 from agl._gateway.budget import Meter
 from agl._gateway.conversations import Conversations
-from agl._gateway.hosting import Host, Hosted
+from agl._gateway.hosting import Host, HostedModel
 from agl._gateway.recorder import Recorder
 from agl._gateway.service import HTTPService
 from agl._storage.lineage import locate, resolve_prompts
 from agl._storage.opening import open_store
 from agl._storage.run_folder import RunFolder
-from agl._training.config import folded, parse_assignment
+from agl._training.config import fold_dotted, parse_assignment
 from agl._training.inheritance import with_inherited
 from agl._training.plan import Plan
 
@@ -47,13 +47,13 @@ class HostCommand:
     async def run(self, args: argparse.Namespace) -> None:
         service, given = (
             HTTPService(args.host, args.port),
-            folded(dict(map(parse_assignment, args.set))),
+            fold_dotted(dict(map(parse_assignment, args.set))),
         )
         values = with_inherited(given | {"model": args.model}, "host")
         plan = Plan(values)
         core, engine = plan.core, plan.engine(args.model, training=False)
         policies = plan.engine_options().model_dump().get("policies")
-        model = Hosted(
+        model = HostedModel(
             _base_of(args.model),
             policies or [],
             resolve_prompts(args.model),
@@ -62,7 +62,7 @@ class HostCommand:
         )
         async with contextlib.AsyncExitStack() as stack:
             store, run = (
-                await _recording(stack, args.record, core.engine_name, args.model)
+                await _open_recording(stack, args.record, core.engine_name, args.model)
                 if args.record
                 else (None, "")
             )
@@ -90,7 +90,7 @@ class HostCommand:
 
 
 def _base_of(model: str) -> str:
-    """The model under a run's policies. With no policies, it is the model itself."""
+    """The base model of a run with several policies. For any other model, that model."""
     with contextlib.suppress(UsageError):  # the checkpoint that a run began with may be gone
         while (located := locate(model)) and located[0].record.get("settings", {}).get("policies"):
             model = located[0].record["settings"]["model"]
@@ -103,7 +103,7 @@ def _has_policies(engine: Engine) -> bool:
     return isinstance(engine, Renders) and engine.encode(request, reply).policy is None
 
 
-async def _recording(
+async def _open_recording(
     stack: contextlib.AsyncExitStack, path: Path, engine: str, model: str
 ) -> tuple[Store, str]:
     folder = stack.enter_context(RunFolder.locked(path))

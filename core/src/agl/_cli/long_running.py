@@ -49,10 +49,10 @@ def until_stopped(work: Coroutine[Any, Any, None]) -> None:
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
-    # Its reports of malformed requests quote their headers, keys included.
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    # aiohttp logs a malformed request with its headers, API keys included.
+    logging.getLogger("aiohttp.server").addFilter(_is_server_error)
     asyncio.run(main())
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_server_error(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

@@ -10,8 +10,8 @@ from typing import Any
 from agl._cli.doctor import Report
 from agl._contracts.returns import Standing, are_equal
 from agl._reports.scores import Change, Score
-from agl._training.dry_run import Rehearsal
-from agl._training.evaluation import EvalResult, Measured, Moved
+from agl._training.dry_run import DryRunResult
+from agl._training.evaluation import ChangedTask, EvalMetrics, EvalResult
 from agl._training.fitting import TrainResult
 from agl._training.progress import duration
 
@@ -52,24 +52,24 @@ def _program() -> str:
 def _verdict(result: TrainResult) -> list[str]:
     if not (result.before and result.after):
         return []
-    said, change = [], result.change
+    sentences, change = [], result.change
     before, after = (Standing(s.mean_reward or 0, s.failed) for s in (result.before, result.after))
     if not before < after:
-        said.append("The result is no better than the start.")
+        sentences.append("The result is no better than the start.")
     elif are_equal([before.mean, after.mean]):
-        said.append("The mean is the same, and fewer tasks fail.")
+        sentences.append("The mean is the same, and fewer tasks fail.")
     elif change and change.low <= 0:
-        said.append("The gain may be chance: its interval reaches zero.")
+        sentences.append("The gain may be chance: its interval reaches zero.")
     if result.best_step == 0:
-        said.append("No checkpoint beat the model that the run began with.")
+        sentences.append("No checkpoint beat the model that the run began with.")
     elif result.best_step not in (None, result.step):
         best = shlex.quote(f"{result.run}@{result.best_step}")
-        said.append(f"The best checkpoint is step {result.best_step}: use --model {best}")
-    return ["\n" + " ".join(said)] if said else []
+        sentences.append(f"The best checkpoint is step {result.best_step}: use --model {best}")
+    return ["\n" + " ".join(sentences)] if sentences else []
 
 
-def trained(result: TrainResult, evaluate: list[str]) -> str:
-    """`evaluate` holds the arguments of `agl eval` for the same agent, but for the model."""
+def format_training(result: TrainResult, evaluate: list[str]) -> str:
+    """`evaluate` holds the arguments of `agl eval` for the same agent, except `--model`."""
     run = str(result.run)
     rows = [("score", "not measured: pass --val")]
     if result.before and result.after:
@@ -92,7 +92,7 @@ def trained(result: TrainResult, evaluate: list[str]) -> str:
     )
 
 
-def rehearsed(result: Rehearsal) -> str:
+def format_dry_run(result: DryRunResult) -> str:
     rows = [("reward", _score(result.score).replace(" tasks", " rollouts"))]
     for name, count in result.calls.items():
         fate = "would be trained" if name in result.selected else "left out by --agent-match"
@@ -103,7 +103,7 @@ def rehearsed(result: Rehearsal) -> str:
     return f"{head}\n\n{table(rows)}"
 
 
-def examined(report: Report) -> str:
+def format_doctor(report: Report) -> str:
     sections = {
         "Installed": [("python", report.python), *report.packages.items()],
         "Frameworks": list(report.frameworks.items()),
@@ -115,11 +115,11 @@ def examined(report: Report) -> str:
 
 
 def _printable(text: str) -> str:
-    """A model's words must not drive the terminal."""
+    """Escapes control characters, which a model's reply could use to control the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
-_MEASURES = {
+_METRICS = {
     "success_rate": ("success rate", "{:.1%}"),
     "mean_turns": ("mean turns", "{:.2f}"),
     "valid_tool_calls": ("valid tool calls", "{:.1%}"),
@@ -130,12 +130,12 @@ _MEASURES = {
 }
 
 
-def _measure(of: Measured, name: str) -> str:
+def _metric(of: EvalMetrics, name: str) -> str:
     value = getattr(of, name)
-    return "none" if value is None else _MEASURES[name][1].format(value)
+    return "none" if value is None else _METRICS[name][1].format(value)
 
 
-def _moved(label: str, tasks: list[Moved]) -> list[tuple[str, str]]:
+def _changed_tasks(label: str, tasks: list[ChangedTask]) -> list[tuple[str, str]]:
     rows = [(label, f"{len(tasks)} tasks" + ("; --json lists them all" * (len(tasks) > 5)))]
     for each in tasks[:5]:
         task = _printable(json.dumps(each.task, ensure_ascii=False))
@@ -143,20 +143,20 @@ def _moved(label: str, tasks: list[Moved]) -> list[tuple[str, str]]:
     return rows
 
 
-def evaluated(result: EvalResult) -> str:
+def format_evaluation(result: EvalResult) -> str:
     rows, baseline = [("mean reward", _score(result))], result.baseline
     if baseline:
         rows += [("baseline", _score(baseline)), *_change(result.change)]
-    for name, (label, _) in _MEASURES.items():
+    for name, (label, _) in _METRICS.items():
         if any(getattr(each, name) is not None for each in (result, baseline or result)):
-            other = f" (baseline {_measure(baseline, name)})" if baseline else ""
-            rows.append((label, _measure(result, name) + other))
+            other = f" (baseline {_metric(baseline, name)})" if baseline else ""
+            rows.append((label, _metric(result, name) + other))
     if baseline:
-        rows += _moved("fixed", result.fixed) + _moved("broken", result.broken)
+        rows += _changed_tasks("fixed", result.fixed) + _changed_tasks("broken", result.broken)
     return table(rows)
 
 
-def status(report: dict[str, Any]) -> str:
+def format_status(report: dict[str, Any]) -> str:
     since, error = report["since"], report["error"]
     state = report["state"] + f" since {since}" * bool(since) + f": {error}" * bool(error)
     rows = [("state", _printable(state)), ("step", str(report["step"]))]

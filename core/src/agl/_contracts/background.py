@@ -10,7 +10,7 @@ Spawn = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
 
 @contextlib.asynccontextmanager
 async def background_tasks() -> AsyncIterator[Spawn]:
-    """A TaskGroup that cancels its tasks at the end, and raises its first error as it is."""
+    """A TaskGroup that cancels its tasks at the end, and raises its first error unwrapped."""
     running: set[asyncio.Task[Any]] = set()
 
     def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

@@ -30,7 +30,7 @@ class ChatRequest:
     top_p: float | None = None
     seed: int = 0
     conversation: str = ""
-    """Calls that share it may repeat each other's replies."""
+    """Calls with the same value may quote each other's replies in their history."""
     extra: dict[str, Any] = field(default_factory=dict)
     """Other fields of the agent's request."""
     agent: str | None = None
@@ -73,7 +73,7 @@ class Completion:
 
 @dataclass(frozen=True)
 class Delta:
-    """What a reply has gained while it is written. Its whole thought comes before its words."""
+    """A chunk of a streamed reply. All of `thought` (its reasoning) comes before any `words`."""
 
     choice: int
     thought: str

@@ -1,12 +1,12 @@
-"""What a rollout earned. It holds facts alone: `returns` ranks them."""
+"""What a rollout earned. These are only facts: `returns.rank` turns them into a number."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Fault = Literal["policy", "world", "reward"]
-"""Who caused a failure: the model's replies, something that they cannot have caused, or a reward
-that gave no number."""
+"""The cause of a failure: the model's replies ("policy"), something outside the model such as a
+network error ("world"), or a reward that gave no number ("reward")."""
 
 EXHAUSTED = ("context_length_exceeded", "call_limit_exceeded")
 CRASHED = ("agent_error", "timeout", "process_died")
@@ -19,9 +19,9 @@ class Earnings:
     outcome: float | None = None
     """What the agent returned."""
     step_rewards: list[float] = field(default_factory=list)
-    """Those that `emit_reward` gave with no agent's name, in order."""
+    """The values passed to `emit_reward` without an agent, in order."""
     agent_rewards: dict[str, float] = field(default_factory=dict)
-    """The sum of those that it gave to each agent."""
+    """For each agent, the sum of the values passed to `emit_reward` with its name."""
     parts: dict[str, float] = field(default_factory=dict)
     """The score of each part of the setting `rewards`."""
     weighted_parts: float | None = None
@@ -40,7 +40,7 @@ class Earnings:
 
 
 def inferred(reward: float | None, reason: str | None, notes: Mapping[str, Any]) -> Earnings:
-    """For a rollout that ended with no record. Store formats 1 and 2 kept these facts as notes."""
+    """Builds the record for a rollout that has none. Formats 1 and 2 kept it in the notes."""
     if error := notes.get("reward_error"):
         reason = "reward_failed"
     scores = [*notes.get("earlier_scores", ()), notes.get("human_score")]

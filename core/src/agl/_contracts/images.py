@@ -21,7 +21,7 @@ MAX_STORED_BYTES = 15 * 2**20  # MongoDB's documents hold 16 MB
 
 
 class _Shared(str):
-    """A data URL that all its readers share. A plain str takes no weak reference."""
+    """A data URL that its readers share. A plain str cannot be weakly referenced."""
 
 
 _in_memory: WeakValueDictionary[str, _Shared] = WeakValueDictionary()
@@ -32,7 +32,7 @@ def data_url(data: bytes, kind: str) -> str:
 
 
 def shared_url(data: bytes, kind: str) -> str:
-    """Its data URL, of which this process holds one copy however many calls repeat it."""
+    """The image's data URL. This process holds one copy, however many calls repeat it."""
     reference = f"{SCHEME}{hashlib.sha256(data).hexdigest()}.{kind}"
     url = _in_memory[reference] = _in_memory.get(reference) or _Shared(data_url(data, kind))
     return url
@@ -49,13 +49,13 @@ def image_urls(messages: Sequence[Message]) -> list[str]:
 
 
 def url_of(part: dict[str, Any]) -> str:
-    """Empty if it has none."""
+    """The URL of an `image_url` part, or "" if it has none."""
     given = part.get("image_url")
     url = given.get("url") if isinstance(given, dict) else given
     return url if isinstance(url, str) else ""
 
 
-async def stow(store: RunnerStore, value: Any) -> Any:
+async def store_images(store: RunnerStore, value: Any) -> Any:
     """Store the images in a JSON value, and return it with references to them."""
     references: dict[str, str] = {}
     for url, kind, text in _matches(_INLINE, value):
@@ -68,8 +68,8 @@ async def stow(store: RunnerStore, value: Any) -> Any:
     return _replaced(_INLINE, value, references)
 
 
-async def restore(store: StoreReader, value: Any, *, shared: bool = True) -> Any:
-    """The value that `stow` was given. Text that only looks like a reference stays as it is."""
+async def load_images(store: StoreReader, value: Any, *, shared: bool = True) -> Any:
+    """Undoes `store_images`. Text that only looks like a reference stays as it is."""
     urls: dict[str, str] = {}
     for reference, digest, kind in _matches(REFERENCE, value):
         with contextlib.suppress(KeyError):
@@ -79,12 +79,12 @@ async def restore(store: StoreReader, value: Any, *, shared: bool = True) -> Any
     return _replaced(REFERENCE, value, urls)
 
 
-async def stow_spans(store: RunnerStore, spans: Sequence[Span]) -> list[Span]:
-    return [await _converted(stow, store, span) for span in spans]
+async def store_span_images(store: RunnerStore, spans: Sequence[Span]) -> list[Span]:
+    return [await _converted(store_images, store, span) for span in spans]
 
 
-async def restore_spans(store: StoreReader, spans: Sequence[Span]) -> list[Span]:
-    return [await _converted(restore, store, span) for span in spans]
+async def load_span_images(store: StoreReader, spans: Sequence[Span]) -> list[Span]:
+    return [await _converted(load_images, store, span) for span in spans]
 
 
 async def _converted(convert: Callable[[Any, Any], Any], store: Any, span: Span) -> Span:
@@ -95,8 +95,8 @@ async def _converted(convert: Callable[[Any, Any], Any], store: Any, span: Span)
     return span if new is part else dataclasses.replace(span, attributes=old | new)
 
 
-def stowed_length(text: str) -> int:
-    """About what is left of it once its images are stored."""
+def length_without_images(text: str) -> int:
+    """Roughly the text's length after `store_images`."""
     return len(text if len(text) > MAX_STORED_BYTES else _INLINE.sub("", text))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 _TORCH = ("agl-renderer", "agl-engine-torch")
-# What brings each plugin. A checkout's packages cannot find each other, so all are named.
+# The packages for each plugin. All are listed: pip cannot find one of a checkout's from another.
 PACKAGES = {
     ("engine", "torch"): _TORCH,
     ("engine", "vllm"): (*_TORCH, "agl-engine-vllm"),
@@ -41,7 +41,7 @@ def _folder_of(package: str) -> str:
 
 
 def requirement(name: str, like: metadata.Distribution, folder: str | None = None) -> str:
-    """The package as `like` was installed: from its checkout, its git URL or an index.
+    """A pip requirement from the same source as `like`: a checkout, a git URL or an index.
 
     `folder` is the package's own in AGL's repository, when it is a sibling of `like`.
     """

@@ -12,7 +12,7 @@ _SECRET_NAME = re.compile(
     r"(^|[^a-z])((api|access|auth|secret|private)?(key|token)s?(?<!tokens)|secrets?|pass(word|wd)?"
     r"|pgpassword|pwd(?<!^pwd)|credentials?|auth(orization)?|cookie|sig(nature)?|headers)$"
 )
-_NO_SECRETS = re.compile(
+_HARMLESS_NAME = re.compile(
     r"(^|[_.])(bos|eos|pad|unk|sep|mask|stop|image|prompt|reward|sort)_(token|key)$"
 )
 _IN_TEXT = re.compile(
@@ -31,7 +31,7 @@ _SHORTEST = 12  # a shorter value is a placeholder, and may be a common word
 @functools.lru_cache(maxsize=4096)
 def names_a_secret(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _NO_SECRETS.search(words)
+    return bool(_SECRET_NAME.search(words)) and not _HARMLESS_NAME.search(words)
 
 
 def masked_text(text: str, mask: str = HIDDEN) -> str:
@@ -43,8 +43,8 @@ def masked_text(text: str, mask: str = HIDDEN) -> str:
 
 
 def masked_settings(value: Any, name: str = "") -> Any:
-    """Also hides what a setting, a flag or a query gives under a secret's name."""
-    if value and not isinstance(value, bool) and (names_a_secret(name) or _is_odd(value, name)):
+    """As `masked_text`. Also hides the value of a setting, flag or query named like a secret."""
+    if value and not isinstance(value, bool) and (names_a_secret(name) or _is_opaque(value, name)):
         return HIDDEN
     if isinstance(value, dict):
         return {
@@ -61,7 +61,7 @@ def masked_settings(value: Any, name: str = "") -> Any:
     return masked_text(value)
 
 
-def _is_odd(value: Any, name: str) -> bool:
+def _is_opaque(value: Any, name: str) -> bool:
     """An environment variable may hold a secret under any name, so only plain values are kept."""
     variable = re.search(r"env(?:_vars)?\.(\w+)$", name)
     if not (variable and isinstance(value, str)):

@@ -9,7 +9,7 @@ _STEP = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
 
 
 def structure_of(json_text: bytes) -> bytes:
-    """The brackets and commas that stand outside strings."""
+    """The brackets and commas outside strings."""
     unescaped = json_text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(None, _NOT_STRUCTURE.replace(b'"', b"")).replace(b'""', b"")
     return b"".join(marks.split(b'"')[::2])

@@ -24,8 +24,8 @@ Emitted = Sequence[tuple[Any, str | None]]
 """Each (value, agent) that was given to `emit_reward`, unchecked."""
 
 
-def judge(returned: Any, emitted: Emitted) -> Outcome:
-    """How an attempt ended whose agent ran to its end."""
+def outcome_of(returned: Any, emitted: Emitted) -> Outcome:
+    """The outcome of an attempt whose agent returned without an error."""
     emitted = list(emitted)
     unnamed = [index for index, (_, agent) in enumerate(emitted) if not agent]
     if returned is None and unnamed:

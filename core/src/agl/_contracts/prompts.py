@@ -9,7 +9,7 @@ _FIELD = r"[^\W\d][\w -]*(?:\.\w+|\[[^\]{}]+\])*(?:![rsa])?(?::[^\s{}\"'][^{}\"'
 
 
 def as_format_string(template: str) -> str:
-    """One that is a format string already stays as it is. In any other, only `{name}` is filled."""
+    """Escapes every brace except those of a `{name}`. A valid format string stays as it is."""
     try:
         fields = [
             f"{name}:{spec}" if spec and "{" not in spec else name

@@ -3,7 +3,7 @@
 import functools
 import pkgutil
 
-# Before any plugin: conda's sqlite3 cannot load once pip's torch has taken the system's libstdc++.
+# Before any plugin: conda's sqlite3 cannot load after pip's torch loads the system's libstdc++.
 import sqlite3  # noqa: F401  # pyright: ignore[reportUnusedImport]
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points

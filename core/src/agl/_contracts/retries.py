@@ -1,4 +1,4 @@
-"""The one retry policy: wait as long as the other side asks, or else twice as long each time."""
+"""The one retry policy: obey Retry-After, or else back off exponentially."""
 
 import contextlib
 import email.utils
@@ -17,7 +17,7 @@ _JITTER = random.SystemRandom()  # the agent may have seeded the module's own nu
 
 
 class TransientError(EngineError):
-    """A failure that may pass. `headers` are those of the reply, which may say when."""
+    """A temporary failure. `headers` are the response's, which may hold Retry-After."""
 
     def __init__(self, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)

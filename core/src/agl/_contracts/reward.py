@@ -54,7 +54,7 @@ class Reward(abc.ABC):
 
     @abc.abstractmethod
     async def score(self, group: Sequence[Trajectory]) -> Sequence[float | Exception]:
-        """For each rollout a number, or the error that it caused: that counts as its crash.
+        """For each rollout a number, or the error that scoring it raised, which fails it.
 
         Raises ScoringError if none can be scored.
         """

@@ -10,11 +10,11 @@ Mode = Literal["train", "val", "eval"]
 RolloutStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 AttemptStatus = Literal["running", "succeeded", "failed", "expired", "cancelled"]
 
-# Perhaps another task's doing. The next try runs in a process of its own.
-SUSPECTED = ("runner_lost", "runner_unfit")
+# Failures that another task in the same runner may have caused. The retry gets its own process.
+RUNNER_FAILURES = ("runner_lost", "runner_unfit")
 ATTEMPTS = "agl.attempts"
-"""A resource, by `max_attempts`: a JSON list of how many of them a rollout's own failures may
-use, in general and when the failure is a passing one."""
+"""The resource that holds the retry limits, as JSON: [in general, after a transient failure].
+Its version is the rollout's `max_attempts`, which also allows for RUNNER_FAILURES."""
 AWAITING_REVIEW = "awaiting_review"
 RECORDED = "agl.conversation"
 """The only key in the task of a rollout that `agl host` recorded."""
@@ -68,7 +68,7 @@ class Rollout:
     notes: dict[str, Any] = field(default_factory=dict)
     """What was worked out after it ended, such as its advantages."""
     stored_earnings: Earnings | None = None
-    """As the store was given them, if it was. Read `earnings`."""
+    """None in a store of format 1 or 2. Read `earnings` instead."""
 
     @property
     def earnings(self) -> Earnings:
@@ -77,7 +77,7 @@ class Rollout:
 
     @property
     def has_ended(self) -> bool:
-        """False if it still waits or runs, or was cancelled: that is no failure."""
+        """False if it is queued, running or cancelled. Being cancelled is not a failure."""
         return self.reward is not None or self.reason is not None
 
     @property
@@ -91,7 +91,7 @@ class Rollout:
         return RECORDED in self.task
 
     def blended(self) -> "Rollout":
-        """With the reward that the `rewards` setting gave it, in place of the agent's own."""
+        """A copy whose `reward` is the weighted sum of the `rewards` parts, if it has one."""
         earned = self.earnings
         if earned.parts_error:
             failure = {"reason": earned.reason, "error": earned.parts_error}

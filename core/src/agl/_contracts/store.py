@@ -32,15 +32,15 @@ class StoreReader(Protocol):
     async def spans(self, attempt_id: str, kind: str | None = None) -> list[Span]: ...
 
     async def count(self, run: str, by: Literal["status", "reason", "dropped"]) -> dict[str, int]:
-        """Rollouts for each value of one field."""
+        """The number of rollouts for each value of one field."""
         ...
 
     async def runs(self, limit: int) -> list[str]:
-        """Their ids, starting with the one that enqueued last."""
+        """Run ids, starting with the run that enqueued most recently."""
         ...
 
     async def rewards(self, run: str, limit: int) -> list[float]:
-        """Those of the rollouts that succeeded, starting with the one enqueued last."""
+        """The rewards of the rollouts that succeeded, newest first."""
         ...
 
     async def resource(self, run: str, name: str, version: int) -> Resource: ...
@@ -70,7 +70,7 @@ class RunnerStore(StoreReader, Protocol):
         ...
 
     async def add_spans(self, attempt_id: str, spans: Sequence[Span]) -> None:
-        """Raises StaleAttemptError unless the attempt is live. One too large is a RequestError."""
+        """Raises StaleAttemptError unless the attempt is live, or RequestError for a huge span."""
         ...
 
     async def put_image(self, digest: str, data: bytes) -> None:
@@ -78,7 +78,7 @@ class RunnerStore(StoreReader, Protocol):
         ...
 
     async def finish(self, attempt_id: str, outcome: Outcome) -> str | None:
-        """Returns the rollout's id if this very call ended it. It then has the `earnings`.
+        """Ends the attempt. If that ends the rollout, stores `earnings` and returns its id.
 
         Raises StaleAttemptError unless the attempt is live, or already ended this way.
         """
@@ -99,7 +99,7 @@ class TrainerStore(StoreReader, Protocol):
         ...
 
     async def annotate(self, notes: Mapping[str, Mapping[str, Any]]) -> None:
-        """For each rollout id, set these of its notes, and keep its others."""
+        """For each rollout id, merge these entries into its notes."""
         ...
 
     async def put_earnings(self, earnings: Mapping[str, Earnings]) -> None:
@@ -107,7 +107,10 @@ class TrainerStore(StoreReader, Protocol):
         ...
 
     async def rewind(self, run: str, step: int | None) -> None:
-        """Cancel unfinished rollouts. Given a step, also disown all training done after it."""
+        """Cancel unfinished rollouts.
+
+        Given a step, also mark later steps' rollouts as interrupted, and delete their metrics.
+        """
         ...
 
     async def put_resource(self, run: str, resource: Resource) -> None: ...

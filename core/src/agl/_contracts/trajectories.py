@@ -51,9 +51,9 @@ class Triplet:
     policy: str | None = ""
     """Which of the engine's policies sampled it. None for the frozen base."""
     agent_reward: float = 0.0
-    """The part of `step_reward` that all its agent's calls show. A return counts it once."""
+    """The part of `step_reward` shared by all of this agent's calls. A return counts it once."""
     images: list[str] = field(default_factory=list, repr=False)
-    """The URL of each image in the prompt's messages. Its tokens do not tell which it is."""
+    """The URL of each image in the prompt. The token ids do not identify the image."""
     agent_step_reward: float = 0.0
     """The part of `agent_reward` that came after this call, and before its agent's next."""
 
@@ -70,7 +70,7 @@ class Trajectory:
     calls: list[Span] = field(default_factory=list)
     """The spans of the replies that the agent received, in order."""
     unplaced: dict[str | None, float] = field(default_factory=dict)
-    """Rewards that no call could take, by the agent named. They count with the outcome."""
+    """Emitted rewards that belong to no call, by agent name. They are added to the outcome."""
 
     @property
     def cost(self) -> float | None:
@@ -107,13 +107,13 @@ def _new_in(keys: list[_Key], previous: list[_Key], seen: set[_Key]) -> list[int
     pairs = enumerate(zip(previous, keys, strict=False))
     shared = next((i for i, (a, b) in pairs if a != b), min(len(previous), len(keys)))
     history = max((i + 1 for i, (role, _) in enumerate(keys) if role == "assistant"), default=0)
-    # In a conversation that goes on, an assistant's message is a copy of a reply, however edited.
-    goes_on = any(key in seen for key in keys if key[0] not in ("system", "developer"))
+    # If the conversation continues, each assistant message is an earlier reply, perhaps edited.
+    continues = any(key in seen for key in keys if key[0] not in ("system", "developer"))
     last_reply = previous[-1][1] if previous else None
 
     def is_new(index: int) -> bool:
         role, text = keys[index]
-        if role == "assistant" and last_reply is not None and (goes_on or text in last_reply):
+        if role == "assistant" and last_reply is not None and (continues or text in last_reply):
             return False
         return index >= history or keys[index] not in seen
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from agl._contracts.deltas import expanded
-from agl._contracts.images import image_urls, restore, restore_spans
+from agl._contracts.images import image_urls, load_images, load_span_images
 from agl._contracts.rollouts import Rollout
 from agl._contracts.store import StoreReader
 from agl._contracts.trajectories import Span, Trajectory, Triplet
@@ -16,11 +16,11 @@ from agl._contracts.trajectories import Span, Trajectory, Triplet
 async def read_trajectory(
     store: StoreReader, rollout: Rollout, *, with_images: bool = True
 ) -> Trajectory:
-    """Without them, it holds a reference in place of each image's data URL."""
+    """With `with_images=False`, each image is a reference in place of its data URL."""
     spans = await store.spans(rollout.attempt_id) if rollout.attempt_id else []
     if with_images:
-        rollout = dataclasses.replace(rollout, task=await restore(store, rollout.task))
-        spans = await restore_spans(store, spans)
+        rollout = dataclasses.replace(rollout, task=await load_images(store, rollout.task))
+        spans = await load_span_images(store, spans)
     return to_trajectory(rollout, expanded(spans))
 
 
@@ -36,7 +36,7 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
         rollout = dataclasses.replace(rollout, stored_earnings=earned)
     calls = [dataclasses.replace(call, agent=agents[call.id]) for call in calls]
     trajectory = Trajectory(rollout, [], spans=list(spans), calls=calls, unplaced=unplaced)
-    earlier = _Histories(trajectory.triplets)
+    earlier = _PrefixIndex(trajectory.triplets)
     for call in calls:
         fields = call.model_call
         if fields["token_error"]:
@@ -45,7 +45,7 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
         follows_a_reply = any(message["role"] == "assistant" for message in fields["messages"])
         continues, images = None, image_urls(fields["messages"])
         if follows_a_reply and trajectory.triplets:
-            continues = earlier.lead_to(fields["prompt_ids"], images)
+            continues = earlier.has_prefix_of(fields["prompt_ids"], images)
         agent_reward = by_agent.get(call.agent or "", 0.0)
         step_reward = steps.get(call.id, 0.0) + agent_reward
         trajectory.triplets.extend(
@@ -78,7 +78,7 @@ def delivered(spans: Sequence[Span]) -> list[Span]:
     lost = {span.attributes["call"] for span in spans if span.kind == "undelivered"}
     calls = [span for span in spans if span.kind == "model" and span.id not in lost]
     if relayed := {span.attributes["call"]: span for span in spans if span.kind == "relay"}:
-        # The runner was on another machine, and its word and its clock are the ones that count.
+        # The runner's relay knows which replies arrived, and shares a clock with the rewards.
         return [
             dataclasses.replace(call, start=relayed[call.id].start, end=relayed[call.id].end)
             for call in calls
@@ -91,7 +91,7 @@ def _end(span: Span) -> float:
     return span.end
 
 
-class _Histories:
+class _PrefixIndex:
     """Finds whether a prompt extends any of a growing list of calls, in one pass over it."""
 
     def __init__(self, triplets: list[Triplet]) -> None:
@@ -99,7 +99,7 @@ class _Histories:
         self._indexed = 0
         self._by_length: dict[int, dict[int, Triplet]] = defaultdict(dict)
 
-    def lead_to(self, prompt_ids: list[int], images: list[str]) -> bool:
+    def has_prefix_of(self, prompt_ids: list[int], images: list[str]) -> bool:
         if _extends(prompt_ids, images, self._triplets[-1]):
             return True
         for each in self._triplets[self._indexed :]:
@@ -121,7 +121,7 @@ def _extends(prompt_ids: list[int], images: list[str], earlier: Triplet) -> bool
 
 
 def _agent_of(call: Span, agent_spans: Sequence[Span]) -> str | None:
-    """A bare HTTP client does not say who calls: take the agent span around it, if just one is."""
+    """A bare HTTP client sends no agent name: use the enclosing agent span, if there is one."""
     if call.agent or call.parent_id:
         return call.agent
     around = [span for span in agent_spans if span.start <= call.start and call.end <= span.end]
@@ -133,7 +133,7 @@ def _agent_of(call: Span, agent_spans: Sequence[Span]) -> str | None:
 def _emitted(
     spans: Sequence[Span], calls: Sequence[Span], agents: dict[str, str | None]
 ) -> tuple[dict[str, float], dict[str, float], dict[str, float], dict[str | None, float]]:
-    """The sums of the rewards for each call, for each agent, of those by call, and of the rest."""
+    """Sums of rewards: unnamed by call, named by agent, named by call, and the unplaced."""
     steps: dict[str, float] = defaultdict(float)
     by_agent: dict[str, float] = defaultdict(float)
     agent_steps: dict[str, float] = defaultdict(float)

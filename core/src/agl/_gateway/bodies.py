@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 MAX_CALL_BYTES = 32 * 2**20
 MAX_STORE_BYTES = 128 * 2**20
-# Parsed, a value takes some fifty times the bytes of an empty one.
+# Once parsed, a tiny value such as [] takes about fifty times its bytes in memory.
 MAX_CALL_VALUES = 200_000
 
 
@@ -32,12 +32,12 @@ async def read_body(http: "web.Request", limit: int = MAX_CALL_BYTES) -> bytes:
 
 
 async def read_json(http: "web.Request", limit: int = MAX_CALL_BYTES) -> bytes:
-    return shallow(
+    return check_json_limits(
         await read_body(http, limit), MAX_CALL_VALUES if limit == MAX_CALL_BYTES else limit
     )
 
 
-def shallow(json_text: bytes, max_values: int = 10 * MAX_CALL_VALUES) -> bytes:
+def check_json_limits(json_text: bytes, max_values: int = 10 * MAX_CALL_VALUES) -> bytes:
     structure = structure_of(json_text)
     if len(structure) - structure.count(b"]") - structure.count(b"}") > max_values:
         raise RequestError(f"the body holds over {max_values:,} values", "body_too_large", 413)

@@ -7,16 +7,16 @@ from pydantic import Field
 
 from agl._contracts.chat import ChatRequest, Choice, Completion
 from agl._contracts.errors import RequestError
-from agl._gateway.dialect import (
-    Asked,
+from agl._gateway.api import (
+    Extensible,
+    FindCall,
     Json,
-    Open,
-    Recall,
-    only,
-    present,
-    refuse,
-    undeclared,
-    validated,
+    ParsedRequest,
+    allowed_tools,
+    drop_none,
+    parse_body,
+    reject_unsupported,
+    unknown_fields,
 )
 
 _UNSUPPORTED = {
@@ -25,21 +25,21 @@ _UNSUPPORTED = {
 }
 
 
-class _Function(Open):
+class _Function(Extensible):
     name: str
 
 
-class _Tool(Open):
+class _Tool(Extensible):
     type: Literal["function"] = "function"
     function: _Function
 
 
-class _Part(Open):
+class _Part(Extensible):
     type: str
     text: str | None = None
 
 
-class _Message(Open):
+class _Message(Extensible):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
     tool_calls: list[_Tool] | None = None
@@ -47,30 +47,30 @@ class _Message(Open):
     reasoning: str | None = None
 
 
-class _AllowedTools(Open):
+class _AllowedTools(Extensible):
     mode: Literal["auto", "required"]
     tools: list[_Tool]
 
 
-class _AllowedChoice(Open):
+class _AllowedChoice(Extensible):
     type: Literal["allowed_tools"]
     allowed_tools: _AllowedTools
 
 
-class _JsonSchema(Open):
+class _JsonSchema(Extensible):
     schema_: Json | None = Field(default=None, alias="schema")
 
 
-class _ResponseFormat(Open):
+class _ResponseFormat(Extensible):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
 
 
-class _StreamOptions(Open):
+class _StreamOptions(Extensible):
     include_usage: bool | None = None
 
 
-class ChatBody(Open):
+class ChatBody(Extensible):
     """OpenAI's chat completions."""
 
     model: str | None = None
@@ -104,14 +104,17 @@ _FOR_THE_ENGINE = (
 )
 
 
-async def parse(raw: bytes, recall: Recall) -> Asked:
-    body, fields = validated(ChatBody, raw)
-    refuse(fields, _UNSUPPORTED)
-    extra = (body.model_extra or {}) | present(**{k: getattr(body, k) for k in _FOR_THE_ENGINE})
+async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
+    body, fields = parse_body(ChatBody, raw)
+    reject_unsupported(fields, _UNSUPPORTED)
+    extra = (body.model_extra or {}) | drop_none(**{k: getattr(body, k) for k in _FOR_THE_ENGINE})
     tools, choice = fields.get("tools") or [], fields.get("tool_choice") or "auto"
     if isinstance(body.tool_choice, _AllowedChoice):
         allowed = body.tool_choice.allowed_tools
-        tools, choice = only(tools, [tool.function.name for tool in allowed.tools]), allowed.mode
+        tools, choice = (
+            allowed_tools(tools, [tool.function.name for tool in allowed.tools]),
+            allowed.mode,
+        )
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
     request = ChatRequest(
         messages=fields["messages"],
@@ -126,16 +129,18 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
         extra=extra,
     )
     usage = {"include_usage": body.stream_options and body.stream_options.include_usage}
-    ignored = undeclared(body.stream_options, "stream_options.")
-    return Asked(request, fields | {"stream_options": usage}, body.stream, body.seed, {}, ignored)
+    ignored = unknown_fields(body.stream_options, "stream_options.")
+    return ParsedRequest(
+        request, fields | {"stream_options": usage}, body.stream, body.seed, {}, ignored
+    )
 
 
-def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
+def reply(parsed: ParsedRequest, completion: Completion, call_id: str) -> Json:
     return {
         "id": f"chatcmpl-{call_id}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "model": asked.fields.get("model") or "agl",
+        "model": parsed.fields.get("model") or "agl",
         "choices": [_choice(index, each) for index, each in enumerate(completion.choices)],
         "usage": {
             "prompt_tokens": completion.prompt_tokens,
@@ -152,8 +157,8 @@ def _choice(index: int, choice: Choice) -> Json:
     entries = choice.logprob_entries
     return {
         "index": index,
-        # DeepSeek's and llama.cpp's clients read the one name, and vLLM's the other.
-        "message": choice.message | present(reasoning=choice.message.get("reasoning_content")),
+        # DeepSeek's and llama.cpp's clients read `reasoning_content`. vLLM's read `reasoning`.
+        "message": choice.message | drop_none(reasoning=choice.message.get("reasoning_content")),
         "finish_reason": choice.finish_reason,
         "logprobs": None if entries is None else {"content": entries, "refusal": None},
     }

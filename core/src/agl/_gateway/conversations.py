@@ -1,6 +1,6 @@
 """Sorts a hosted model's calls into conversations. Each is a rollout that waits for its reward.
 
-A call joins a conversation only if it can be no other's. Otherwise it begins a new one.
+A call joins a conversation only if it matches exactly one. Otherwise it begins a new one.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from agl._contracts.chat import Message
 from agl._contracts.deltas import expanded
 from agl._contracts.errors import RequestError, StaleAttemptError
-from agl._contracts.images import restore_spans
+from agl._contracts.images import load_span_images
 from agl._contracts.rollouts import RECORDED, Attempt, Claim, Outcome, Resource, Rollout
 from agl._contracts.store import Store
 from agl._contracts.trajectories import Span
@@ -27,7 +27,7 @@ _INDEX_FORMAT, _INDEX_BYTES = 1, 32 * 2**20
 
 
 @dataclass(frozen=True)
-class Clues:
+class ConversationHints:
     """What a call says of the conversation that it belongs to."""
 
     messages: Sequence[Message]
@@ -43,28 +43,28 @@ class Clues:
 
 @dataclass(frozen=True)
 class Turn:
-    """A call's place. It is stored in the index, and in the call's span under `turn`."""
+    """A call's position in a conversation. Stored in the index, and in its span as `turn`."""
 
     id: str
-    """It begins with its conversation's, so a reward can name either."""
+    """Begins with the conversation's id, so a reward can name either."""
     request: str
     """A digest that its retries share."""
     follows: str | None = None
     """The id of the call whose reply it answers."""
     is_sure: bool = True
-    """False for the retry of an opening, which may be another user's same words."""
+    """False for the retry of a first call, which may be another user sending the same text."""
 
     @property
     def conversation(self) -> str:
         return _conversation_of(self.id)
 
 
-_SHARED = Turn("", "")
+_AMBIGUOUS = Turn("", "")
 """Stands for a history or a request that several conversations have."""
 
 
 class _Index:
-    """Turns by key. In the store it takes no memory, and outlasts a restart."""
+    """Turns by key. It is kept in the store if there is one, and then survives a restart."""
 
     def __init__(self, store: Store | None, run: str) -> None:
         self._store = store
@@ -87,7 +87,7 @@ class _Index:
 
 
 class Conversations:
-    """With no store they are only told apart, so that each continues its own tokens."""
+    """With no store nothing is recorded. Calls are still grouped, to reuse sampled tokens."""
 
     def __init__(self, store: Store | None, run: str) -> None:
         self.is_recording = store is not None
@@ -99,10 +99,10 @@ class Conversations:
         self._changes = asyncio.Condition()
 
     @contextlib.asynccontextmanager
-    async def placing(self, clues: Clues) -> AsyncIterator[tuple[Claim, Turn]]:
+    async def placing(self, hints: ConversationHints) -> AsyncIterator[tuple[Claim, Turn]]:
         async with self._changes:
-            claim, turn = await self._find(clues)
-            if not clues.name:
+            claim, turn = await self._find(hints)
+            if not hints.name:
                 await self._register(turn.request, turn, self._open_at)
             turns = self._in_flight.setdefault(turn.conversation, [])
             turns.append(turn)
@@ -115,11 +115,11 @@ class Conversations:
                 async with self._changes:
                     self._changes.notify_all()
 
-    async def answered(self, turn: Turn, clues: Clues, reply: Message) -> None:
+    async def answered(self, turn: Turn, hints: ConversationHints, reply: Message) -> None:
         async with self._changes:
             await self._index.put(turn.conversation, turn)
-            if not clues.name:  # a user may write on after a reward, so an ended one is a rival too
-                history = _history(clues.user, [*clues.messages, reply])
+            if not hints.name:  # an ended conversation counts too: its user may write on
+                history = _history(hints.user, [*hints.messages, reply])
                 await self._register(history, turn, self._is_latest)
 
     async def recorded(self, call_id: str) -> Span | None:
@@ -127,7 +127,9 @@ class Conversations:
         assert store
         for attempt in await store.attempts(_conversation_of(call_id)):
             calls = expanded(await store.spans(attempt.id, "model"))
-            for call in await restore_spans(store, [each for each in calls if each.id == call_id]):
+            for call in await load_span_images(
+                store, [each for each in calls if each.id == call_id]
+            ):
                 return call
 
     async def reward(self, name: str | None, call_id: str, value: float) -> str:
@@ -144,7 +146,9 @@ class Conversations:
                 attempt = rollout.attempt_id or ""
                 if rollout.status == "running" and rollout.task[RECORDED] == id:  # it has no name
                     calls = await store.spans(attempt, "model")
-                    await store.add_spans(attempt, list(map(_unused, _aside(calls, call_id))))
+                    await store.add_spans(
+                        attempt, list(map(_undelivered, _abandoned(calls, call_id)))
+                    )
                 await store.finish(attempt, Outcome(value))
             except KeyError:
                 raise RequestError("no such conversation was recorded", "not_found", 404) from None
@@ -154,46 +158,48 @@ class Conversations:
                 ) from None
         return id
 
-    async def _find(self, clues: Clues) -> tuple[Claim, Turn]:
-        request = _digest([clues.body, clues.idempotency_key])
+    async def _find(self, hints: ConversationHints) -> tuple[Claim, Turn]:
+        request = _digest([hints.body, hints.idempotency_key])
 
         def placed(claim: Claim, follows: str | None, is_sure: bool = True) -> tuple[Claim, Turn]:
             return claim, Turn(claim.rollout.id + secrets.token_hex(4), request, follows, is_sure)
 
-        if clues.name:
-            if claim := await self._begin(_digest(clues.name), clues.name):
+        if hints.name:
+            if claim := await self._begin(_digest(hints.name), hints.name):
                 return placed(claim, None)
-            problem = f"the conversation {clues.name!r} has its reward, and so has ended"
+            problem = f"the conversation {hints.name!r} has its reward, and so has ended"
             raise RequestError(f"{problem}: use a new name", "already_rewarded", 409)
-        last, same = await self._last_reply(clues), await self._index.get(request)
+        last, same = await self._last_reply(hints), await self._index.get(request)
         repeated = same and await self._open_at(same)
         if same and repeated:
-            # With no word from the client, it is a retry only if nobody else has this history.
+            # With no retry header, it is a retry only if no other conversation has this history.
             is_alone = last and last.conversation == same.conversation
-            if is_alone or clues.is_retry or clues.idempotency_key:
-                is_sure = bool(same.follows or clues.user or clues.idempotency_key)
+            if is_alone or hints.is_retry or hints.idempotency_key:
+                is_sure = bool(same.follows or hints.user or hints.idempotency_key)
                 return placed(repeated, same.follows, is_sure)
-        may_repeat = (repeated or same == _SHARED) and clues.is_retry is not False
+        may_repeat = (repeated or same == _AMBIGUOUS) and hints.is_retry is not False
         if last and not may_repeat and (claim := await self._open_at(last)):
             return placed(claim, last.id)
         claim = await self._begin(secrets.token_hex(_ID_LENGTH // 2), None)
         assert claim
         return placed(claim, None)
 
-    async def _last_reply(self, clues: Clues) -> Turn | None:
-        if clues.previous:
-            stored = clues.previous.attributes.get("turn")
+    async def _last_reply(self, hints: ConversationHints) -> Turn | None:
+        if hints.previous:
+            stored = hints.previous.attributes.get("turn")
             return stored and Turn(**stored)
-        replies = [n for n, each in enumerate(clues.messages, 1) if each["role"] == "assistant"]
-        history = _history(clues.user, clues.messages[: replies[-1]]) if replies else None
+        replies = [n for n, each in enumerate(hints.messages, 1) if each["role"] == "assistant"]
+        history = _history(hints.user, hints.messages[: replies[-1]]) if replies else None
         return await self._index.get(history) if history else None
 
     async def _register(
-        self, key: str, turn: Turn, is_rival: Callable[[Turn], Awaitable[object]]
+        self, key: str, turn: Turn, conflicts: Callable[[Turn], Awaitable[object]]
     ) -> None:
         other = await self._index.get(key) or turn
-        if other == _SHARED or (other.conversation != turn.conversation and await is_rival(other)):
-            turn = _SHARED
+        if other == _AMBIGUOUS or (
+            other.conversation != turn.conversation and await conflicts(other)
+        ):
+            turn = _AMBIGUOUS
         await self._index.put(key, turn)
 
     async def _is_latest(self, turn: Turn) -> bool:
@@ -203,7 +209,7 @@ class Conversations:
         return not latest or latest.request == turn.request
 
     async def _open_at(self, turn: Turn) -> Claim | None:
-        is_latest = turn != _SHARED and await self._is_latest(turn)
+        is_latest = turn != _AMBIGUOUS and await self._is_latest(turn)
         return await self._open(turn.conversation) if is_latest else None
 
     async def _begin(self, id: str, name: str | None) -> Claim | None:
@@ -213,7 +219,7 @@ class Conversations:
         return await self._open(id)
 
     async def _open(self, id: str) -> Claim | None:
-        """None once it has its reward."""
+        """The conversation's claim, or None once it has its reward."""
         if not (store := self._store):
             return Claim(self._rollout(id, None), Attempt(id, id, 1, "host", "running", 0.0), "")
         (rollout,), (attempt, *_) = await store.rollouts([id]), await store.attempts(id)
@@ -239,8 +245,8 @@ def _history(user: object, messages: Sequence[Message]) -> str:
     return _digest([user, said])
 
 
-def _aside(calls: list[Span], rewarded: str) -> list[Span]:
-    """The replies that a retry left behind: they neither led to this one, nor came of it."""
+def _abandoned(calls: list[Span], rewarded: str) -> list[Span]:
+    """The calls that a retry replaced: neither ancestors nor descendants of the rewarded one."""
     turns = {
         call.id: Turn(**call.attributes["turn"]) for call in calls if "turn" in call.attributes
     }
@@ -261,6 +267,6 @@ def _aside(calls: list[Span], rewarded: str) -> list[Span]:
     return [call for call in calls if call.id in turns and call.id not in kept]
 
 
-def _unused(call: Span) -> Span:
+def _undelivered(call: Span) -> Span:
     about = {"id": secrets.token_hex(8), "kind": "undelivered", "attributes": {"call": call.id}}
     return dataclasses.replace(call, **about)

@@ -78,17 +78,19 @@ class EndpointEngine:
             body = self._body(request, refused)
             status, text = await self._post(body)
             sent = (name for name in _OPTIONAL if name in body and name not in refused)
-            blamed = [name for name in sent if status in (400, 403, 422) and _blames(text, name)]
-            if not blamed:
+            named = [
+                name for name in sent if status in (400, 403, 422) and _names_field(text, name)
+            ]
+            if not named:
                 break
-            refused.add(blamed[0])
+            refused.add(named[0])
         if status in (401, 403, 404):
             fix = "check --endpoint, --model and the key in AGL_ENDPOINT_KEY"
             raise UsageError(f"{self._name} answered {status} ({self._excerpt(text)}); {fix}")
         if status >= 400:
             code = "context_length_exceeded" if _TOO_LONG.search(text) else "invalid_request"
             raise RequestError(f"{self._name} refused the call: {self._excerpt(text)}", code)
-        self._refused |= refused  # only now is it known that they were the cause
+        self._refused |= refused  # the call worked without them, so they were the cause
         ignored = [name for name in ("temperature", "top_p") if name in refused]
         try:
             completion = self._completion(json.loads(text), request)
@@ -177,6 +179,6 @@ def _choice(choice: dict[str, Any], request: ChatRequest) -> Choice:
     )
 
 
-def _blames(error: str, name: str) -> bool:
+def _names_field(error: str, name: str) -> bool:
     """Whether an error names this field, other than in an echo of the request."""
     return bool(re.search(rf"""\b{name}\b(?!\\*["']?\s*[:=]\s*(?:[Tt]rue|[\d.]))""", error))

@@ -8,40 +8,40 @@ from typing import Any, Protocol
 from agl._contracts.chat import Delta
 from agl._contracts.errors import RequestError
 from agl._gateway import chat, messages
-from agl._gateway.dialect import Asked, Json, present
+from agl._gateway.api import Json, ParsedRequest, drop_none
 
 
 class Events(Protocol):
-    def __init__(self, asked: Asked, skeleton: Json) -> None: ...
+    def __init__(self, parsed: ParsedRequest, skeleton: Json) -> None: ...
 
     def begin(self) -> Iterator[str]: ...
 
     def add(self, delta: Delta) -> Iterator[str]: ...
 
     def end(self, whole: Json) -> Iterator[str]:
-        """All but the thought and the words, which have been added."""
+        """The rest of the reply: `add` has already sent its reasoning and its text."""
         ...
 
     def fail(self, refusal: RequestError) -> str: ...
 
 
-def _named(kind: str, **fields: Any) -> str:
+def _sse(kind: str, **fields: Any) -> str:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
 
 
 class ChatEvents:
-    def __init__(self, asked: Asked, skeleton: Json) -> None:
-        self._asked = asked
+    def __init__(self, parsed: ParsedRequest, skeleton: Json) -> None:
+        self._parsed = parsed
         self._head = {key: skeleton[key] for key in ("id", "created", "model")}
 
     def begin(self) -> Iterator[str]:
-        for index in range(self._asked.request.n):
+        for index in range(self._parsed.request.n):
             yield self._choice(index, {"role": "assistant"})
 
     def add(self, delta: Delta) -> Iterator[str]:
         thought, words = delta.thought or None, delta.words or None
         yield self._choice(
-            delta.choice, present(reasoning_content=thought, reasoning=thought, content=words)
+            delta.choice, drop_none(reasoning_content=thought, reasoning=thought, content=words)
         )
 
     def end(self, whole: Json) -> Iterator[str]:
@@ -56,7 +56,7 @@ class ChatEvents:
             for place, call in enumerate(message.get("tool_calls") or ()):
                 yield self._choice(index, {"tool_calls": [{**call, "index": place}]})
             yield self._choice(index, {}, finish_reason=choice["finish_reason"])
-        if self._asked.fields["stream_options"]["include_usage"]:
+        if self._parsed.fields["stream_options"]["include_usage"]:
             yield self._chunk([], usage=whole["usage"])
         yield "data: [DONE]\n\n"
 
@@ -72,14 +72,14 @@ class ChatEvents:
 
 
 class MessagesEvents:
-    def __init__(self, asked: Asked, skeleton: Json) -> None:
-        self._shows_thinking = messages.shows_thinking(asked)
+    def __init__(self, parsed: ParsedRequest, skeleton: Json) -> None:
+        self._shows_thinking = messages.shows_thinking(parsed)
         self._skeleton = skeleton
         self._begun: list[str] = []
         """The type of each block so far. The last is open."""
 
     def begin(self) -> Iterator[str]:
-        yield _named("message_start", message=self._skeleton | {"content": [], "stop_reason": None})
+        yield _sse("message_start", message=self._skeleton | {"content": [], "stop_reason": None})
 
     def add(self, delta: Delta) -> Iterator[str]:
         for kind, text in (
@@ -104,15 +104,15 @@ class MessagesEvents:
                 )
         yield from self._close()
         ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
-        yield _named("message_delta", delta=ending, usage=whole["usage"])
-        yield _named("message_stop")
+        yield _sse("message_delta", delta=ending, usage=whole["usage"])
+        yield _sse("message_stop")
 
     def fail(self, refusal: RequestError) -> str:
-        return _named("error", error=messages.error(refusal)["error"])
+        return _sse("error", error=messages.error(refusal)["error"])
 
     def _open(self, block: Json) -> Iterator[str]:
         yield from self._close()
-        yield _named("content_block_start", index=len(self._begun), content_block=block)
+        yield _sse("content_block_start", index=len(self._begun), content_block=block)
         self._begun.append(block["type"])
 
     def _close(self) -> Iterator[str]:
@@ -120,19 +120,19 @@ class MessagesEvents:
             signature = self._skeleton["id"].removeprefix("msg_")
             yield self._delta({"type": "signature_delta", "signature": signature})
         if self._begun:
-            yield _named("content_block_stop", index=len(self._begun) - 1)
+            yield _sse("content_block_stop", index=len(self._begun) - 1)
 
     def _delta(self, delta: Json) -> str:
-        return _named("content_block_delta", index=len(self._begun) - 1, delta=delta)
+        return _sse("content_block_delta", index=len(self._begun) - 1, delta=delta)
 
 
 class ResponsesEvents:
-    def __init__(self, asked: Asked, skeleton: Json) -> None:
+    def __init__(self, parsed: ParsedRequest, skeleton: Json) -> None:
         self._skeleton = skeleton
         self._call_id = skeleton["id"].removeprefix("resp_")
         self._numbers = itertools.count()
         self._begun: dict[str, Json] = {}
-        """Where each item so far stands, by its type."""
+        """The id and indices of each item that has begun, by its type."""
 
     def begin(self) -> Iterator[str]:
         unknown = {"output": [], "usage": None, "incomplete_details": None}
@@ -173,7 +173,7 @@ class ResponsesEvents:
     def fail(self, refusal: RequestError) -> str:
         error = chat.error(refusal)["error"]
         number = next(self._numbers)
-        return _named(
+        return _sse(
             "error",
             sequence_number=number,
             error=error,
@@ -198,4 +198,4 @@ class ResponsesEvents:
             yield self._event("content_part.added", **at, part=part)
 
     def _event(self, kind: str, **fields: Any) -> str:
-        return _named(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+        return _sse(f"response.{kind}", sequence_number=next(self._numbers), **fields)

@@ -1,4 +1,4 @@
-"""The models that a run asks besides its policy: judges, critics and candidates."""
+"""The models that a run calls besides its policy: judges, critics and candidates."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,7 +11,7 @@ Builder = Callable[[str, str | None, str | None], Engine]
 """(model, engine, endpoint) to an engine that has not started."""
 
 
-class Metered:
+class MeteredEngine:
     def __init__(self, engine: Engine, meter: Meter) -> None:
         self._engine = engine
         self._meter = meter
@@ -20,7 +20,7 @@ class Metered:
         return await self._meter.complete(self._engine, request)
 
 
-class Models:
+class HelperModels:
     def __init__(self, build: Builder) -> None:
         self._build = build
         self._started: dict[tuple[str, str | None, str | None], Engine] = {}

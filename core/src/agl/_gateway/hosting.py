@@ -16,9 +16,9 @@ from agl._contracts.chat import ChatRequest, Completion
 from agl._contracts.errors import RequestError
 from agl._contracts.trajectories import Span
 from agl._gateway import http, messages, responses
+from agl._gateway.api import Json
 from agl._gateway.bodies import read_json
-from agl._gateway.conversations import Clues, Conversations
-from agl._gateway.dialect import Json
+from agl._gateway.conversations import ConversationHints, Conversations
 from agl._gateway.recorder import Call, Recorder
 from agl._gateway.responding import OnDelta, respond
 from agl._gateway.service import HTTPService
@@ -29,13 +29,13 @@ _TOKEN_BYTES = 40  # in a Python list
 
 
 @dataclass(frozen=True)
-class Hosted:
+class HostedModel:
     name: str
-    """With several policies, that of their base model."""
+    """With several policies, the name of their base model."""
     policies: Sequence[str]
     prompts: Mapping[str, str]
     temperature: float | None
-    """For a request that has none, as is `max_tokens`."""
+    """This and `max_tokens` are defaults, for a request that does not set them."""
     max_tokens: int | None
 
 
@@ -46,19 +46,21 @@ class _Reward(BaseModel):
 
 
 class Host:
-    def __init__(self, model: Hosted, recorder: Recorder, conversations: Conversations) -> None:
+    def __init__(
+        self, model: HostedModel, recorder: Recorder, conversations: Conversations
+    ) -> None:
         self._model = model
         self._recorder = recorder
         self._conversations = conversations
         self._responses = SizedCache[Span](_CACHE_BYTES)
         """For `previous_response_id`, where there is no store to find them in."""
-        self._held = SizedCache[int](_CACHE_BYTES)
+        self._recorder_bytes = SizedCache[int](_CACHE_BYTES)
         """The most bytes that the recorder may hold for each conversation."""
 
     def routes(self, service: HTTPService) -> list[web.RouteDef]:
         guarded = service.guarded
         return [
-            *(web.post(path, guarded(self._answer)) for path in http.DIALECTS),
+            *(web.post(path, guarded(self._answer)) for path in http.APIS),
             *(web.post(path, guarded(self._count_tokens)) for path in http.COUNTING_ROUTES),
             web.get("/v1/models", guarded(self._models)),
             web.get("/v1/prompts", guarded(self._prompts)),
@@ -66,34 +68,34 @@ class Host:
         ]
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
-        dialect, headers, previous = http.DIALECTS[request.path], request.headers, None
+        api, headers, previous = http.APIS[request.path], request.headers, None
 
-        async def recall(call_id: str) -> Span | None:
+        async def find_call(call_id: str) -> Span | None:
             nonlocal previous
-            return (previous := await self._recall(call_id))
+            return (previous := await self._find_call(call_id))
 
-        asked = await dialect.parse(await read_json(request), recall)
-        agent = self._agent(unquote(headers.get("AGL-Agent", "")), asked.fields.get("model"))
+        parsed = await api.parse(await read_json(request), find_call)
+        agent = self._agent(unquote(headers.get("AGL-Agent", "")), parsed.fields.get("model"))
         retries = headers.get("X-Stainless-Retry-Count")
-        clues = Clues(
-            asked.request.messages,
-            [asked.fields, agent],
+        hints = ConversationHints(
+            parsed.request.messages,
+            [parsed.fields, agent],
             name=headers.get("AGL-Conversation"),
-            user=_user(asked.fields),
+            user=_user(parsed.fields),
             previous=previous,
             idempotency_key=headers.get("Idempotency-Key"),
             is_retry=None if retries is None else retries != "0",
         )
-        async with self._conversations.placing(clues) as (claim, turn):
+        async with self._conversations.placing(hints) as (claim, turn):
             call = Call(
                 claim,
-                self._with_defaults(asked.request),
+                self._with_defaults(parsed.request),
                 agent,
-                idempotency_key=clues.idempotency_key,
-                is_retry=bool(clues.is_retry) and turn.is_sure,
-                seed=secrets.randbits(31) if asked.seed is None else asked.seed,
-                notes=asked.notes | {"turn": vars(turn)},
-                ignored=asked.ignored,
+                idempotency_key=hints.idempotency_key,
+                is_retry=bool(hints.is_retry) and turn.is_sure,
+                seed=secrets.randbits(31) if parsed.seed is None else parsed.seed,
+                notes=parsed.notes | {"turn": vars(turn)},
+                ignored=parsed.ignored,
                 id=turn.id,
             )
             completion = None
@@ -101,20 +103,20 @@ class Host:
             async def answer(on_delta: OnDelta | None) -> Completion:
                 nonlocal completion
                 completion = await self._recorder.answer(call, on_delta)
-                await self._conversations.answered(turn, clues, completion.choices[0].message)
-                if dialect is responses and not self._conversations.is_recording:
+                await self._conversations.answered(turn, hints, completion.choices[0].message)
+                if api is responses and not self._conversations.is_recording:
                     self._keep_response(call, completion)
                 return completion
 
             try:
-                return await respond(request, asked, call.id, answer)
+                return await respond(request, parsed, call.id, answer)
             except (ConnectionError, asyncio.CancelledError):
                 if completion:
                     await self._recorder.undelivered(call)
                 raise asyncio.CancelledError from None
             finally:
-                held = (self._held.get(turn.conversation) or 0) + _size(call, completion)
-                self._recorder.forget(self._held.put(turn.conversation, held, held))
+                held = (self._recorder_bytes.get(turn.conversation) or 0) + _size(call, completion)
+                self._recorder.forget(self._recorder_bytes.put(turn.conversation, held, held))
 
     def _agent(self, header: str, model: str | None) -> str | None:
         policies, base = self._model.policies, self._model.name
@@ -138,14 +140,16 @@ class Host:
         span = Span(call.id, "", "chat", "model", 0, 0, attributes=said)
         self._responses.put(call.id, span, len(json.dumps(said)))
 
-    async def _recall(self, call_id: str) -> Span | None:
+    async def _find_call(self, call_id: str) -> Span | None:
         if self._conversations.is_recording:
             return await self._conversations.recorded(call_id)
         return self._responses.get(call_id)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
-        asked = await messages.parse(await read_json(request), self._recall)
-        return web.json_response({"input_tokens": await self._recorder.count_tokens(asked.request)})
+        parsed = await messages.parse(await read_json(request), self._find_call)
+        return web.json_response(
+            {"input_tokens": await self._recorder.count_tokens(parsed.request)}
+        )
 
     async def _models(self, request: web.Request) -> web.Response:
         return http.model_list([*self._model.policies, self._model.name])
@@ -162,7 +166,7 @@ class Host:
             ) from None
         call_id = re.sub(r"^[a-z]+[-_]", "", given.id)
         ended = await self._conversations.reward(given.conversation, call_id, given.reward)
-        self._held.drop(ended)
+        self._recorder_bytes.drop(ended)
         self._recorder.forget([ended])
         return web.json_response({"reward": given.reward})
 

@@ -16,9 +16,9 @@ from agl._contracts.errors import (
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._gateway import chat, messages, responses
-from agl._gateway.dialect import Dialect
+from agl._gateway.api import ChatAPI
 
-DIALECTS: dict[str, Dialect] = {
+APIS: dict[str, ChatAPI] = {
     "/v1/chat/completions": chat,
     "/v1/responses": responses,
     "/v1/messages": messages,
@@ -26,10 +26,10 @@ DIALECTS: dict[str, Dialect] = {
 }
 COUNTING_ROUTES = ("/v1/messages/count_tokens", "/v1/v1/messages/count_tokens")
 RETRY_HEADER = "AGL-Retry"
-"""Marks a refusal that only means that some process is restarting."""
+"""Marks a 503 that the relay should retry: the server, trainer or database is restarting."""
 CALL_HEADER = "AGL-Call"
 
-_PASSED = ("authorization", "content-type", "idempotency-key", "agl-", "x-api-key", "x-s")
+_FORWARDED = ("authorization", "content-type", "idempotency-key", "agl-", "x-api-key", "x-s")
 
 
 def passed_on(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -37,7 +37,7 @@ def passed_on(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {
         name: value
         for name, value in headers
-        if name.lower().startswith(_PASSED) and value.isascii() and value.isprintable()
+        if name.lower().startswith(_FORWARDED) and value.isascii() and value.isprintable()
     }
 
 
@@ -81,7 +81,7 @@ async def errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         served = "model calls go to /v1/chat/completions, /v1/responses and /v1/messages"
         refusal = RequestError(f"no {request.method} {request.path}: {served}", status=error.status)
         headers |= {name: value for name, value in error.headers.items() if name == "Allow"}
-    body = DIALECTS.get(request.path.removesuffix("/count_tokens"), chat).error(refusal)
+    body = APIS.get(request.path.removesuffix("/count_tokens"), chat).error(refusal)
     return web.json_response(body, status=refusal.status, headers=headers)
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from agl._contracts.bit_depth import is_high_depth, to_8_bits
 from agl._contracts.chat import ChatRequest, Message
-from agl._contracts.deep_images import is_deep, to_8_bits
 from agl._contracts.errors import RequestError, describe
 from agl._contracts.images import SCHEME, image_urls, shared_url, url_of
 from agl._gateway.options import CallOptions
@@ -25,37 +25,37 @@ _FETCH_SECONDS = 30
 _MOST_REMEMBERED = 10_000
 
 
-class ImageGate:
+class ImageValidator:
     def __init__(self, options: CallOptions) -> None:
         self._options = options
-        self._sound: dict[bytes, str] = {}
-        """The kind of each image that has been decoded, by its hash. Turns repeat them."""
+        self._valid_kinds: dict[bytes, str] = {}
+        """The format of each valid image, by hash, so that later turns need not decode it again."""
 
-    async def admit(self, request: ChatRequest) -> ChatRequest:
+    async def validate(self, request: ChatRequest) -> ChatRequest:
         """A URL on a host that is not allowed is left for the engine to pass on or to refuse."""
         if not (urls := image_urls(request.messages)):
             return request
         if len(urls) > (most := self._options.max_images):
             message = f"the call holds {len(urls)} images, and the limit is {most} (max_images)"
             raise RequestError(message, "too_many_images")
-        admitted: dict[str, str] = {}
+        checked: dict[str, str] = {}
         for number, url in enumerate(urls, 1):
             try:
-                admitted[url] = admitted.get(url) or await self._admit(url)
+                checked[url] = checked.get(url) or await self._validate(url)
             except RequestError as error:
                 raise RequestError(f"image {number} of the call {error}", error.code) from None
-        messages = [_with_urls(message, admitted) for message in request.messages]
+        messages = [_with_urls(message, checked) for message in request.messages]
         return dataclasses.replace(request, messages=messages)
 
-    async def _admit(self, url: str) -> str:
+    async def _validate(self, url: str) -> str:
         if url.startswith(SCHEME):
             raise _invalid("refers to a stored image: send the image itself, as a data URL")
         if url.startswith(_OTHER_MEDIA):
             return url
         if not _ADDRESS.match(url):
-            return await asyncio.to_thread(lambda: self._checked(self._bytes_of(url)))
+            return await asyncio.to_thread(lambda: self._data_url(self._bytes_of(url)))
         if address := self._allowed(url):
-            return await asyncio.to_thread(self._checked, await self._fetch(address))
+            return await asyncio.to_thread(self._data_url, await self._fetch(address))
         return url
 
     def _allowed(self, url: str) -> URL | None:
@@ -98,16 +98,16 @@ class ImageGate:
         if size > (most := self._options.max_image_bytes):
             raise RequestError(f"has over {most:,} bytes (max_image_bytes)", "image_too_large")
 
-    def _checked(self, data: bytes) -> str:
+    def _data_url(self, data: bytes) -> str:
         digest = hashlib.sha256(data).digest()
-        if kind := self._sound.get(digest):
+        if kind := self._valid_kinds.get(digest):
             return shared_url(data, kind)
-        if len(self._sound) >= _MOST_REMEMBERED:
-            self._sound.clear()
-        admitted, kind = self._decode(data)
-        if admitted is data:
-            self._sound[digest] = kind
-        return shared_url(admitted, kind)
+        if len(self._valid_kinds) >= _MOST_REMEMBERED:
+            self._valid_kinds.clear()
+        checked, kind = self._decode(data)
+        if checked is data:
+            self._valid_kinds[digest] = kind
+        return shared_url(checked, kind)
 
     def _decode(self, data: bytes) -> tuple[bytes, str]:
         """The file that the engine gets, and its kind. Its size is read from its header first."""
@@ -124,7 +124,7 @@ class ImageGate:
                 elif getattr(image, "is_animated", False):
                     raise _invalid("is animated: send the frames that the model should see")
                 image.load()
-                if is_deep(image):  # a server that converts it to RGB would see only white
+                if is_high_depth(image):  # a server that converts it to RGB would see only white
                     to_8_bits(image).save(file := io.BytesIO(), "PNG", exif=image.getexif())
                     return file.getvalue(), "png"
                 return data, str(image.format).lower()

@@ -8,19 +8,19 @@ from pydantic import Field
 
 from agl._contracts.chat import ChatRequest, Completion, Message
 from agl._contracts.errors import RequestError
-from agl._gateway.dialect import (
-    Asked,
+from agl._gateway.api import (
+    Extensible,
+    FindCall,
     Json,
-    Open,
-    Recall,
+    ParsedRequest,
     add_thought,
+    collapse_text,
+    drop_none,
     function_tool,
-    present,
-    refuse,
-    simplest,
+    parse_body,
+    reject_unsupported,
     tool_call,
-    undeclared,
-    validated,
+    unknown_fields,
 )
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
@@ -31,37 +31,37 @@ _UNSUPPORTED = {
 }
 
 
-class _Text(Open):
+class _Text(Extensible):
     type: Literal["text"]
     text: str
 
 
-class _Source(Open):
+class _Source(Extensible):
     type: Literal["base64", "url"]
     url: str = ""
     media_type: str = ""
     data: str = ""
 
 
-class _Image(Open):
+class _Image(Extensible):
     type: Literal["image"]
     source: _Source
 
 
-class _ToolUse(Open):
+class _ToolUse(Extensible):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class _ToolResult(Open):
+class _ToolResult(Extensible):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
 
 
-class _Thought(Open):
+class _Thought(Extensible):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
     signature: str = ""
@@ -70,39 +70,39 @@ class _Thought(Open):
 _Block = Annotated[_Text | _Image | _ToolUse | _ToolResult | _Thought, Field(discriminator="type")]
 
 
-class _Turn(Open):
+class _Turn(Extensible):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
 
 
-class _Tool(Open):
+class _Tool(Extensible):
     type: Literal["custom"] | None = None
     name: str
     description: str | None = None
     input_schema: Json
 
 
-class _ToolChoice(Open):
+class _ToolChoice(Extensible):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Open):
+class _Thinking(Extensible):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
-class _Format(Open):
+class _Format(Extensible):
     type: Literal["json_schema"]
     schema_: Json = Field(alias="schema")
 
 
-class _OutputConfig(Open):
+class _OutputConfig(Extensible):
     format: _Format | None = None
     effort: str | None = None
 
 
-class MessagesBody(Open):
+class MessagesBody(Extensible):
     """Anthropic's Messages, or the count of their tokens."""
 
     model: str | None = None
@@ -121,9 +121,9 @@ class MessagesBody(Open):
     chat_template_kwargs: Json | None = None
 
 
-async def parse(raw: bytes, recall: Recall) -> Asked:
-    body, fields = validated(MessagesBody, raw)
-    refuse(fields, _UNSUPPORTED)
+async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
+    body, fields = parse_body(MessagesBody, raw)
+    reject_unsupported(fields, _UNSUPPORTED)
     if body.messages[-1].role == "assistant":
         raise RequestError("the gateway cannot continue a prefilled reply: end with a user turn")
     messages = [{"role": "system", "content": _content(body.system)}] if body.system else []
@@ -140,14 +140,14 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
         stop=[text for text in body.stop_sequences or () if text],
         temperature=body.temperature,
         top_p=body.top_p,
-        extra=present(
+        extra=drop_none(
             top_k=body.top_k,
             parallel_tool_calls=False if one_call else None,
             reasoning_effort=body.output_config and body.output_config.effort,
             chat_template_kwargs=switch | (body.chat_template_kwargs or {}) or None,
         ),
     )
-    return Asked(request, fields, body.stream, ignored=undeclared(body))
+    return ParsedRequest(request, fields, body.stream, ignored=unknown_fields(body))
 
 
 def _messages(turn: _Turn) -> Iterator[Message]:
@@ -161,7 +161,7 @@ def _messages(turn: _Turn) -> Iterator[Message]:
     for each in results:
         yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": _content(each.content)}
     if (content := _content(turn.content)) or calls or not results:
-        message = {"role": turn.role, "content": content} | present(tool_calls=calls or None)
+        message = {"role": turn.role, "content": content} | drop_none(tool_calls=calls or None)
         for block in blocks:
             add_thought(message, block.thinking if isinstance(block, _Thought) else "")
         yield message
@@ -177,7 +177,7 @@ def _content(blocks: str | list[_Block] | list[_Text] | list[_Text | _Image]) ->
         elif isinstance(block, _Image):
             url = block.source.url or f"data:{block.source.media_type};base64,{block.source.data}"
             parts.append({"type": "image_url", "image_url": {"url": url}})
-    return simplest(parts)
+    return collapse_text(parts)
 
 
 def _tool_choice(choice: _ToolChoice | None) -> str | Json:
@@ -186,11 +186,11 @@ def _tool_choice(choice: _ToolChoice | None) -> str | Json:
     return "auto" if not choice else "required" if choice.type == "any" else choice.type
 
 
-def shows_thinking(asked: Asked) -> bool:
-    return (asked.fields.get("thinking") or {}).get("type", "disabled") != "disabled"
+def shows_thinking(parsed: ParsedRequest) -> bool:
+    return (parsed.fields.get("thinking") or {}).get("type", "disabled") != "disabled"
 
 
-def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
+def reply(parsed: ParsedRequest, completion: Completion, call_id: str) -> Json:
     (choice,) = completion.choices
     text = choice.message.get("content")
     content: list[Json] = [{"type": "text", "text": text}] if text else []
@@ -200,13 +200,13 @@ def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
     # Agents index the first block without a check, so there is one, and a thought only if asked.
     content = content or [{"type": "text", "text": ""}]
     thought = choice.message.get("reasoning_content")
-    if thought and shows_thinking(asked):
+    if thought and shows_thinking(parsed):
         content.insert(0, {"type": "thinking", "thinking": thought, "signature": call_id})
     return {
         "id": f"msg_{call_id}",
         "type": "message",
         "role": "assistant",
-        "model": asked.fields.get("model") or "agl",
+        "model": parsed.fields.get("model") or "agl",
         "content": content,
         "stop_reason": "max_tokens"
         if choice.finish_reason == "length"
@@ -222,7 +222,7 @@ def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
 
 
 def _block(call: Json) -> Json:
-    """A call whose arguments are no JSON object cannot be a tool_use, and so is text."""
+    """A tool_use block, or a text block if the arguments are not a JSON object."""
     function = call["function"]
     try:
         arguments = json.loads(function["arguments"])

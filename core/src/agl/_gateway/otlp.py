@@ -10,13 +10,13 @@ from typing import Any
 from aiohttp import web
 
 from agl._contracts.errors import AGLError, RequestError, StaleAttemptError, UsageError
-from agl._contracts.images import stow_spans
+from agl._contracts.images import store_span_images
 from agl._contracts.outcomes import as_number
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
 from agl._gateway import http
-from agl._gateway.bodies import MAX_CALL_BYTES, read_body, shallow
+from agl._gateway.bodies import MAX_CALL_BYTES, check_json_limits, read_body
 from agl._tracing.genai import role_of
 from agl._tracing.spans import storable
 
@@ -72,7 +72,7 @@ async def over_grpc(store: RunnerStore, host: str, port: int) -> AsyncIterator[i
 
 async def _receive(store: RunnerStore, claim: Claim, body: bytes, *, binary: bool) -> None:
     try:
-        export = _from_protobuf(body) if binary else json.loads(shallow(body))
+        export = _from_protobuf(body) if binary else json.loads(check_json_limits(body))
         spans = [
             _span(claim, fields, binary)
             for resource in export.get("resourceSpans") or ()
@@ -81,7 +81,7 @@ async def _receive(store: RunnerStore, claim: Claim, body: bytes, *, binary: boo
         ]
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         raise RequestError("the body is no OTLP trace export") from None
-    await store.add_spans(claim.attempt.id, await stow_spans(store, spans))
+    await store.add_spans(claim.attempt.id, await store_span_images(store, spans))
 
 
 def _from_protobuf(body: bytes) -> dict[str, Any]:

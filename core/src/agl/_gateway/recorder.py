@@ -25,16 +25,16 @@ from agl._contracts.errors import (
     UsageError,
     describe,
 )
-from agl._contracts.images import stow_spans
+from agl._contracts.images import store_span_images
 from agl._contracts.masking import masked_text
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
-from agl._gateway import rules
+from agl._gateway import overrides
 from agl._gateway.budget import BudgetError, Meter
-from agl._gateway.given_replies import GivenReplies
-from agl._gateway.images import ImageGate
-from agl._gateway.notices import Notices
+from agl._gateway.call_warnings import CallWarnings
+from agl._gateway.demonstrations import Demonstration
+from agl._gateway.images import ImageValidator
 from agl._gateway.options import CallOptions
 from agl._gateway.responding import OnDelta
 from agl._gateway.stopwatch import Stopwatch
@@ -54,7 +54,7 @@ class Call:
     is_retry: bool = False
     seed: int | None = None
     model: str | None = None
-    """The one that the agent asked for."""
+    """The model name in the agent's request."""
     notes: dict[str, Any] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -63,8 +63,8 @@ class Call:
 
 
 @dataclass
-class _Ledger:
-    """What one attempt has asked so far."""
+class _AttemptState:
+    """The calls that one attempt has made so far."""
 
     repeats: Counter[str] = field(default_factory=Counter)
     latest: dict[str, str] = field(default_factory=dict)
@@ -81,68 +81,72 @@ class Recorder:
         self.failure: AGLError | None = None
         """Set when no further call can be of use: the run should stop."""
         self.tokens = 0
-        self.given: dict[str, GivenReplies] = {}
+        self.demonstrations: dict[str, Demonstration] = {}
         """By rollout."""
         self._store = store
         self._options = options
         self._defaults = options.request_defaults
-        self._ledgers: dict[str, dict[str, _Ledger]] = {}
+        self._attempts: dict[str, dict[str, _AttemptState]] = {}
         """By rollout, and then by attempt."""
         self._failed_rounds = 0
         self._last_failure = 0.0
-        self._notices = Notices()
-        self._images = ImageGate(options)
+        self._warnings = CallWarnings()
+        self._images = ImageValidator(options)
 
     def use(self, engine: Engine, options: CallOptions | None = None) -> None:
         """From now on this engine answers, under these settings if any are given."""
         self._engine = engine
         if options:
             self._options, self._defaults = options, options.request_defaults
-            self._images = ImageGate(options)
+            self._images = ImageValidator(options)
 
     def waited(self, claim: Claim) -> float:
         """The seconds for which this attempt has had a call in flight."""
-        ledger = self._ledgers.get(claim.rollout.id, {}).get(claim.attempt.id)
-        return ledger.waited.seconds if ledger else 0.0
+        state = self._attempts.get(claim.rollout.id, {}).get(claim.attempt.id)
+        return state.waited.seconds if state else 0.0
 
     def fail(self, error: AGLError) -> None:
         self.failure = error
 
     def forget(self, rollout_ids: Iterable[str]) -> None:
         for id in rollout_ids:
-            self._ledgers.pop(id, None)
-            self.given.pop(id, None)
-        if not self._ledgers:
-            self._notices.rollouts_ended()
+            self._attempts.pop(id, None)
+            self.demonstrations.pop(id, None)
+        if not self._attempts:
+            self._warnings.rollouts_ended()
 
     async def answer(self, call: Call, on_delta: OnDelta | None = None) -> Completion:
-        ledgers = self._ledgers.setdefault(call.claim.rollout.id, {})
-        ledger = ledgers.setdefault(call.claim.attempt.id, _Ledger())
+        states = self._attempts.setdefault(call.claim.rollout.id, {})
+        state = states.setdefault(call.claim.attempt.id, _AttemptState())
         # An agent that goes on asking past max_calls must still time out.
-        is_over = ledger.calls > self._options.max_calls
-        with contextlib.nullcontext() if is_over else ledger.waited.running():
-            return await self._answer(call, ledger, on_delta)
+        is_over = state.calls > self._options.max_calls
+        with contextlib.nullcontext() if is_over else state.waited.running():
+            return await self._answer(call, state, on_delta)
 
-    async def _answer(self, call: Call, ledger: _Ledger, on_delta: OnDelta | None) -> Completion:
+    async def _answer(
+        self, call: Call, state: _AttemptState, on_delta: OnDelta | None
+    ) -> Completion:
         call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
-        # The reply to an earlier try may have been written just as the client gave up on it.
+        # A retry replaces the earlier try, whose reply may have been stored but never received.
         identity = call.idempotency_key or call.digest
-        replaces = ledger.latest.get(identity) if call.idempotency_key or call.is_retry else None
-        ledger.latest[identity] = call.id
-        ledger.repeats[call.digest] += 1
-        ledger.calls += replaces is None
-        self._notices.asked_for(call.model)
-        self._notices.set_aside(call.ignored)
+        replaces = state.latest.get(identity) if call.idempotency_key or call.is_retry else None
+        state.latest[identity] = call.id
+        state.repeats[call.digest] += 1
+        state.calls += replaces is None
+        self._warnings.asked_for(call.model)
+        self._warnings.ignored(call.ignored)
         if replaces:
             await self._record(call, "undelivered", {"call": replaces})
         try:
-            if ledger.calls > (most := self._options.max_calls):
+            if state.calls > (most := self._options.max_calls):
                 message = f"this rollout has used its {most} model calls (max_calls)"
                 raise RequestError(message, "call_limit_exceeded")
-            request = await self._images.admit(self._under_rules(call, ledger.repeats[call.digest]))
+            request = await self._images.validate(
+                self._with_overrides(call, state.repeats[call.digest])
+            )
             call.request = dataclasses.replace(call.request, messages=request.messages)
-            given = self.given.get(call.claim.rollout.id)
-            if not (completion := given and given.answer(request, call.id, replaces)):
+            demo = self.demonstrations.get(call.claim.rollout.id)
+            if not (completion := demo and demo.answer(request, call.id, replaces)):
                 completion = await self._complete(request, on_delta)
         except RequestError as error:
             await self._record(call, "refusal", {"code": error.code}, str(error))
@@ -150,17 +154,17 @@ class Recorder:
         self.tokens += completion.completion_tokens
         attributes = call.notes | _attributes(request, completion)
         try:
-            await self._record(call, "model", ledger.recent.compact(attributes), span_id=call.id)
+            await self._record(call, "model", state.recent.compact(attributes), span_id=call.id)
         except asyncio.CancelledError:
             await self.undelivered(call)
             raise
-        ledger.recent.remember(call.id, attributes)
+        state.recent.remember(call.id, attributes)
         return completion
 
     async def count_tokens(self, request: ChatRequest) -> int:
-        """An engine that cannot count writes one token, which is not recorded."""
-        request = rules.with_settings(request, self._options, self._defaults)
-        request = await self._images.admit(request)
+        """If the engine cannot count, samples one token, unrecorded, and reads the usage."""
+        request = overrides.with_settings(request, self._options, self._defaults)
+        request = await self._images.validate(request)
         if isinstance(self._engine, Renders):
             return self._engine.count_tokens(request)
         return (await self._complete(dataclasses.replace(request, max_tokens=1))).prompt_tokens
@@ -169,18 +173,18 @@ class Recorder:
         with contextlib.suppress(StaleAttemptError):
             await self._record(call, "undelivered", {"call": call.id})
 
-    def _under_rules(self, call: Call, repeat: int) -> ChatRequest:
+    def _with_overrides(self, call: Call, repeat: int) -> ChatRequest:
         request, sampling = call.request, call.claim.rollout.sampling
-        # A retry draws the same replies: fresh ones would favour those that meet fewer faults.
+        # A retried rollout gets the same seed. A new one would favour replies that fail less.
         source = f"{sampling.seed}/1/{call.digest}/{repeat}"
         seed = int.from_bytes(hashlib.sha256(source.encode()).digest()[:4]) >> 1
-        request = rules.with_settings(request, self._options, self._defaults)
+        request = overrides.with_settings(request, self._options, self._defaults)
         if sampling.temperature is None:
             seed = seed if call.seed is None else call.seed
         else:
-            request, own = rules.at_temperature(request, sampling.temperature)
+            request, own = overrides.at_temperature(request, sampling.temperature)
             why = "give way to the run's sampling (the settings temperature and val_temperature)"
-            self._notices.set_aside(own + ["seed"] * (call.seed is not None), why)
+            self._warnings.ignored(own + ["seed"] * (call.seed is not None), why)
         attempt = call.claim.attempt.id
         return dataclasses.replace(request, seed=seed, conversation=attempt, agent=call.agent)
 
@@ -202,14 +206,14 @@ class Recorder:
                 self.failure = EngineError(message)
             raise RequestError(message, "engine_error", 502) from error
         self._failed_rounds = 0
-        completion = rules.as_asked(completion, request)
-        self._notices.set_aside(completion.ignored)
+        completion = overrides.normalize(completion, request)
+        self._warnings.ignored(completion.ignored)
         for choice in completion.choices:
-            self._notices.replied(choice)
+            self._warnings.replied(choice)
         if completion.token_error and self.needs_tokens:
             self.failure = EngineError(completion.token_error)
         elif completion.token_error:
-            self._notices.once(f"These calls cannot be trained on: {completion.token_error}")
+            self._warnings.once(f"These calls cannot be trained on: {completion.token_error}")
         return completion
 
     async def _record(
@@ -233,7 +237,9 @@ class Recorder:
             error=error and masked_text(error),
         )
         if self._store:  # `agl host` may keep nothing
-            await self._store.add_spans(span.attempt_id, await stow_spans(self._store, [span]))
+            await self._store.add_spans(
+                span.attempt_id, await store_span_images(self._store, [span])
+            )
 
 
 def _attributes(request: ChatRequest, completion: Completion) -> dict[str, Any]:

@@ -9,13 +9,13 @@ from aiohttp import web
 from agl._contracts.chat import Choice, Completion, Delta
 from agl._contracts.errors import AGLError, RequestError
 from agl._gateway import chat, events, http, messages, responses
-from agl._gateway.dialect import Asked, Dialect
+from agl._gateway.api import ChatAPI, ParsedRequest
 
 OnDelta = Callable[[Delta], None]
 Answer = Callable[[OnDelta | None], Awaitable[Completion]]
-"""It returns once the call is recorded, so no stream ends before that."""
+"""Returns only once the call is recorded, so a stream never ends before that."""
 
-_EVENTS: dict[Dialect, type[events.Events]] = {
+_EVENTS: dict[ChatAPI, type[events.Events]] = {
     chat: events.ChatEvents,
     messages: events.MessagesEvents,
     responses: events.ResponsesEvents,
@@ -23,26 +23,26 @@ _EVENTS: dict[Dialect, type[events.Events]] = {
 
 
 async def respond(
-    request: web.Request, asked: Asked, call_id: str, answer: Answer
+    request: web.Request, parsed: ParsedRequest, call_id: str, answer: Answer
 ) -> web.StreamResponse:
     """Raises ConnectionError, or is cancelled, if the client does not get it all."""
-    dialect, headers = http.DIALECTS[request.path], {http.CALL_HEADER: call_id}
-    if asked.stream:
-        return await _Stream(request, asked, call_id).send(answer)
-    response = web.json_response(dialect.reply(asked, await answer(None), call_id), headers=headers)
+    api, headers = http.APIS[request.path], {http.CALL_HEADER: call_id}
+    if parsed.stream:
+        return await _Stream(request, parsed, call_id).send(answer)
+    response = web.json_response(api.reply(parsed, await answer(None), call_id), headers=headers)
     await response.prepare(request)
     await response.write_eof()
     return response
 
 
 class _Stream:
-    """It begins with the first delta, so that a refusal before that is a plain HTTP error."""
+    """Sends nothing until the first delta, so that an earlier error is a plain HTTP error."""
 
-    def __init__(self, request: web.Request, asked: Asked, call_id: str) -> None:
+    def __init__(self, request: web.Request, parsed: ParsedRequest, call_id: str) -> None:
         self._request = request
-        self._asked = asked
+        self._parsed = parsed
         self._call_id = call_id
-        self._dialect = http.DIALECTS[request.path]
+        self._api = http.APIS[request.path]
         headers = {http.CALL_HEADER: call_id, "Content-Type": "text/event-stream; charset=utf-8"}
         self._response = web.StreamResponse(headers=headers)
         self._events: events.Events | None = None
@@ -68,7 +68,7 @@ class _Stream:
         finally:
             answering.cancel()
             await asyncio.gather(answering, return_exceptions=True)
-        # In one write: a client hangs up once it has the last event, and that is no cut stream.
+        # One write: a client hangs up after the last event, which must not look like a cut stream.
         await self._response.prepare(self._request)
         await self._response.write_eof(last.encode())
         return self._response
@@ -76,8 +76,8 @@ class _Stream:
     def _add(self, delta: Delta) -> Iterator[str]:
         if not self._events:
             nothing = Completion([Choice({"content": ""}, "stop")], [], delta.prompt_tokens, 0)
-            skeleton = self._dialect.reply(self._asked, nothing, self._call_id)
-            self._events = _EVENTS[self._dialect](self._asked, skeleton)
+            skeleton = self._api.reply(self._parsed, nothing, self._call_id)
+            self._events = _EVENTS[self._api](self._parsed, skeleton)
             yield from self._events.begin()
         if delta.thought or delta.words:
             sent = self._sent[delta.choice]
@@ -92,7 +92,7 @@ class _Stream:
             )
             yield from self._add(Delta(index, thought, words, completion.prompt_tokens))
         assert self._events
-        yield from self._events.end(self._dialect.reply(self._asked, completion, self._call_id))
+        yield from self._events.end(self._api.reply(self._parsed, completion, self._call_id))
 
     async def _write(self, texts: Iterable[str]) -> None:
         data = "".join(texts).encode()

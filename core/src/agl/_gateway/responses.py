@@ -9,20 +9,20 @@ from pydantic import Discriminator, Field, Tag
 from agl._contracts.chat import ChatRequest, Completion, Message
 from agl._contracts.errors import RequestError
 from agl._gateway import chat
-from agl._gateway.dialect import (
-    Asked,
+from agl._gateway.api import (
+    Extensible,
+    FindCall,
     Json,
-    Open,
-    Recall,
+    ParsedRequest,
     add_thought,
+    allowed_tools,
+    collapse_text,
+    drop_none,
     function_tool,
-    only,
-    present,
-    refuse,
-    simplest,
+    parse_body,
+    reject_unsupported,
     tool_call,
-    undeclared,
-    validated,
+    unknown_fields,
 )
 
 error = chat.error
@@ -36,13 +36,13 @@ _UNSUPPORTED = {
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class _Text(Open):
+class _Text(Extensible):
     type: Literal["input_text", "output_text"]
     text: str
     logprobs: Any = None
 
 
-class _Image(Open):
+class _Image(Extensible):
     type: Literal["input_image"]
     image_url: str
 
@@ -50,8 +50,8 @@ class _Image(Open):
 _Content = str | list[Annotated[_Text | _Image, Field(discriminator="type")]]
 
 
-class _Item(Open):
-    """An agent sends a response's items back as it got them."""
+class _Item(Extensible):
+    """An input item. Agents send a response's output items back unchanged, with these fields."""
 
     type: str = "message"
     id: str | None = None
@@ -74,7 +74,7 @@ class _Output(_Item):
     output: _Content
 
 
-class _ThoughtText(Open):
+class _ThoughtText(Extensible):
     type: str
     text: str
 
@@ -93,7 +93,7 @@ _AnyItem = Annotated[
 ]
 
 
-class _Function(Open):
+class _Function(Extensible):
     type: Literal["function"]
     name: str
 
@@ -103,18 +103,18 @@ class _Tool(_Function):
     parameters: Json | None = None
 
 
-class _AllowedTools(Open):
+class _AllowedTools(Extensible):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: list[_Function]
 
 
-class _Reasoning(Open):
+class _Reasoning(Extensible):
     effort: str | None = None
     summary: str | None = None
 
 
-class _Format(Open):
+class _Format(Extensible):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
@@ -122,11 +122,11 @@ class _Format(Open):
     schema_: Json | None = Field(default=None, alias="schema")
 
 
-class _TextOptions(Open):
+class _TextOptions(Extensible):
     format: _Format | None = None
 
 
-class ResponsesBody(Open):
+class ResponsesBody(Extensible):
     """OpenAI's Responses."""
 
     model: str | None = None
@@ -148,18 +148,18 @@ class ResponsesBody(Open):
     chat_template_kwargs: Json | None = None
 
 
-async def parse(raw: bytes, recall: Recall) -> Asked:
-    body, fields = validated(ResponsesBody, raw)
-    refuse(fields, _UNSUPPORTED)
+async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
+    body, fields = parse_body(ResponsesBody, raw)
+    reject_unsupported(fields, _UNSUPPORTED)
     messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
     if body.previous_response_id:
-        messages += await _history(body.previous_response_id, recall)
+        messages += await _history(body.previous_response_id, find_call)
     if not (messages := messages + _messages(body.input)):
         raise RequestError("input: there is nothing to answer")
     choice = body.tool_choice or "auto"
     tools = [function_tool(t.name, t.description, t.parameters) for t in body.tools or ()]
     if isinstance(choice, _AllowedTools):
-        tools, choice = only(tools, [tool.name for tool in choice.tools]), choice.mode
+        tools, choice = allowed_tools(tools, [tool.name for tool in choice.tools]), choice.mode
     included = body.include or []
     request = ChatRequest(
         messages=messages,
@@ -169,7 +169,7 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
         max_tokens=body.max_output_tokens,
         temperature=body.temperature,
         top_p=body.top_p,
-        extra=present(
+        extra=drop_none(
             parallel_tool_calls=body.parallel_tool_calls if tools else None,
             reasoning_effort=body.reasoning and body.reasoning.effort,
             logprobs=_LOGPROBS in included or bool(body.top_logprobs) or None,
@@ -177,20 +177,20 @@ async def parse(raw: bytes, recall: Recall) -> Asked:
             chat_template_kwargs=body.chat_template_kwargs,
         ),
     )
-    ignored = undeclared(body) + [f"include.{each}" for each in included if each != _LOGPROBS]
+    ignored = unknown_fields(body) + [f"include.{each}" for each in included if each != _LOGPROBS]
     notes = {"instructions": bool(body.instructions)}
-    return Asked(request, fields, body.stream, notes=notes, ignored=ignored)
+    return ParsedRequest(request, fields, body.stream, notes=notes, ignored=ignored)
 
 
-async def _history(response_id: str, recall: Recall) -> list[Message]:
-    earlier = await recall(response_id.removeprefix("resp_"))
+async def _history(response_id: str, find_call: FindCall) -> list[Message]:
+    earlier = await find_call(response_id.removeprefix("resp_"))
     if earlier is None:
         message = f"previous_response_id {response_id!r} is no response of this rollout"
         raise RequestError(message, "previous_response_not_found")
     stored = earlier.attributes
     # Instructions are not carried over to the next response.
-    asked = stored["messages"][1:] if stored.get("instructions") else stored["messages"]
-    return [*asked, stored["choices"][0]["message"]]
+    sent = stored["messages"][1:] if stored.get("instructions") else stored["messages"]
+    return [*sent, stored["choices"][0]["message"]]
 
 
 def _messages(items: str | list[_AnyItem]) -> list[Message]:
@@ -221,7 +221,7 @@ def _messages(items: str | list[_AnyItem]) -> list[Message]:
 def _content(content: _Content) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    return simplest(
+    return collapse_text(
         [
             {"type": "text", "text": part.text}
             if isinstance(part, _Text)
@@ -238,11 +238,11 @@ def _response_format(wanted: _Format | None) -> Json | None:
     return wanted and {"type": wanted.type}
 
 
-def reply(asked: Asked, completion: Completion, call_id: str) -> Json:
-    (choice,), fields = completion.choices, asked.fields
-    # The Agents SDK raises on an incomplete response. For a cap that the agent did not set, that
-    # would drop just the rollouts that ramble, and so they would never be marked down.
-    own_cap = completion.completion_tokens >= (asked.request.max_tokens or math.inf)
+def reply(parsed: ParsedRequest, completion: Completion, call_id: str) -> Json:
+    (choice,), fields = completion.choices, parsed.fields
+    # The Agents SDK raises on an incomplete response, so only the agent's own cap gives one. At
+    # the run's cap the reply is delivered, so that a rambling rollout still gets its low score.
+    own_cap = completion.completion_tokens >= (parsed.request.max_tokens or math.inf)
     status = "incomplete" if choice.finish_reason == "length" and own_cap else "completed"
     calls, text = choice.message.get("tool_calls") or [], choice.message.get("content") or ""
     output: list[Json] = []

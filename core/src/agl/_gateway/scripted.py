@@ -58,7 +58,7 @@ class ScriptedEngine:
                 raise RequestError(f"tool_choice names {name!r}, which is not among the tools")
             return self.calling(tools[0], text, call_id)
         if request.tools and request.tool_choice == "required":
-            # In turn, so that the agent's loop meets the tool that ends it.
+            # Round robin, so that the agent's loop reaches the tool that ends it.
             turn = sum(message["role"] == "assistant" for message in request.messages)
             return self.calling(request.tools[turn % len(request.tools)], text, call_id)
         wanted = request.response_format or {"type": "text"}

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from agl._contracts.chat import Completion
 from agl._contracts.deltas import expanded
 from agl._contracts.errors import AGLError, RequestError, StaleAttemptError
-from agl._contracts.images import restore_spans
+from agl._contracts.images import load_span_images
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
@@ -31,7 +31,7 @@ class Gateway:
     async def serving(self) -> AsyncIterator[str]:
         """Yields the base URL for clients."""
         app = web.Application(middlewares=[http.errors, self._note_failure])
-        for path in http.DIALECTS:
+        for path in http.APIS:
             app.router.add_post(path, self._answer)
         for path in http.COUNTING_ROUTES:
             app.router.add_post(path, self._count_tokens)
@@ -52,34 +52,36 @@ class Gateway:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         claim = await http.authorize(self._store, http.keys_of(request))
-        asked = await messages.parse(
-            await read_json(request), functools.partial(self._recall, claim)
+        parsed = await messages.parse(
+            await read_json(request), functools.partial(self._find_call, claim)
         )
-        return web.json_response({"input_tokens": await self._recorder.count_tokens(asked.request)})
+        return web.json_response(
+            {"input_tokens": await self._recorder.count_tokens(parsed.request)}
+        )
 
-    async def _recall(self, claim: Claim, call_id: str) -> Span | None:
+    async def _find_call(self, claim: Claim, call_id: str) -> Span | None:
         stored = await self._store.spans(claim.attempt.id, "model")
-        calls = expanded(await restore_spans(self._store, stored))
+        calls = expanded(await load_span_images(self._store, stored))
         return next((call for call in calls if call.id == call_id), None)
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
         claim = await http.authorize(self._store, http.keys_of(request))
-        dialect, headers = http.DIALECTS[request.path], request.headers
-        asked = await dialect.parse(
-            await read_json(request), functools.partial(self._recall, claim)
+        api, headers = http.APIS[request.path], request.headers
+        parsed = await api.parse(
+            await read_json(request), functools.partial(self._find_call, claim)
         )
         parent_id = headers.get("AGL-Parent", "")
         call = Call(
             claim,
-            asked.request,
+            parsed.request,
             agent=unquote(headers.get("AGL-Agent", "")) or None,
             parent_id=parent_id[:32] if parent_id.isalnum() else None,
             idempotency_key=headers.get("Idempotency-Key"),
             is_retry=headers.get("X-Stainless-Retry-Count", "0") != "0",
-            seed=asked.seed,
-            model=asked.fields.get("model"),
-            notes=asked.notes,
-            ignored=asked.ignored,
+            seed=parsed.seed,
+            model=parsed.fields.get("model"),
+            notes=parsed.notes,
+            ignored=parsed.ignored,
         )
         answered = False
 
@@ -90,7 +92,7 @@ class Gateway:
             return completion
 
         try:
-            return await respond(request, asked, call.id, answer)
+            return await respond(request, parsed, call.id, answer)
         except (ConnectionError, asyncio.CancelledError):
             if answered:
                 await self._recorder.undelivered(call)

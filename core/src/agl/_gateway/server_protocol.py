@@ -26,7 +26,7 @@ class ServerProtocol:
     trainer_route = tunnel.ROUTE
     """A trainer's WebSocket, down which its run's model calls go."""
     model_routes: ClassVar[dict[str, type[BaseModel]]] = {
-        **{path: messages.MessagesBody for path in (*http.DIALECTS, *http.COUNTING_ROUTES)},
+        **{path: messages.MessagesBody for path in (*http.APIS, *http.COUNTING_ROUTES)},
         "/v1/chat/completions": chat.ChatBody,
         "/v1/responses": responses.ResponsesBody,
     }

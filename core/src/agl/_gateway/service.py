@@ -18,7 +18,7 @@ from agl._storage.opening import TOKEN_VARIABLE
 
 
 class HTTPService:
-    """Open to those who have the token in AGL_TOKEN, or with none to this machine's own user."""
+    """Requires the token in AGL_TOKEN. With no token, it takes only local requests."""
 
     read_json = staticmethod(bodies.read_json)
     """A request's body, once it is known not to be too large or too deep."""

@@ -1,6 +1,6 @@
-"""The trainer's end of its line to the server, down which its run's model calls arrive.
+"""The trainer's end of the WebSocket over which the server forwards its run's model calls.
 
-The trainer dials, so it needs no open port. Each call is put to its own gateway.
+The trainer connects, so it needs no open port. It passes each call to its own gateway.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ ROUTE = "/v1/engine"
 
 
 @contextlib.asynccontextmanager
-async def attached(
+async def tunnel_to(
     server: str, run: str, queue: str | None, gateway: str, fail: Callable[[AGLError], None]
 ) -> AsyncIterator[None]:
     address, query = Address(server), {"run": run, "queue": queue or ""}
@@ -51,25 +51,25 @@ async def attached(
                     "token, and any proxy in between"
                 ) from None
 
-        async def dial() -> aiohttp.ClientWebSocketResponse:
-            """Without end: the store's client is the one that loses patience."""
+        async def connect_retrying() -> aiohttp.ClientWebSocketResponse:
+            """Retries forever: if the server stays down, the store's client stops the run."""
             return await retrying((aiohttp.ClientError, TimeoutError), pauses=(0.1, 0.5))(connect)
 
-        async def keep(line: aiohttp.ClientWebSocketResponse) -> None:
+        async def stay_connected(socket: aiohttp.ClientWebSocketResponse) -> None:
             try:
                 while True:
-                    await _serve(line, session, gateway.removesuffix("/v1"))
-                    line = await dial()
+                    await _serve(socket, session, gateway.removesuffix("/v1"))
+                    socket = await connect_retrying()
             except AGLError as error:
                 fail(error)
 
         async with background_tasks() as spawn:
-            spawn(keep(await dial()))
+            spawn(stay_connected(await connect_retrying()))
             yield
 
 
 async def _serve(
-    line: aiohttp.ClientWebSocketResponse, session: aiohttp.ClientSession, gateway: str
+    socket: aiohttp.ClientWebSocketResponse, session: aiohttp.ClientSession, gateway: str
 ) -> None:
     calls: dict[int, asyncio.Task[None]] = {}
 
@@ -81,14 +81,14 @@ async def _serve(
             ) as got:
                 text = (await got.read()).decode("latin-1")
             reply = {"status": got.status, "headers": passed_on(got.headers.items()), "body": text}
-            await line.send_json({"id": call["id"], **reply})
+            await socket.send_json({"id": call["id"], **reply})
         except (aiohttp.ClientError, ConnectionError):
-            await line.close()  # so that the server has every open call sent again
+            await socket.close()  # the relays then repeat every call in flight
         finally:
             calls.pop(call["id"], None)
 
     try:
-        async for frame in line:
+        async for frame in socket:
             if frame.type != aiohttp.WSMsgType.TEXT:
                 break
             if "path" in (message := json.loads(frame.data)):
@@ -98,4 +98,4 @@ async def _serve(
     finally:
         for task in list(calls.values()):
             task.cancel()
-        await line.close()
+        await socket.close()

@@ -18,15 +18,15 @@ class Behaviour:
     success_rate: float
     mean_turns: float
     valid_tool_calls: float | None
-    """The share that name an offered tool, with JSON arguments that hold those it requires."""
+    """The share that name an offered tool, with valid JSON and all its required arguments."""
     prompt_tokens: float
     completion_tokens: float
     latency: float | None
-    """Seconds for a rollout, while the others run too."""
+    """Wall-clock seconds for one rollout, with the others running concurrently."""
 
 
 def usage(trajectory: Trajectory, success_reward: float) -> Counter[str]:
-    """Sums over one rollout, which can then be let go."""
+    """One rollout's counts, so that its trajectory need not stay in memory."""
     if not trajectory.rollout.has_ended:
         return Counter(cost=trajectory.cost or 0.0)  # type: ignore[return-value]
     reward, spans = return_of(trajectory.rollout), trajectory.spans

@@ -1,4 +1,4 @@
-"""Passes over held-out tasks, alone or beside another on the same tasks."""
+"""Scores a pass over held-out tasks, and compares two passes over the same tasks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from agl._storage.scanning import scan
 
 
 @dataclass(frozen=True)
-class Measurement:
+class ScoredPass:
     """One pass over the held-out tasks."""
 
     step: int
@@ -24,9 +24,9 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Comparison:
-    before: Measurement | None
+    before: ScoredPass | None
     """The first validation, or an evaluation's baseline. None if it had no baseline."""
-    after: Measurement
+    after: ScoredPass
     change: Change | None
 
     @property
@@ -39,13 +39,13 @@ class Comparison:
 def compared(
     before: Sequence[Rollout], after: Sequence[Rollout], options: ReturnOptions, lowest: float = 0.0
 ) -> Comparison:
-    """The failures of both passes have one floor. `before` may be empty."""
+    """Failures in both passes count as the same floor. `before` may be empty."""
     floor = score_floor(map(return_of, (*before, *after)), lowest)
 
-    def measured(rollouts: Sequence[Rollout]) -> Measurement:
+    def measured(rollouts: Sequence[Rollout]) -> ScoredPass:
         values = returns(rollouts, options, floor)
         step = rollouts[0].step if rollouts else 0
-        return Measurement(step, list(rollouts), values, score(rollouts, values))
+        return ScoredPass(step, list(rollouts), values, score(rollouts, values))
 
     last = measured(after)
     if not before:
@@ -57,7 +57,7 @@ def compared(
 async def first_and_last(
     store: StoreReader, run: str, history: History, options: ReturnOptions
 ) -> Comparison | None:
-    """A run's first validation beside its last. None until it has one."""
+    """Compares a run's first validation with its last. None until it has one."""
     if not (steps := [step for step, values in history.items() if "val_reward" in values]):
         return None
     first, last = [await validation_at(store, run, step) for step in (steps[0], steps[-1])]
@@ -65,6 +65,6 @@ async def first_and_last(
 
 
 async def validation_at(store: StoreReader, run: str, step: int) -> list[Rollout]:
-    """The last one of this step. Any before it was interrupted."""
+    """The rollouts of this step's latest validation. Any earlier one was interrupted."""
     by_task = {rollout.group: rollout async for rollout in scan(store, run, "val", step)}
     return [by_task[task] for task in sorted(by_task)]

@@ -13,7 +13,7 @@ from agl._reports.typical_replies import typical_replies
 logger = logging.getLogger("agl")
 
 _RECENT = 5
-_WATCHED = 200  # steps, besides the first ones and the validations
+_KEPT_STEPS = 200  # steps, besides the first ones and the validations
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ def _values(history: History, name: str) -> list[float]:
     return [value for _, value in _series(history, name)]
 
 
-def _ends(values: list[float]) -> tuple[float, float]:
-    """The means at the start and now, over windows that do not meet."""
+def _first_and_last_means(values: list[float]) -> tuple[float, float]:
+    """Over the first and the last few values. The two windows do not overlap."""
     size = max(1, min(_RECENT, len(values) // 3))
     return statistics.fmean(values[:size]), statistics.fmean(values[-size:])
 
@@ -43,16 +43,16 @@ def _recent(history: History, part: str, whole: str) -> tuple[int, int]:
 
 
 def _has_improved(history: History) -> bool:
-    """A policy that has learnt its task is sure of itself, and its rollouts agree."""
+    """If so, low entropy and equal rewards are normal: the policy has learnt its task."""
     if len(rewards := _values(history, "reward")) < 2:
         return False
-    first, last = _ends(rewards)
+    first, last = _first_and_last_means(rewards)
     spreads = zip(_values(history, "reward_p10"), _values(history, "reward_p90"), strict=True)
     return last - first > 0.2 * max((high - low for low, high in spreads), default=0)
 
 
 def _stalled(history: History) -> tuple[str, str] | None:
-    """The policy has settled for part of the reward: more than nothing, or than it once got."""
+    """The reward has stuck at a partial score: above the lowest, and below success_reward."""
     recent = [metrics for metrics in history.values() if "groups" in metrics][-_RECENT:]
     unsolved, groups = (sum(m.get(n, 0) for m in recent) for n in ("unsolved_groups", "groups"))
     if groups < 10 or unsolved < 0.7 * groups:
@@ -108,15 +108,15 @@ def _broken_tool_calls(history: History) -> tuple[str, str] | None:
         for step, broken in _series(history, "unparsed_tool_replies")
         if (tried := broken + history[step].get("tool_replies", 0)) >= 10
     ]
-    sound = [step for step, broken, tried in counts if broken <= 0.1 * tried]
-    if not sound:
+    healthy = [step for step, broken, tried in counts if broken <= 0.1 * tried]
+    if not healthy:
         return None
     step, broken, tried = counts[-1]
     if broken < 0.5 * tried:
         return None
     return (
         f"{broken} of the {tried} replies that tried a tool call in step {step} did not parse, "
-        f"though nearly all parsed in step {sound[-1]}",
+        f"though nearly all parsed in step {healthy[-1]}",
         "start again with a lower learning_rate",
     )
 
@@ -124,7 +124,7 @@ def _broken_tool_calls(history: History) -> tuple[str, str] | None:
 def _entropy_collapse(history: History) -> tuple[str, str] | None:
     if len(entropies := _values(history, "entropy")) < 3 or _has_improved(history):
         return None
-    first, last = max(entropies[:_RECENT]), _ends(entropies)[1]
+    first, last = max(entropies[:_RECENT]), _first_and_last_means(entropies)[1]
     if last >= 0.1 * first:
         return None
     return (
@@ -167,7 +167,7 @@ def _overfitting(history: History) -> tuple[str, str] | None:
     noise = math.hypot(*(history[at].get("val_error", 0.0) for at in (best_step, step)))
     if best - last <= 2 * noise:
         return None
-    first, latest = _ends(rewards)
+    first, latest = _first_and_last_means(rewards)
     return (
         f"since step {best_step} the training reward rose from {first:.3f} to {latest:.3f}, "
         f"while validation fell from {best:.3f} to {last:.3f}",
@@ -204,7 +204,7 @@ async def diagnose(store: StoreReader, run: str, history: History) -> list[Findi
     return [Finding(name, *each) for name, each in found.items() if name not in hidden]
 
 
-class Watch:
+class DiagnosisLogger:
     """Logs each finding when it first holds."""
 
     def __init__(self, store: StoreReader, run: str) -> None:
@@ -220,7 +220,7 @@ class Watch:
     async def note(self, step: int, metrics: Mapping[str, float]) -> None:
         self._history = self._history or dict(await self._store.metrics(self._run))
         self._history[step] = {**self._history.get(step, {}), **metrics}
-        if (old := step - _WATCHED) > _RECENT and "val_reward" not in self._history.get(old, {}):
+        if (old := step - _KEPT_STEPS) > _RECENT and "val_reward" not in self._history.get(old, {}):
             self._history.pop(old, None)  # or each step would take longer than the last
         findings = await diagnose(self._store, self._run, self._history)
         for each in findings:

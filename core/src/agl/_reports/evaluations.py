@@ -1,6 +1,6 @@
 """Reads each evaluation that a run holds, with its own model, data and baseline.
 
-An evaluation's rollouts have an even step of their own, and its baseline's have the next.
+Each evaluation stores its rollouts under an even step, and its baseline's under the next step.
 """
 
 import contextlib
@@ -19,12 +19,12 @@ class Evaluation:
     model: str | None
     baseline: str | None
     data: str | None
-    """Its file. None for tasks that were given in Python, and where no record says."""
+    """The dataset's path. None if the tasks came from Python, or if it was not recorded."""
     state: State
     comparison: Comparison
 
 
-async def next_place(store: StoreReader, run: str) -> tuple[int, int]:
+async def next_slot(store: StoreReader, run: str) -> tuple[int, int]:
     """The version of a new evaluation's record, and the step of its rollouts."""
     if records := await read_activities(store, run, EVALUATION):
         return len(records), records[-1].about["step"] + 2

@@ -12,7 +12,7 @@ from agl._contracts.rollouts import Task
 _ROWS = (
     "question|task|problem|sample|example|row|item|instance|query|prompt|record|case|unique|q|u+"
 )
-# Two copies of a task often differ in these alone.
+# Columns such as ids and split names. Two copies of a task often differ only in these.
 _LABEL = re.compile(
     rf"(({_ROWS})_?)?(id|idx|index)|row(_?(no|num|number))?|(\w+_)?split|#"
     r"|(index_)?level_\d+|unnamed_\d+"
@@ -34,8 +34,8 @@ def identities(tasks: Sequence[Task]) -> list[str]:
 def fingerprints(tasks: Sequence[Task]) -> list[set[str]]:
     """For each task, the digests by which a copy in another file is known."""
     strict, loose = identities(tasks), [_digest(_content(task, _LIKELY_LABEL)) for task in tasks]
-    is_telling = len(set(loose)) > max(1, 0.9 * len(set(strict)))
-    return [{a, b} if is_telling else {a} for a, b in zip(strict, loose, strict=True)]
+    tells_tasks_apart = len(set(loose)) > max(1, 0.9 * len(set(strict)))
+    return [{a, b} if tells_tasks_apart else {a} for a, b in zip(strict, loose, strict=True)]
 
 
 def leaked(tasks: Sequence[Task], trained: Collection[str]) -> list[int]:
@@ -45,7 +45,7 @@ def leaked(tasks: Sequence[Task], trained: Collection[str]) -> list[int]:
     return [
         number
         for number, (task, known) in enumerate(zip(tasks, fingerprints(tasks), strict=True), 1)
-        if any(each in trained for each in (*known, _earlier_fingerprint(task)))
+        if any(each in trained for each in (*known, _format_2_fingerprint(task)))
     ]
 
 
@@ -58,7 +58,7 @@ def warning(numbers: list[int], total: int) -> str:
 
 
 def _content(value: Any, labels: re.Pattern[str] | None) -> Any:
-    """The same from any kind of file: CSV has only text, and Parquet pads objects with nulls."""
+    """Normalizes a value across file formats: CSV has only text, and Parquet pads with nulls."""
     if isinstance(value, dict):
         named = {_BETWEEN_WORDS.sub("_", k).strip("_").lower(): v for k, v in value.items()}
         kept = {
@@ -74,7 +74,7 @@ def _content(value: Any, labels: re.Pattern[str] | None) -> Any:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
-def _earlier_fingerprint(task: Task) -> str:
+def _format_2_fingerprint(task: Task) -> str:
     """As runs with stores of format 1 and 2 recorded it."""
     return _digest({k: v for k, v in task.items() if k not in _FORMAT_1_LABELS} or task)
 

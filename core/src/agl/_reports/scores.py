@@ -74,7 +74,7 @@ def validation_metrics(
 
 
 def standings(history: History) -> dict[int, Standing]:
-    """Of each step that was validated. The first release stored no worst case."""
+    """The standing of each validated step. The first release stored no worst case."""
     return {
         step: Standing(m.get("val_worst_case", m["val_reward"]), int(m.get("val_failed", 0)))
         for step, m in history.items()
@@ -110,7 +110,7 @@ def change(before: Returns, after: Returns, tasks: Sequence[Hashable] = ()) -> C
 
 
 def standard_error(values: Sequence[float], units: Sequence[Hashable]) -> float:
-    """Of their mean, clustered: values of one unit are not independent evidence."""
+    """The standard error of the mean, clustered by unit: copies of a task are not independent."""
     mean, residuals = statistics.fmean(values), defaultdict[Hashable, float](float)
     for value, unit in zip(values, units, strict=True):
         residuals[unit] += value - mean
@@ -127,7 +127,7 @@ def _student_975(degrees: int) -> float:
 
 
 def commonest_failure(rollouts: Sequence[Rollout], *, whole: bool = False) -> str:
-    """One line on the failure that most of them share. With `whole`, its traceback too."""
+    """One line on the most common failure. With `whole`, its traceback too."""
     failed = [f"{r.reason}: {r.error}" for r in rollouts if r.reason and r.error]
     if not failed:
         return "they were cancelled"

@@ -10,17 +10,17 @@ from agl._contracts.returns import rank, reaches
 from agl._contracts.trajectories import Trajectory
 
 
-class Tally:
+class StepMetrics:
     def __init__(self, options: ReturnOptions, success_reward: float) -> None:
         self._options = options
         self._success_reward = success_reward
         self._counts: Counter[str] = Counter()
         self._sample: list[Earnings] = []
         self._flat: list[Earnings] = []
-        """One from each group in which no rollout did better than another."""
+        """One rollout's earnings from each group with equal rewards."""
 
     def add(self, group: Sequence[Trajectory], probe: int, *, is_flat: bool) -> None:
-        """Only the first `probe` count towards the reward: their rewards chose whether more ran."""
+        """The mean reward uses the first `probe` only. The rest ran only if those differed."""
         calls = [call.model_call for each in group for call in each.calls]
         choices = [choice for call in calls for choice in call["choices"]]
         triplets = [triplet for each in group for triplet in each.triplets]

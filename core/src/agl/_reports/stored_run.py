@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from agl._contracts.images import REFERENCE, restore
+from agl._contracts.images import REFERENCE, load_images
 from agl._contracts.options import ReturnOptions, parse
 from agl._contracts.rollouts import ABOUT, Filter, Mode, Rollout
 from agl._contracts.store import Store
@@ -17,8 +17,8 @@ from agl._contracts.triplets import read_trajectory
 from agl._reports import evaluations
 from agl._reports.comparison import first_and_last
 from agl._reports.diagnosis import diagnose
-from agl._reports.reading import Reading, count
 from agl._reports.run_contents import opened
+from agl._reports.status import RunStatus, count
 from agl._storage.activity import EVALUATION, MAIN, Activity, read_activities
 from agl._storage.run_folder import RunFolder
 from agl._storage.scanning import scan
@@ -44,7 +44,7 @@ class StoredRun:
             yield run
 
     async def read_settings(self) -> None:
-        """And its name, if it has none. The first release stored neither."""
+        """Fills in `settings` and `name` from the store. The first release stored neither."""
         with contextlib.suppress(KeyError):
             about = json.loads((await self.store.resource(self.id, ABOUT, 0)).value)
             self.name, self.settings = (
@@ -60,13 +60,17 @@ class StoredRun:
         return await read_trajectory(self.store, rollout, with_images=False)
 
     async def image(self, reference: str) -> str:
-        """Its data URL. Raises KeyError."""
-        url = await restore(self.store, reference) if REFERENCE.fullmatch(reference) else reference
+        """The data URL of a stored image. Raises KeyError."""
+        url = (
+            await load_images(self.store, reference)
+            if REFERENCE.fullmatch(reference)
+            else reference
+        )
         if url == reference:
             raise KeyError("no such image")
         return url
 
-    async def reading(self) -> Reading:
+    async def reading(self) -> RunStatus:
         """Its state, its counts, its scores and its diagnosis, as `agl status` shows them."""
         store, folder = self.store, self.folder
         activity, records = await self._activities()
@@ -83,7 +87,7 @@ class StoredRun:
                 self._ended[number] = known
         is_running, kept = activity.state == "running", folder and folder.checkpoints.steps()
         ended = datetime.fromtimestamp(activity.at).astimezone().isoformat(timespec="seconds")
-        return Reading(
+        return RunStatus(
             state=activity.state,
             since=ended if activity.at and not is_running else None,
             error=activity.error,
@@ -97,19 +101,19 @@ class StoredRun:
         )
 
     async def _activities(self) -> tuple[Activity, list[Activity]]:
-        """The one that gives the run its state, and the record of each evaluation."""
+        """The activity that gives the run its state, and the activity of each evaluation."""
         was_in_use = self.folder.is_in_use if self.folder else None
         main, records = [await read_activities(self.store, self.id, n) for n in (MAIN, EVALUATION)]
         # Before and after, since a run may start or end while its records are read.
         is_in_use = was_in_use or (self.folder.is_in_use if self.folder else None)
-        main, records = ([each.given(is_in_use) for each in some] for some in (main, records))
+        main, records = ([each.checked(is_in_use) for each in some] for some in (main, records))
         if is_in_use or any(each.state == "running" for each in (*main, *records)):
             return Activity("running", 0.0), records
         is_training = await self.store.scan(self.id, Filter("train", 1), limit=1)
         known = main or ([] if is_training else records[-1:])
-        return known[0] if known else await self._guess(), records
+        return known[0] if known else await self._infer_activity(), records
 
-    async def _guess(self) -> Activity:
+    async def _infer_activity(self) -> Activity:
         """A store of format 1 or 2 has no record of how its run ended."""
         log = self.folder and self.folder.path / "run.log"
         at = log.stat().st_mtime if log and log.is_file() else 0.0

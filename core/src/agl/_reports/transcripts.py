@@ -21,7 +21,7 @@ from agl._storage.lineage import resolve_model
 logger = logging.getLogger("agl")
 
 Decode = Callable[[list[int]], str]
-# A reply must not be able to drive the terminal.
+# Escaped, since a reply could use these to control the terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 

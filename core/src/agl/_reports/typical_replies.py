@@ -1,4 +1,4 @@
-"""What a policy says most often in the groups that it has stopped learning from."""
+"""The most common replies in groups of equal reward, to quote in a diagnosis."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ _READ, _QUOTED, _CHARACTERS = 24, 2, 120
 
 
 async def typical_replies(store: StoreReader, run: str, step: int) -> list[str]:
-    """The commonest last replies of a step, quoted so that they cannot drive a terminal."""
+    """The commonest last replies of a step, with control characters escaped."""
     counts: Counter[str] = Counter()
     where = Filter(mode="train", step=step, status="succeeded")
     rollouts = await store.scan(run, where, limit=_READ * 8)

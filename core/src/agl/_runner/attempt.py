@@ -10,18 +10,18 @@ import time
 from agl._contracts.chat import LLM
 from agl._contracts.earnings import EXHAUSTED
 from agl._contracts.errors import RequestError, StaleAttemptError
-from agl._contracts.images import restore, stow_spans
-from agl._contracts.outcomes import Emitted, failure, judge
+from agl._contracts.images import load_images, store_span_images
+from agl._contracts.outcomes import Emitted, failure, outcome_of
 from agl._contracts.prompts import PromptTemplate
-from agl._contracts.rollouts import ATTEMPTS, SUSPECTED, Claim, Outcome
+from agl._contracts.rollouts import ATTEMPTS, RUNNER_FAILURES, Claim, Outcome
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
 from agl._contracts.triplets import delivered
-from agl._runner.calling import ALARM_ADVICE, Agent
+from agl._runner.agent import ALARM_ADVICE, Agent
 from agl._runner.command import AgentError
 from agl._runner.deadline import ends_in_time
-from agl._runner.guard import kill_trees
-from agl._runner.transient import pause_after
+from agl._runner.transient import back_off
+from agl._runner.watchdog import kill_trees
 from agl._tracing.spans import Trace, redact, warnings
 
 _FLUSH_SECONDS = 0.5
@@ -32,7 +32,7 @@ async def run_attempt(
     store: RunnerStore, agent: Agent, gateway: str, traces: dict[str, Trace], claim: Claim
 ) -> None:
     """While it runs, `traces` holds its trace under its key."""
-    task = await restore(store, claim.rollout.task, shared=False)
+    task = await load_images(store, claim.rollout.task, shared=False)
     rollout, attempt_id = dataclasses.replace(claim.rollout, task=task), claim.attempt.id
     claim = dataclasses.replace(claim, rollout=rollout)
     resources = {
@@ -52,9 +52,9 @@ async def run_attempt(
                     if done and not running.result().retry:
                         spans += _warnings(attempt_id)
                     if spans:
-                        await store.add_spans(attempt_id, await stow_spans(store, spans))
+                        await store.add_spans(attempt_id, await store_span_images(store, spans))
                 outcome = (
-                    await _gateway_verdict(store, attempt_id, trace.rewards) or running.result()
+                    await _refusal_outcome(store, attempt_id, trace.rewards) or running.result()
                 )
             except RequestError as error:
                 outcome = failure("policy", "span_too_large", f"{error}: emit less at once")
@@ -76,7 +76,7 @@ async def finish(store: RunnerStore, claim: Claim, outcome: Outcome) -> None:
             outcome = dataclasses.replace(
                 outcome, earnings=dataclasses.replace(earned, fault="world")
             )
-    if outcome.retry and outcome.reason not in SUSPECTED:
+    if outcome.retry and outcome.reason not in RUNNER_FAILURES:
         is_transient = bool(earned and earned.fault == "world" and outcome.reason == "agent_error")
         outcome = dataclasses.replace(outcome, retry=await _may_retry(store, claim, is_transient))
     error = outcome.error and redact(outcome.error, claim.key)[:_MAX_ERROR]
@@ -89,17 +89,17 @@ async def _had_a_reply(store: RunnerStore, claim: Claim) -> bool:
 
 
 async def _may_retry(store: RunnerStore, claim: Claim, is_transient: bool) -> bool:
-    """Tries that another task may have spoiled do not count against the setting `attempts`."""
+    """Runner failures, which another task may cause, do not count against `attempts`."""
     rollout = claim.rollout
     try:
         allowed = json.loads(
             (await store.resource(rollout.run, ATTEMPTS, rollout.max_attempts)).value
         )
-    except KeyError:  # whoever enqueued it left no tries to spare
+    except KeyError:  # no limits are stored, so `max_attempts` is the only one
         return True
-    used = sum(each.reason not in SUSPECTED for each in await store.attempts(rollout.id))
+    used = sum(each.reason not in RUNNER_FAILURES for each in await store.attempts(rollout.id))
     if (may := used < allowed[is_transient]) and is_transient:
-        await pause_after(used)
+        await back_off(used)
     return may
 
 
@@ -123,19 +123,19 @@ async def _outcome(
             kill_trees([child.pid for child in trace.children if child.returncode is None])
             await asyncio.wait([working])
     raised = working.exception() if in_time else None
-    unfit = None
-    if trace.wanted_alarm:
-        unfit = ALARM_ADVICE
-    elif raised and agent.has_run_dry:
-        unfit = "a runner ran out of memory, files or threads, and was replaced"
+    problem = None
+    if trace.needs_main_thread:
+        problem = ALARM_ADVICE
+    elif raised and agent.out_of_resources:
+        problem = "a runner ran out of memory, files or threads, and was replaced"
     elif not in_time and blocked > limit / 10:
-        unfit = "an async agent blocked the event loop that its rollouts share"
-    if unfit and agent.shares_process:
-        return failure("world", "runner_unfit", unfit, retry=True)
-    if trace.wanted_alarm:  # a checker may have caught the error, and scored a silent 0
+        problem = "an async agent blocked the event loop that its rollouts share"
+    if problem and agent.shares_process:
+        return failure("world", "runner_unfit", problem, retry=True)
+    if trace.needs_main_thread:  # a checker may have caught the error, and scored a silent 0
         id, now = secrets.token_hex(8), time.time()
-        trace.add(Span(id, trace.attempt_id, "alarm", "fatal", now, now, error=unfit), wait=False)
-        return failure("world", "runner_unfit", unfit)
+        trace.add(Span(id, trace.attempt_id, "alarm", "fatal", now, now, error=problem), wait=False)
+        return failure("world", "runner_unfit", problem)
     if not in_time:
         error = f"no result within {limit:g} s, besides its model calls; raise --timeout if need be"
         return failure("policy", "timeout", error, trace.rewards, retry=True)
@@ -144,17 +144,17 @@ async def _outcome(
         return failure(fault, "agent_error", str(raised), trace.rewards, retry=True)
     returned = working.result()
     sent = await store.spans(claim.attempt.id, "reward") if agent.is_command else []
-    # Those that came over OTLP, whose values are as they were sent.
+    # Rewards that the program sent over OTLP. They have not been checked yet.
     reported = [
         (span.attributes["agl.reward"], span.attributes["agent"])
         for span in sorted(sent, key=lambda span: span.end)
         if "agl.reward" in span.attributes
     ]
-    return judge(returned, [*reported, *trace.rewards])
+    return outcome_of(returned, [*reported, *trace.rewards])
 
 
-async def _gateway_verdict(store: RunnerStore, attempt_id: str, emitted: Emitted) -> Outcome | None:
-    """A refused call that the agent never made good decides the attempt, even if it was caught."""
+async def _refusal_outcome(store: RunnerStore, attempt_id: str, emitted: Emitted) -> Outcome | None:
+    """A refused call fails the attempt, even if the agent caught it, unless a retry succeeded."""
     refusals = await store.spans(attempt_id, "refusal")
     answered = await store.spans(attempt_id, "model") if refusals else []
     for refusal in refusals:

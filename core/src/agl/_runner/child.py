@@ -14,7 +14,7 @@ from typing import Any
 
 from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.executor import RunnerSpec
-from agl._runner import guard
+from agl._runner import watchdog
 from agl._storage.opening import SECRET_VARIABLES
 
 logger = logging.getLogger("agl")
@@ -28,7 +28,7 @@ class RunnerProcess:
         self._log_file = log_file
         self._arguments = arguments
         self._process: Process | None = None
-        self._guard: Process | None = None
+        self._watchdog: Process | None = None
         self._logging: asyncio.Task[None] | None = None
         self._printed = b"" if log_file else b"see above"
 
@@ -47,8 +47,8 @@ class RunnerProcess:
             start_new_session=True,
             limit=2**22,
         )
-        self._guard = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", guard.__file__, str(process.pid), mark),
+        self._watchdog = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", watchdog.__file__, str(process.pid), mark),
             stdin=PIPE,
             stdout=asyncio.subprocess.DEVNULL,
             start_new_session=True,
@@ -66,9 +66,9 @@ class RunnerProcess:
         if report["error"]:
             raise UsageError(report["error"])
 
-    def send(self, order: Any) -> None:
+    def send(self, message: Any) -> None:
         if self._process and self._process.stdin:
-            self._process.stdin.write(json.dumps(order).encode() + b"\n")
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
 
     async def receive(self, seconds: float | None) -> dict[str, Any] | None:
         """Its next report, or None once it has ended. Raises TimeoutError."""
@@ -79,40 +79,44 @@ class RunnerProcess:
         return json.loads(line) if line.endswith(b"\n") else None
 
     async def ending(self) -> str:
-        """How it ended, once its reports have."""
+        """Describes how the process ended. Call it after `receive` has returned None."""
         code = await self._exit_code()
         if code is None or code >= 0:
             return f"exited with code {code}"
         return f"was killed by {next((s.name for s in signal.Signals if s == -code), -code)}"
 
     async def wait(self) -> None:
-        with contextlib.suppress(TimeoutError):  # silent for so long, its leases are gone
+        with contextlib.suppress(
+            TimeoutError
+        ):  # after this long a silence, its leases have expired
             while report := await self.receive(2 * self._spec.lease):
                 if report["error"]:
                     raise AGLError(f"a runner failed: {report['error']}")
             if await self._exit_code():
-                logger.warning("A runner %s. Its rollouts run again, apart.", await self.ending())
+                logger.warning(
+                    "A runner %s. Its rollouts run again, isolated.", await self.ending()
+                )
 
     async def drain(self) -> None:
         self.send("drain")
 
     async def stop(self) -> None:
-        for process in filter(None, (self._process, self._guard)):
+        for process in filter(None, (self._process, self._watchdog)):
             assert process.stdin
             process.stdin.close()
-        if self._guard:
-            await self._guard.wait()
+        if self._watchdog:
+            await self._watchdog.wait()
         if self._process:
             if await self._exit_code() is None:
                 self._process.kill()
-            with contextlib.suppress(TimeoutError):  # a process that got away holds its pipes
+            with contextlib.suppress(TimeoutError):  # an escaped child may hold its pipes open
                 await asyncio.wait_for(self._process.wait(), 2)
         if self._logging:
             await asyncio.wait([self._logging], timeout=1)
             self._logging.cancel()
 
     async def _exit_code(self) -> int | None:
-        """Not by `wait`, which also waits for the children that share its pipes."""
+        """Polls, since `wait` also waits for the children that share its pipes."""
         assert self._process
         for _ in range(200):
             if self._process.returncode is not None:

@@ -14,14 +14,14 @@ from urllib.parse import quote
 import wrapt
 
 from agl._contracts.errors import UsageError
-from agl._runner.calling import SHARED_LOOP_THREAD
-from agl._runner.routing import SDK, check_outside_rollouts, is_the_policys
+from agl._runner.agent import SHARED_LOOP_THREAD
+from agl._runner.routing import SDK, check_outside_rollouts, is_policy_client
 from agl._tracing import spans
 from agl._tracing.patching import patched
 
 worker: ContextVar[str | None] = ContextVar("agl_worker", default=None)
-"""In a thread or a process that a rollout started, and that may go on to serve others: "started",
-or "fed" once that process has read from a queue."""
+"""Set in a thread or process that a rollout started, and that may later serve other rollouts.
+It is "started", or "reads queue" once that process has read from a multiprocessing queue."""
 
 
 _SDKS = (
@@ -43,7 +43,7 @@ _SDKS = (
 
 
 @contextlib.contextmanager
-def routed() -> Iterator[None]:
+def route_clients() -> Iterator[None]:
     """Each SDK is patched once it is imported: one that the agent never uses would cost seconds."""
     ended = False
 
@@ -60,7 +60,7 @@ def routed() -> Iterator[None]:
         try:
             yield
         finally:
-            ended = True  # a hook cannot be taken back
+            ended = True  # wrapt cannot unregister a hook
 
 
 def _request(
@@ -111,12 +111,12 @@ def _is_routed(sdk: SDK, client: Any, options: Any, span: spans.TracedSpan | Non
         return False
     base_url = str(client.base_url).rstrip("/")
     if span._trace.llm.base_url in (base_url, f"{base_url}/v1"):
-        # A worker that was handed `llm` knows best whose call it makes.
+        # A worker that was handed another rollout's `llm` keeps that rollout's key.
         key = str(client.api_key)
         return not (worker.get() and key.startswith("agl-") and key != span._trace.llm.api_key)
-    if not is_the_policys(sdk, client, model, span._trace):
+    if not is_policy_client(sdk, client, model, span._trace):
         return False
-    if worker.get() == "fed":
+    if worker.get() == "reads queue":
         raise UsageError(
             "this process takes its work from a queue, so its model call may be any rollout's: "
             "hand it `llm` with each job, or use a ProcessPoolExecutor"

@@ -8,7 +8,7 @@ import signal
 
 from agl._contracts.chat import LLM
 from agl._contracts.rollouts import Task
-from agl._runner.transient import RETRY_EXIT_CODE, says_transient
+from agl._runner.transient import RETRY_EXIT_CODE, is_transient_line
 from agl._storage.opening import SECRET_VARIABLES
 
 _MOST_OUTPUT = 32 * 2**20
@@ -56,7 +56,7 @@ async def run_command(command: str, task: Task, llm: LLM) -> str:
         raise AgentError(
             f"the command exited with {process.returncode}: {last_line}\n{tail}",
             is_transient=process.returncode == RETRY_EXIT_CODE
-            or any(map(says_transient, _raised(tail))),
+            or any(map(is_transient_line, _raised(tail))),
         )
     return output.decode(errors="replace")
 

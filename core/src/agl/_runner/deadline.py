@@ -1,4 +1,4 @@
-"""An attempt's time limit. It stands still while the agent waits for the gateway."""
+"""An attempt's time limit. The clock stops while the agent waits for the gateway."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ _LEAST_WAIT = 0.1
 async def ends_in_time(working: asyncio.Task[object], limit: float, llm: LLM) -> bool:
     began, left = time.monotonic(), limit
     while left > 0 and not (await asyncio.wait([working], timeout=max(left, _LEAST_WAIT)))[0]:
-        # The clock is read first, so the time that asking takes is not the agent's either.
+        # Read the clock first, so that the time of this request is not charged to the agent.
         elapsed = time.monotonic() - began
         left = limit - elapsed + await asyncio.to_thread(_waited, llm)
     return working.done()

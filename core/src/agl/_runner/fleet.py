@@ -12,11 +12,11 @@ from agl._contracts.background import background_tasks
 from agl._contracts.errors import AGLError
 from agl._contracts.executor import RunnerSpec
 from agl._contracts.store import StoreReader
-from agl._storage.opening import PATIENCE_SECONDS, open_store, patient
+from agl._storage.opening import MAX_OUTAGE_SECONDS, open_store, with_retries
 
 logger = logging.getLogger("agl")
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 _FAILED_STARTS = 5
 
 
@@ -39,7 +39,7 @@ class RunnerHandle(Protocol):
 
 
 class Fleet:
-    """An executor, given the means to make one runner."""
+    """An executor that starts, scales and replaces runners. `launch` makes one."""
 
     def __init__(
         self, spec: RunnerSpec, bounds: tuple[int, int], launch: Callable[[], RunnerHandle]
@@ -52,7 +52,7 @@ class Fleet:
         self._failed_starts = 0
 
     async def start(self) -> None:
-        # One at least, to try the agent.
+        # At least one, to check that the agent loads.
         starts = [self._add().start() for _ in range(max(self._fewest, 1))]
         for result in await asyncio.gather(*starts, return_exceptions=True):
             if isinstance(result, BaseException):
@@ -62,10 +62,10 @@ class Fleet:
         async with contextlib.AsyncExitStack() as stack:
             spawn = await stack.enter_async_context(background_tasks())
             for runner in self._working:
-                spawn(self._keep(runner, started=True))
+                spawn(self._supervise(runner, started=True))
             store = None
             if self._fewest < self._most:
-                store = patient(await open_store(self._spec.store, wait=PATIENCE_SECONDS))
+                store = with_retries(await open_store(self._spec.store, wait=MAX_OUTAGE_SECONDS))
                 stack.push_async_callback(store.close)
             needed_at = time.monotonic()
             while True:
@@ -73,14 +73,14 @@ class Fleet:
                 if wanted >= len(self._working):
                     needed_at = time.monotonic()
                 while len(self._working) < wanted:
-                    spawn(self._keep(self._add(), started=False))
-                # Not at once: the queue is empty during every gradient step.
+                    spawn(self._supervise(self._add(), started=False))
+                # Scale down only after a delay: the queue is empty during every gradient step.
                 while (
                     len(self._working) > wanted
                     and time.monotonic() - needed_at > 2 * self._spec.lease
                 ):
                     await self._working.pop().drain()
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
 
     async def stop(self) -> None:
         await asyncio.gather(*(runner.stop() for runner in self._all))
@@ -94,7 +94,7 @@ class Fleet:
         self._all.add(runner)
         return runner
 
-    async def _keep(self, runner: RunnerHandle, *, started: bool) -> None:
+    async def _supervise(self, runner: RunnerHandle, *, started: bool) -> None:
         try:
             if not started:
                 await runner.start()

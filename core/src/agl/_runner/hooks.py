@@ -14,7 +14,7 @@ from typing import Any
 from agl._contracts import registry
 from agl._contracts.errors import UsageError, describe
 from agl._runner import clients, workers
-from agl._runner.calling import ALARM_ADVICE
+from agl._runner.agent import ALARM_ADVICE
 from agl._tracing import capture, spans
 from agl._tracing.patching import patched
 
@@ -30,8 +30,8 @@ def installed(adapters: Sequence[str] | None) -> Iterator[None]:
     """Install these adapters. None means all that are there, and then a broken one is skipped."""
     capture.capture_global_spans()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_shared("workers", workers.followed))
-        stack.enter_context(_shared("clients", clients.routed))
+        stack.enter_context(_shared("workers", workers.propagate_context))
+        stack.enter_context(_shared("clients", clients.route_clients))
         for name in registry.registry().targets["adapter"] if adapters is None else adapters:
             try:
                 stack.enter_context(_shared(f"adapter {name}", functools.partial(_adapter, name)))
@@ -75,13 +75,13 @@ def _adapter(name: str) -> Iterator[None]:
         adapter.uninstall()
 
 
-def observed() -> AbstractContextManager[None]:
+def track_subprocesses_and_alarms() -> AbstractContextManager[None]:
     """Notes the programs that each attempt starts, and whether it needs the main thread."""
-    return _shared("system", _system)
+    return _shared("system", _patch_system)
 
 
 @contextlib.contextmanager
-def _system() -> Iterator[None]:
+def _patch_system() -> Iterator[None]:
     with patched(subprocess.Popen, "__init__", _note_child), patched(signal, "signal", _note_alarm):
         yield
 
@@ -102,5 +102,5 @@ def _note_alarm(set_handler: Callable[..., Any], signalnum: int, handler: Any) -
     except ValueError as error:
         if signalnum != getattr(signal, "SIGALRM", None) or not (span := spans.current_span()):
             raise
-        span._trace.wanted_alarm = True  # a checker may catch this, and score a silent 0
+        span._trace.needs_main_thread = True  # a checker may catch this, and score a silent 0
         raise ValueError(f"{error}: {ALARM_ADVICE}") from None

@@ -13,10 +13,10 @@ from agl._contracts.executor import RunnerSpec
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._runner import hooks, routing
-from agl._runner.apart import Triage
+from agl._runner.agent import Agent, Starter
 from agl._runner.attempt import run_attempt
-from agl._runner.calling import Agent, Starter
-from agl._storage.opening import PATIENCE_SECONDS, is_server, open_store, patient
+from agl._runner.isolation import CrashIsolator
+from agl._storage.opening import MAX_OUTAGE_SECONDS, is_server, open_store, with_retries
 
 RunAttempt = Callable[[Claim], Coroutine[Any, Any, None]]
 _POLL_SECONDS = 0.05
@@ -37,8 +37,8 @@ async def run_runner(
 @contextlib.contextmanager
 def loaded(spec: RunnerSpec, on_main_thread: Starter | None = None) -> Iterator[Agent]:
     with (
-        hooks.observed(),
-        routing.naming_the_policy(spec.policy_models),
+        hooks.track_subprocesses_and_alarms(),
+        routing.policy_models_set(spec.policy_models),
         contextlib.closing(Agent(spec, on_main_thread)) as agent,
         contextlib.nullcontext() if spec.command else hooks.installed(spec.adapters),
     ):
@@ -49,13 +49,13 @@ def loaded(spec: RunnerSpec, on_main_thread: Starter | None = None) -> Iterator[
 async def connected(
     spec: RunnerSpec, agent: Agent, alive: Callable[[], None], every: float
 ) -> AsyncIterator[tuple[RunnerStore, RunAttempt]]:
-    async def beat() -> None:
-        while not agent.has_run_dry:  # then it may be unable to drain, and silence ends it
+    async def heartbeat() -> None:
+        while not agent.out_of_resources:  # it may be unable to drain, so go silent
             alive()
             await asyncio.sleep(every)
 
     async with contextlib.AsyncExitStack() as stack:
-        store = patient(await open_store(spec.store, wait=PATIENCE_SECONDS))
+        store = with_retries(await open_store(spec.store, wait=MAX_OUTAGE_SECONDS))
         stack.push_async_callback(store.close)
         gateway, traces = spec.gateway, {}
         if is_server(spec.store) or spec.command:
@@ -63,8 +63,8 @@ async def connected(
 
             relay = Relay(gateway, has_provider=bool(spec.command))
             gateway, traces = await stack.enter_async_context(relay.serving()), relay.traces
-        # Apart, since a runner that waits for its store has not hung.
-        stack.callback(asyncio.create_task(beat()).cancel)
+        # A separate task, since a runner that waits for its store has not hung.
+        stack.callback(asyncio.create_task(heartbeat()).cancel)
         yield store, functools.partial(run_attempt, store, agent, gateway, traces)
 
 
@@ -74,7 +74,7 @@ async def serve(
     running: dict[str, asyncio.Task[None]] = {}
     async with connected(spec, agent, alive, spec.lease / 4) as (store, attempt):
         if agent.is_importable:
-            attempt = Triage(spec, store, attempt).run
+            attempt = CrashIsolator(spec, store, attempt).run
         try:
             await _claim_and_renew(spec, store, attempt, running, lambda: agent.stuck or draining())
         finally:

@@ -28,7 +28,7 @@ class Relay:
     def __init__(self, gateway: str, *, has_provider: bool = False) -> None:
         self._has_provider = has_provider
         self.traces: dict[str, Trace] = {}
-        """Of the attempts in hand, by their keys."""
+        """The trace of each running attempt, by its API key."""
         self._waited: WeakKeyDictionary[Trace, stopwatch.Stopwatch] = WeakKeyDictionary()
         self._server = gateway.removesuffix("/v1")
 
@@ -52,7 +52,7 @@ class Relay:
             if ".." in request.path:
                 raise RequestError(f"no {request.method} {request.path}", status=404)
             return await _ask_provider(request)
-        # Its own, since the time that the server takes to restart is not the agent's either.
+        # The relay times the wait itself, so that a server's restart is not charged to the agent.
         waited = self._waited.setdefault(trace, stopwatch.Stopwatch())
         if request.path == stopwatch.ROUTE:
             return web.json_response({"seconds": waited.seconds})
@@ -60,12 +60,12 @@ class Relay:
         try:
             with waited.running():
                 response = await self._until_answered(request, trace)
-            # No await lies between this and the write, which a hang-up would have cancelled.
+            # A hang-up cancels this handler, so getting here means that the reply is delivered.
             call = response.headers.get(CALL_HEADER)
             return response
         finally:
-            # Says that the agent got this reply, and when by the clock that its rewards go by.
-            if request.path in http.DIALECTS:
+            # Records that the agent got this reply, timed by the same clock as its rewards.
+            if request.path in http.APIS:
                 id, fields = secrets.token_hex(8), {"call": call}
                 span = Span(
                     id, trace.attempt_id, "relay", "relay", started, time.time(), attributes=fields
@@ -91,8 +91,8 @@ class Relay:
                 kept = passed_on(got.headers.items())
                 return web.Response(body=await got.read(), status=got.status, headers=kept)
 
-        passing = (TransientError, aiohttp.ClientError, TimeoutError)
-        return await retrying(passing, pauses=(0.1, 0.5))(once)
+        transient = (TransientError, aiohttp.ClientError, TimeoutError)
+        return await retrying(transient, pauses=(0.1, 0.5))(once)
 
 
 async def _ask_provider(request: web.Request) -> web.Response:

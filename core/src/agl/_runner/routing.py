@@ -1,4 +1,4 @@
-"""Whether a client's call is the policy's. Where that cannot be told, the run stops and asks."""
+"""Decides whether a client calls the policy or another model. If unsure, it stops the run."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from agl._tracing import spans
 from agl._tracing.base_urls import origin_of
 
 in_trainer: ContextVar[bool] = ContextVar("agl_in_trainer", default=False)
-"""Its engines and reward rules may share a process with rollouts. Their calls are no agent's."""
+"""True in the trainer, whose engines and reward rules may share a process with rollouts."""
 _POLICY_MODELS = "AGL_POLICY_MODELS"  # a variable, so that the agent's own processes inherit it
 
 
@@ -25,15 +25,15 @@ _POLICY_MODELS = "AGL_POLICY_MODELS"  # a variable, so that the agent's own proc
 class SDK:
     module: str
     client: str
-    home: str
+    default_url: str
     variable: str
     routes: tuple[str, ...]
-    """Others, such as embeddings, stay with the provider that the client was built for."""
+    """The paths that go to the gateway. Others, such as embeddings, go to the provider."""
 
 
 @contextlib.contextmanager
-def naming_the_policy(models: Sequence[str] | None) -> Iterator[None]:
-    """While it lasts, the setting `policy_models` holds."""
+def policy_models_set(models: Sequence[str] | None) -> Iterator[None]:
+    """Applies the setting `policy_models` inside the block."""
     if models is not None:
         os.environ[_POLICY_MODELS] = json.dumps(list(models))
     try:
@@ -43,8 +43,8 @@ def naming_the_policy(models: Sequence[str] | None) -> Iterator[None]:
             os.environ.pop(_POLICY_MODELS, None)
 
 
-def is_the_policys(sdk: SDK, client: Any, model: str | None, trace: spans.Trace) -> bool:
-    if (answer := _has_no_url(sdk, client)) is None and (answer := _is_named(model)) is None:
+def is_policy_client(sdk: SDK, client: Any, model: str | None, trace: spans.Trace) -> bool:
+    if (answer := _has_default_url(sdk, client)) is None and (answer := _is_named(model)) is None:
         _stop(
             [trace],
             f"a client that asks for {model!r} has the URL in {sdk.variable}, and AGL cannot tell "
@@ -56,10 +56,14 @@ def is_the_policys(sdk: SDK, client: Any, model: str | None, trace: spans.Trace)
 
 
 def check_outside_rollouts(sdk: SDK, client: Any, model: str | None) -> None:
-    """If it were made for a rollout, another model would earn the policy's reward."""
+    """Stops the run if the call may be a rollout's: another model would earn its reward."""
     traces = (ref() for ref in spans.traces.valuerefs())  # a copy: other threads add to them
     running = [each for each in traces if each and each.pid == os.getpid() and not each.closed]
-    if not running or in_trainer.get() or False in (_is_named(model), _has_no_url(sdk, client)):
+    if (
+        not running
+        or in_trainer.get()
+        or False in (_is_named(model), _has_default_url(sdk, client))
+    ):
         return
     _stop(
         running,
@@ -74,7 +78,7 @@ def _is_named(model: str | None) -> bool | None:
     return None if named is None else model in json.loads(named)
 
 
-def _has_no_url(sdk: SDK, client: Any) -> bool | None:
+def _has_default_url(sdk: SDK, client: Any) -> bool | None:
     """None if the URL may be its own, or may have come from the environment."""
     origin, base_url = origin_of(client.base_url), str(client.base_url).rstrip("/")
     # Current SDKs record whether the URL is their default. The releases of `openai` that MetaGPT
@@ -85,7 +89,7 @@ def _has_no_url(sdk: SDK, client: Any) -> bool | None:
     if origin == "default" or was_default:
         return True
     if base_url != os.environ.get(sdk.variable, "").rstrip("/"):
-        return was_default is None and origin == "unknown" and base_url == sdk.home
+        return was_default is None and origin == "unknown" and base_url == sdk.default_url
     if origin != "chosen":
         return None
     spans.warnings.add(

@@ -1,6 +1,6 @@
-"""Tells a failure that may pass, such as a tool's 503, from one that a reply may have caused.
+"""Tells a transient failure, such as a tool's 503, from one that a reply may have caused.
 
-It goes by the names of classes, since it may import none of the agent's libraries.
+It matches class names, since it must not import the agent's libraries.
 """
 
 import asyncio
@@ -35,12 +35,12 @@ def is_transient(error: BaseException) -> bool:
     return any(map(_is_transient, chain_of(error)))
 
 
-async def pause_after(tries: int) -> None:
+async def back_off(tries: int) -> None:
     """Gives a service time to recover: 0.1 s, and twice as long each time, up to 13."""
     await asyncio.sleep(0.1 * 2 ** min(tries - 1, 7))
 
 
-def says_transient(last_line: str) -> bool:
+def is_transient_line(last_line: str) -> bool:
     """The same, for the line with which a Python program's traceback ends."""
     name, _, message = last_line.partition(": ")
     short = name.rpartition(".")[2]
@@ -54,7 +54,7 @@ def says_transient(last_line: str) -> bool:
 
 
 def chain_of(error: BaseException) -> Iterator[BaseException]:
-    """It, and all that its traceback would show: causes, contexts and a group's members."""
+    """The error, and all that its traceback would show: causes, contexts and a group's members."""
     waiting, seen = [error], set()
     while waiting:
         if id(each := waiting.pop()) in seen:

@@ -21,7 +21,7 @@ Work = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def followed() -> Iterator[None]:
+def propagate_context() -> Iterator[None]:
     pool_methods = ("apply_async", "_map_async", "imap", "imap_unordered")
     with contextlib.ExitStack() as stack:
         for owner, method, around in (
@@ -51,34 +51,34 @@ def _start_process(start: Work, process: Any) -> None:
     context = contextvars.copy_context()
     context.run(clients.worker.set, clients.worker.get() or "started")
     if (process._start_method or multiprocessing.get_start_method()) != "fork":
-        process.run = context.run(_Carried, functools.partial(type(process).run, process), span)
+        process.run = context.run(_RemoteJob, functools.partial(type(process).run, process), span)
     context.run(start, process)
 
 
 def _submit(submit: Work, pool: Any, work: Work, /, *args: Any, **kwargs: Any) -> Any:
     # A pool's workers outlive the attempt that started them, so they start with an empty context.
-    return contextvars.Context().run(submit, pool, _tied(work, pool), *args, **kwargs)
+    return contextvars.Context().run(submit, pool, _bound_to_attempt(work, pool), *args, **kwargs)
 
 
 def _apply(apply: Work, pool: Any, func: Work, *args: Any, **kwargs: Any) -> Any:
-    return apply(pool, _tied(func, pool), *args, **kwargs)
+    return apply(pool, _bound_to_attempt(func, pool), *args, **kwargs)
 
 
 def _take_job(get: Work, *args: Any, **kwargs: Any) -> Any:
     if (span := spans.current_span()) and span._trace.pid != os.getpid():
-        clients.worker.set(clients.worker.get() and "fed")
+        clients.worker.set(clients.worker.get() and "reads queue")
     return get(*args, **kwargs)
 
 
-def _tied(work: Work, pool: Any) -> Work:
+def _bound_to_attempt(work: Work, pool: Any) -> Work:
     if isinstance(pool, ThreadPoolExecutor | multiprocessing.pool.ThreadPool):
         context = contextvars.copy_context()
         return lambda *args, **kwargs: context.copy().run(work, *args, **kwargs)
     span = spans.current_span()
-    return _Carried(work, span) if span else work
+    return _RemoteJob(work, span) if span else work
 
 
-class _Carried:
+class _RemoteJob:
     """Work for another process, with all that its model calls need to find their attempt."""
 
     def __init__(self, work: Work, span: spans.TracedSpan) -> None:
@@ -102,6 +102,6 @@ class _Carried:
 @functools.cache
 def _hook_this_process() -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
-    stack.enter_context(clients.routed())
-    stack.enter_context(followed())
+    stack.enter_context(clients.route_clients())
+    stack.enter_context(propagate_context())
     return stack

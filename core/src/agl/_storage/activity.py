@@ -22,7 +22,7 @@ MAIN = "agl.activity"
 EVALUATION = "agl.evaluation"
 """The resource for evaluations, with one version for each."""
 FORMAT = 1
-_BEAT_SECONDS = 5.0
+_HEARTBEAT_SECONDS = 5.0
 _DEAD_SECONDS = 60.0
 
 
@@ -35,8 +35,8 @@ class Activity:
     """Why it stopped."""
     about: dict[str, Any] = field(default_factory=dict)
 
-    def given(self, is_in_use: bool | None) -> "Activity":
-        """Dead if it claims to run, but its folder is free; or with no folder, if it is silent."""
+    def checked(self, is_in_use: bool | None) -> "Activity":
+        """Running becomes dead if the folder is unlocked, or with none after 60 s of silence."""
         lives = time.time() - self.at < _DEAD_SECONDS if is_in_use is None else is_in_use
         is_dead = self.state == "running" and not lives
         return dataclasses.replace(self, state="dead") if is_dead else self
@@ -64,31 +64,33 @@ async def recorded_activity(
     async def put(state: State, error: str | None = None) -> None:
         await _put(store, run, name, version, Activity(state, time.time(), error, about))
 
-    async def beat() -> None:
+    async def heartbeat() -> None:
         while True:
-            await asyncio.sleep(_BEAT_SECONDS)
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
             with contextlib.suppress(AGLError):  # the run's own writes will meet it too
                 await put("running")
 
-    await _mark_the_dead(store, run)
+    await _mark_dead(store, run)
     await put("running")
     try:
         async with background_tasks() as spawn:
-            spawn(beat())
+            spawn(heartbeat())
             yield
     except BaseException as error:
-        with contextlib.suppress(AGLError, TimeoutError):  # a store that is away must not hold us
+        with contextlib.suppress(
+            AGLError, TimeoutError
+        ):  # do not wait long for a store that is down
             await asyncio.wait_for(put("stopped", _why(error)), 10)
         raise
     await put("finished")
 
 
-async def _mark_the_dead(store: TrainerStore, run: str) -> None:
-    """Else the lock that this process holds would pass for theirs."""
+async def _mark_dead(store: TrainerStore, run: str) -> None:
+    """We hold the folder's lock, so any activity that still says that it runs is dead."""
     for name in (MAIN, EVALUATION):
         for version, each in enumerate(await read_activities(store, run, name)):
             if each.state == "running":
-                await _put(store, run, name, version, each.given(is_in_use=False))
+                await _put(store, run, name, version, each.checked(is_in_use=False))
 
 
 async def _put(store: TrainerStore, run: str, name: str, version: int, activity: Activity) -> None:

@@ -1,4 +1,4 @@
-"""A run's checkpoints. Each appears whole or not at all."""
+"""A run's checkpoints."""
 
 import contextlib
 import logging
@@ -84,7 +84,7 @@ class Checkpoints:
 
 
 def check_files(checkpoint: Path, *, needs_all: bool) -> None:
-    """One that only serves as a model may have been rid of its optimizer."""
+    """Checks file sizes. Without `needs_all`, a file such as the optimizer's may be missing."""
     for name, size in read_versioned(checkpoint / STATE).get("sizes", {}).items():
         if not (path := checkpoint / name).is_file():
             problem = needs_all and "is missing"

@@ -1,4 +1,4 @@
-"""What a model's name stands for, and how that holds while runs go on, move or are removed."""
+"""Resolves a model's name to its files, even after runs train on, move or are removed."""
 
 import contextlib
 import filecmp
@@ -21,7 +21,7 @@ _LINKS = {"adapter_config.json": "base_model_name_or_path", STATE: "model"}
 
 
 def resolve_model(model: str) -> str:
-    """A run folder stands for its latest checkpoint, and that for its weights or its model."""
+    """A run resolves to its latest checkpoint, or to the model that this checkpoint names."""
     if not (located := locate(model)):
         return model
     check_files(located[1], needs_all=False)
@@ -30,7 +30,7 @@ def resolve_model(model: str) -> str:
 
 
 def resolve_prompts(model: str) -> dict[str, str]:
-    """Those that a run tuned, or was trained with."""
+    """The prompts that a run tuned, or was trained with."""
     if not (located := locate(model)):
         return {}
     folder, checkpoint = located
@@ -48,7 +48,7 @@ def trained_on(model: str) -> set[str]:
 
 
 def pin(folder: RunFolder, model: str) -> str:
-    """The model that this run started from. If that is another run's, it keeps a copy."""
+    """The model that this run started from. Another run's checkpoint is copied into this run."""
     resumes = bool(folder.checkpoints.steps())
     if resumes and (start := folder.record.get("start")):
         if _fingerprint(start) != folder.record["start_weights"]:
@@ -163,7 +163,7 @@ def _link(file: Path) -> str | None:
 
 
 def _relink(file: Path, model: str | None) -> None:
-    """By a new file, since the old one may be a hard link to another run's."""
+    """Writes a new file, since the old one may be a hard link to another run's."""
     if model != _link(file):
         fields = json.loads(file.read_bytes()) | {_LINKS[file.name]: model}
         file.with_suffix(".partial").write_text(json.dumps(fields, indent=2), encoding="utf-8")
@@ -176,7 +176,7 @@ def _are_same(first: str, second: str) -> bool:
 
 
 def _fingerprint(model: str) -> str:
-    """Of a local model's weights, from 16 places in each file."""
+    """A hash of a local model's weights, from 16 samples of each file."""
     digest = hashlib.sha256()
     for path in sorted(Path(model).glob("*.safetensors")) if os.path.isdir(model) else ():
         with path.open("rb") as file:

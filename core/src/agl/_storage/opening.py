@@ -18,8 +18,8 @@ logger = logging.getLogger("agl")
 TOKEN_VARIABLE = "AGL_TOKEN"
 PASSWORD_VARIABLE = "AGL_STORE_PASSWORD"
 SECRET_VARIABLES = (TOKEN_VARIABLE, PASSWORD_VARIABLE, "AGL_ENDPOINT_KEY", "TINKER_API_KEY")
-PATIENCE_SECONDS = 600.0
-_SECOND_CHANCES = (0.05, 0.25, None)
+MAX_OUTAGE_SECONDS = 600.0
+_RETRY_PAUSES = (0.05, 0.25, None)
 
 # Greedy, since people forget to escape an @ in a password.
 _CREDENTIALS = re.compile(r"^(?P<scheme>[\w+]+://)(?P<user>[^:/@]*)(?P<password>:[^/]*)?@")
@@ -54,21 +54,21 @@ def make_store(url: str) -> Store:
 
 
 async def open_store(url: str, *, wait: float = 0.0) -> Store:
-    """One that does not answer within `wait` seconds is taken for a wrong address."""
+    """Raises UsageError if the store does not answer within `wait` seconds."""
     store = make_store(url)
     try:
-        await _patiently(store.open, wait)
+        await _retry_outage(store.open, wait)
     except StoreUnavailableError as error:
         raise UsageError(f"{error}; check the address, and that it is running") from None
     return store
 
 
-def patient(store: Store) -> Store:
-    """The same store, whose calls are repeated while it is down. Its writes allow that."""
-    return cast(Store, _Patient(store))
+def with_retries(store: Store) -> Store:
+    """Wraps the store to repeat its calls while it is down. Its writes are idempotent."""
+    return cast(Store, _RetryingStore(store))
 
 
-class _Patient:
+class _RetryingStore:
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -77,9 +77,9 @@ class _Patient:
 
         async def call(*args: Any, **kwargs: Any) -> Any:
             # A database that is dying or recovering may give errors that its store does not know.
-            for pause in _SECOND_CHANCES:
+            for pause in _RETRY_PAUSES:
                 try:
-                    return await _patiently(lambda: method(*args, **kwargs), PATIENCE_SECONDS)
+                    return await _retry_outage(lambda: method(*args, **kwargs), MAX_OUTAGE_SECONDS)
                 except AGLError as error:
                     if type(error) is not AGLError or pause is None:
                         raise
@@ -92,7 +92,7 @@ class _Patient:
 _last_warning = -float("inf")
 
 
-async def _patiently(call: Any, seconds: float) -> Any:
+async def _retry_outage(call: Any, seconds: float) -> Any:
     async def once() -> Any:
         global _last_warning
         try:
@@ -103,7 +103,7 @@ async def _patiently(call: Any, seconds: float) -> Any:
                 logger.warning("Waiting, since %s", error)
             raise
 
-    try:  # the usual case pays for no policy
+    try:  # the first try skips tenacity's overhead
         return await once()
     except StoreUnavailableError:
         return await retrying(StoreUnavailableError, seconds=seconds, pauses=(0.05, 1))(once)

@@ -45,9 +45,8 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
             if any(path.iterdir()) and not any((path / n).exists() for n in (_LOCK, RECORD)):
                 raise UsageError(f"{path} holds other files: give --run a new or empty folder")
-            lock = filelock.FileLock(path / _LOCK).acquire(
-                timeout=0.2
-            )  # `agl status` may be looking
+            # `agl status` takes the lock for a moment, to see whether the run is alive.
+            lock = filelock.FileLock(path / _LOCK).acquire(timeout=0.2)
         except filelock.Timeout:
             raise UsageError(
                 f"another run is using {path}: wait, or choose another --run"
@@ -87,7 +86,7 @@ class RunFolder:
         return {name: max(each.get(name, 0) for each in saved) for name in ("cost", "tokens")}
 
     def note_spent(self, cost: float, tokens: int) -> None:
-        """After every call, so it is one small write in place, which outlasts the process."""
+        """Runs after every model call, so it is one small write in place, with no fsync."""
         if not (path := self.path / _SPENT).exists():
             return write_versioned(path, {"cost": cost, "tokens": tokens})
         with naming_failure(path), path.open("r+", encoding="utf-8") as file:

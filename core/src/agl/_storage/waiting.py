@@ -14,7 +14,7 @@ _MOST_UNSEEN = 64
 @dataclass(eq=False)
 class _Wait:
     ids: set[str]
-    """Those not yet seen to have ended."""
+    """The rollouts that are not yet known to have ended."""
     ended: dict[str, Rollout]
 
 
@@ -23,14 +23,14 @@ class Waiter:
         self,
         store: TrainerStore,
         run: str,
-        hopeless: Callable[[], object],
+        has_failed: Callable[[], object],
         forget: Callable[[list[str]], None],
     ) -> None:
         """`forget` is told of rollouts soon after they end."""
         self._forget = forget
         self._store = store
         self._run = run
-        self._hopeless = hopeless
+        self._has_failed = has_failed
         self._waits: set[_Wait] = set()
         self._polling: asyncio.Task[int] | None = None
 
@@ -38,7 +38,7 @@ class Waiter:
         """`show` is told how many of the run's rollouts are unfinished."""
         self._waits.add(wait := _Wait(set(ids), {}))
         try:
-            while wait.ids and not self._hopeless():
+            while wait.ids and not self._has_failed():
                 if not self._polling or self._polling.done():
                     self._polling = asyncio.create_task(self._poll())
                 show(await asyncio.shield(self._polling))
@@ -57,7 +57,7 @@ class Waiter:
         await self._store.expire(self._run)
         unfinished = await self._store.unfinished(self._run)
         owners = {id: wait for wait in self._waits for id in wait.ids}
-        # Reading costs more than counting, so only once many have ended, or some wait may be over.
+        # Reading costs more than counting, so read only if many have ended or a wait may be over.
         enough = min(
             [max(_MOST_UNSEEN, len(owners) // 100), *(len(w.ids) for w in self._waits if w.ids)]
         )

@@ -25,8 +25,8 @@ METHODS = {
     if name[0] != "_" and name not in ("open", "close")
 }
 # Stores keep these as JSON. All other text and numbers go into columns and indexes.
-_FREE = ("task", "attributes", "error", "value", "sampling", "resources", "text")
-_FREE += ("step_rewards", "agent_rewards", "parts", "parts_error")
+_UNCHECKED = ("task", "attributes", "error", "value", "sampling", "resources", "text")
+_UNCHECKED += ("step_rewards", "agent_rewards", "parts", "parts_error")
 _MAX_NAME = 250
 
 
@@ -80,7 +80,7 @@ def decode_arguments(method: str, body: bytes) -> dict[str, Any]:
 
 
 def _check(name: str, value: Any) -> None:
-    if name in _FREE:
+    if name in _UNCHECKED:
         return
     if isinstance(value, Outcome) and (value.reward is None) != bool(value.reason):
         raise RequestError("outcome: give a reward or a reason, and not both")

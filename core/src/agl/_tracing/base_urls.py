@@ -1,4 +1,4 @@
-"""Notes who chose each client's base URL. The SDKs do not tell a judge's URL from an inherited one.
+"""Records whether each client's base URL was passed explicitly or came from the environment.
 
 It starts with `import agl`, since clients are built before any run. It changes no call.
 """
@@ -30,12 +30,12 @@ def origin_of(base_url: Any) -> Origin:
 def _watch(module: Any) -> None:
     name = CLIENTS[module.__name__]
     for owner in filter(None, (getattr(module, each, None) for each in (name, f"Async{name}"))):
-        owner.__init__ = _noting(owner.__init__)
+        owner.__init__ = _recording_origin(owner.__init__)
 
 
-def _noting(build: Any) -> Any:
+def _recording_origin(build: Any) -> Any:
     @functools.wraps(build)
-    def noting(client: Any, *args: Any, **kwargs: Any) -> None:
+    def init(client: Any, *args: Any, **kwargs: Any) -> None:
         build(client, *args, **kwargs)
         given, caller = kwargs.get("base_url"), sys._getframe(1).f_globals.get("__name__", "")
         package = caller.partition(".")[0]
@@ -49,4 +49,4 @@ def _noting(build: Any) -> Any:
         else:
             client.base_url._agl_origin = "chosen"
 
-    return noting
+    return init

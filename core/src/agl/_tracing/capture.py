@@ -33,7 +33,7 @@ class _OwnSpans(SpanProcessor):
             agent = name if kind == "agent" else None
             opened = spans.TracedSpan(parent._trace, name, kind, agent, parent, span)
         else:
-            opened = parent  # left out of the trace, but what runs inside must find its way
+            opened = parent  # left out of the trace: its children attach to its parent
         self._open[span.context.span_id] = opened
 
     def on_end(self, span: ReadableSpan) -> None:

@@ -1,4 +1,4 @@
-"""The OpenTelemetry SDK behind our spans. Imported by runners alone."""
+"""The OpenTelemetry SDK behind our spans. Only runners import it."""
 
 import os
 from typing import cast

@@ -15,7 +15,7 @@ from agl._tracing.spans import Trace, TracedSpan, current_span, inside, start_sp
 
 @contextlib.contextmanager
 def patched(owner: object, method: str, around: Callable[..., Any]) -> Iterator[None]:
-    """For as long as this lasts, `owner.method(*args)` is `around(original, *args)`."""
+    """Inside the block, `owner.method(*args)` is `around(original, *args)`."""
     original, is_own = getattr(owner, method), method in vars(owner)
 
     def calling(*args: Any, **kwargs: Any) -> Any:
@@ -38,7 +38,7 @@ def patched(owner: object, method: str, around: Callable[..., Any]) -> Iterator[
 def traced(
     owner: type, method: str, kind: Literal["agent", "tool"], name: Callable[[Any], str | None]
 ) -> AbstractContextManager[None]:
-    """For as long as this lasts, each call of the method, sync or async, is a span.
+    """Inside the block, each call of the method, sync or async, is a span.
 
     `name` gets the instance. There is no span if it returns None, or if the current span is the
     same one already, as when one traced method calls another.

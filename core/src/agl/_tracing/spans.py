@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 from agl._contracts.adapter import Adapter, OpenSpan
 from agl._contracts.chat import LLM
 from agl._contracts.errors import describe
-from agl._contracts.images import stowed_length
+from agl._contracts.images import length_without_images
 from agl._contracts.masking import masked_text
 from agl._contracts.nesting import MAX_DEPTH, nests_deeper
 from agl._contracts.trajectories import Span
@@ -30,7 +30,7 @@ _MAX_VALUE = 2**20
 _current: ContextVar["TracedSpan | None"] = ContextVar("agl_span", default=None)
 adapters: list[Adapter] = []
 watchers: list[Any] = []
-"""Like an adapter, each knows the `current_span` among those that it has seen begin."""
+"""Sources of spans besides adapters. Each has a `current_span` method."""
 warnings: set[str] = set()
 """For the run's own log. They travel as spans of the next attempt to end."""
 traces: WeakValueDictionary[str, "Trace"] = WeakValueDictionary()
@@ -47,33 +47,33 @@ class Trace:
         self.open: dict[str, TracedSpan] = {}
         self.closed = False
         self.pid = os.getpid()
-        """Of the runner. A process that the agent starts has only a copy of the trace."""
+        """The runner's. A process that the agent starts has only a copy of the trace."""
         self.children: list[Popen[Any]] = []
-        self.wanted_alarm = False
+        self.needs_main_thread = False
         self._spans: list[Span] = []
         self._limit: float = _MAX_BUFFERED
-        self._room = threading.Condition()
+        self._has_room = threading.Condition()
         traces[attempt_id] = self
 
     def add(self, span: Span, *, wait: bool = True) -> None:
-        """Waits while the store is behind."""
+        """Blocks while the buffer is full."""
         if self.pid != os.getpid():
             return
-        with self._room:
+        with self._has_room:
             if wait:
-                self._room.wait_for(lambda: self.closed or len(self._spans) < self._limit)
+                self._has_room.wait_for(lambda: self.closed or len(self._spans) < self._limit)
             if not self.closed:
                 self._spans.append(span)
 
     def take(self, *, close: bool = False) -> list[Span]:
         if close:
-            self._limit = math.inf  # our caller is the one who makes room
+            self._limit = math.inf  # never block: only our caller empties the buffer
             for span in list(self.open.values()):
                 span.end({"unfinished": True})
-        with self._room:
+        with self._has_room:
             spans, self._spans = self._spans, []
             self.closed |= close
-            self._room.notify_all()
+            self._has_room.notify_all()
         return spans
 
 
@@ -95,7 +95,7 @@ class TracedSpan:
         self._name = name
         self._kind = kind
         self._attributes: Mapping[str, Any] = {}
-        """Those that it has however it ends."""
+        """Stored even if the span ends with an error."""
         self._agent = agent or (parent._agent if parent else None)
         self._parent_id = parent._id if parent else None
         self._otel = adopted or otel.start(name, trace.attempt_id, parent and parent._otel)
@@ -134,14 +134,14 @@ def redact(text: str, key: str) -> str:
 
 
 def storable(value: Any, key: str) -> Any:
-    """As plain JSON with no key in it, of a size and depth that every store takes."""
+    """The value as JSON without secrets, cut to a size and depth that every store takes."""
     try:
         text = redact(json.dumps(value, default=repr, allow_nan=False), key)
     except (TypeError, ValueError):  # a cycle, a NaN or a key that is not text
         text = redact(json.dumps(repr(value)), key)
     except RecursionError:
         return "[too deeply nested]"
-    if len(text) > _MAX_VALUE and stowed_length(text) > _MAX_VALUE:
+    if len(text) > _MAX_VALUE and length_without_images(text) > _MAX_VALUE:
         return f"{text[:_MAX_VALUE]} [cut from {len(text)} characters]"
     return text if nests_deeper(text.encode(), MAX_DEPTH // 2) else json.loads(text)
 

@@ -1,4 +1,4 @@
-"""Runs a coroutine to its end from plain code, and lets it clean up when the process is stopped."""
+"""Runs a coroutine from synchronous code, and lets it clean up when the process is stopped."""
 
 import asyncio
 import contextlib

@@ -11,7 +11,7 @@ from agl._contracts.errors import UsageError
 from agl._training.text_files import read_text
 
 
-def folded(values: Mapping[str, Any]) -> dict[str, Any]:
+def fold_dotted(values: Mapping[str, Any]) -> dict[str, Any]:
     """A key such as `verl.trainer.nnodes` is an entry of the mapping `verl`."""
     whole = {key: value for key, value in values.items() if "." not in key}
     for key, value in values.items():
@@ -38,7 +38,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """Plain YAML keeps the last of two equal keys, without a word."""
+    """Refuses duplicate keys. PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value]

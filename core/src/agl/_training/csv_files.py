@@ -42,7 +42,7 @@ def read_csv(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
 
 
 def _sniffed(lines: list[str], line: int, separators: str) -> Table:
-    """From that line alone: over whole rows, commas in their text outvote the separator."""
+    """Guesses the separator from the header line only: commas in the rows' text would mislead."""
     sniffer = csv.Sniffer()
     sniffer.preferred = list(separators)
     try:
@@ -65,7 +65,7 @@ def _first_if_sure(tables: list[Table], lines: list[str]) -> Table:
         raise ValueError(f"line {table.line}: the first line must name the columns")
     if len(table.rows[0]) > 1:
         return table
-    # Text may hold a separator here and there. One in most rows is likelier to part columns.
+    # A separator in a few rows is just text. In most rows, it probably separates columns.
     for separator in ",\t" if table.has_usual_name else _SEPARATORS:
         _, *rows = itertools.islice(_rows(lines, table.line, separator), _SAMPLE_ROWS)
         parted = [line for line, row in rows if len(row) > 1]
@@ -80,7 +80,7 @@ def _first_if_sure(tables: list[Table], lines: list[str]) -> Table:
 def _rows(
     lines: list[str], start: int, separator: str, is_spaced: bool = False, *, strict: bool = False
 ) -> Iterator[_Row]:
-    """Those that are not blank, each with its line."""
+    """The rows that are not blank, each with its line number."""
     reader = csv.reader(
         lines[start - 1 :], delimiter=separator, skipinitialspace=is_spaced, strict=strict
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
-from agl._contracts.deep_images import FEWEST_SHADES, is_deep, to_8_bits
+from agl._contracts.bit_depth import FEWEST_SHADES, is_high_depth, to_8_bits
 from agl._contracts.images import data_url
 from agl._contracts.options import Options
 
@@ -27,7 +27,7 @@ class DatasetOptions(Options):
 
 
 def embedded(value: Any) -> str | None:
-    """Of a file's bytes, Hugging Face's {bytes, path} or a Pillow image. None for anything else."""
+    """The data URL for bytes, Hugging Face's {bytes, path} or a Pillow image. Otherwise None."""
     if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:
         value = value["bytes"]
     if isinstance(value, bytes):
@@ -39,7 +39,7 @@ def embedded(value: Any) -> str | None:
 
 
 def read_paths(value: Any, folder: Path) -> Any:
-    """In a path, a list of them, or messages in OpenAI's format. Raises ValueError."""
+    """Replaces image paths by data URLs, in lists and chat messages too. Raises ValueError."""
     if isinstance(value, list):
         return [read_paths(each, folder) for each in value]
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
@@ -82,12 +82,12 @@ def png_url(image: Any) -> str:
 
     file, exif = io.BytesIO(), image.getexif()
     if image.format == "TIFF":
-        image = _as_tiff_means(image)
+        image = _corrected_tiff(image)
     if image.mode.startswith("I;16"):
         is_big = image.mode == "I;16B" or (image.mode, sys.byteorder) == ("I;16N", "big")
         order = "I;16B" if is_big else "I;16"
         image = Image.frombytes("I;16", image.size, image.tobytes(), "raw", order)
-    elif is_deep(image):
+    elif is_high_depth(image):
         image = to_8_bits(image)
     elif image.mode not in ("1", "L", "LA", "P", "RGB", "RGBA"):
         image = image.convert("RGB")
@@ -95,8 +95,8 @@ def png_url(image: Any) -> str:
     return data_url(file.getvalue(), "png")
 
 
-def _as_tiff_means(image: Any) -> Any:
-    """Mends or refuses the deep TIFFs that Pillow misreads."""
+def _corrected_tiff(image: Any) -> Any:
+    """Corrects or refuses the TIFFs of high bit depth that Pillow misreads."""
     from PIL import Image
 
     tags = image.tag_v2
@@ -112,6 +112,6 @@ def _as_tiff_means(image: Any) -> Any:
     if image.mode == "I" and is_unsigned:  # read as if it were signed
         values = array("f", array("I", image.tobytes()))
         return Image.frombytes("F", image.size, values.tobytes())
-    if not is_deep(image) and max(high for _, high in image.getextrema()[:3]) < FEWEST_SHADES:
+    if not is_high_depth(image) and max(high for _, high in image.getextrema()[:3]) < FEWEST_SHADES:
         raise ValueError("only the top 8 bits of its colours can be read, and are dark: rescale it")
     return image

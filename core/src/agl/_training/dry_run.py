@@ -1,4 +1,4 @@
-"""A dry run: the agent meets a few tasks and a scripted model, and nothing is kept."""
+"""A dry run: the agent runs a few tasks on a scripted model, and nothing is kept."""
 
 import tempfile
 from collections import Counter
@@ -25,7 +25,7 @@ _TASKS = 4
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRunResult:
     score: Score
     calls: dict[str, int]
     """For each agent's name, how many calls it made."""
@@ -50,17 +50,17 @@ class DryRun:
         own.pop("algorithm", None)
         here = {"store": None, "queue": None, "runners": 1, "max_runners": None, "attempts": 1}
         free = {"engine": "scripted", "endpoint": None, "budget": None, "log_to": []}
-        self._scripted = Plan(own | here | free | {"rewards": _rehearsed(core.rewards)})
+        self._scripted = Plan(own | here | free | {"rewards": _dry_run_rewards(core.rewards)})
 
-    async def rehearse(self, program: Program, train: list[Task], val: list[Task]) -> Rehearsal:
+    async def run(self, program: Program, train: list[Task], val: list[Task]) -> DryRunResult:
         if self._plan:
             self._plan.algorithm()[0].check(train, val)
         plan, model = self._scripted, self._scripted.core.model
         engine, prompts = plan.engine("scripted", training=False), resolve_prompts(model)
-        # Rows that are finished chats are no tasks, so then the agent meets only held-out ones.
+        # With chats=true the training rows are not tasks, so only validation tasks can run.
         tasks = val if self._has_chats else train
         if not tasks:
-            return Rehearsal(score([], []), {}, [], self._missing)
+            return DryRunResult(score([], []), {}, [], self._missing)
         with tempfile.TemporaryDirectory() as path:
             async with (
                 started(plan, program, Path(path)) as services,
@@ -86,10 +86,10 @@ class DryRun:
             )
         calls = Counter(triplet.agent or "(unnamed)" for triplet in triplets)
         selected = {t.agent or "(unnamed)" for t in triplets if run.selects(t)}
-        return Rehearsal(result, dict(calls), sorted(selected), self._missing)
+        return DryRunResult(result, dict(calls), sorted(selected), self._missing)
 
 
-def _rehearsed(parts: list[RewardPart]) -> list[RewardPart]:
+def _dry_run_rewards(parts: list[RewardPart]) -> list[RewardPart]:
     """Rules run, and the scripted model is the judge. People and reward models are left out."""
     kept = [
         part.model_copy(update={"engine": "scripted", "endpoint": None})

@@ -14,7 +14,7 @@ from agl._contracts.trajectories import Trajectory
 from agl._reports import leaks
 from agl._reports.behaviour import Behaviour, behaviour, usage
 from agl._reports.comparison import compared
-from agl._reports.evaluations import next_place
+from agl._reports.evaluations import next_slot
 from agl._reports.scores import Change, Score, commonest_failure
 from agl._storage.activity import EVALUATION, recorded_activity
 from agl._storage.lineage import resolve_prompts, trained_on
@@ -26,13 +26,13 @@ logger = logging.getLogger("agl")
 
 
 @dataclass(frozen=True)
-class Measured(Behaviour, Score):
+class EvalMetrics(Behaviour, Score):
     cost: float | None
     """Dollars in all, if the model has a price."""
 
 
 @dataclass(frozen=True)
-class Moved:
+class ChangedTask:
     """A task whose reward differs between the baseline and the model. Rows count from 1."""
 
     row: int
@@ -42,11 +42,11 @@ class Moved:
 
 
 @dataclass(frozen=True)
-class EvalResult(Measured):
-    baseline: Measured | None = None
+class EvalResult(EvalMetrics):
+    baseline: EvalMetrics | None = None
     change: Change | None = None
-    fixed: list[Moved] = field(default_factory=list)
-    broken: list[Moved] = field(default_factory=list)
+    fixed: list[ChangedTask] = field(default_factory=list)
+    broken: list[ChangedTask] = field(default_factory=list)
     leaked: list[int] = field(default_factory=list)
     """The rows that the model's run trained on."""
     error: str | None = None
@@ -72,7 +72,7 @@ async def evaluate(
         store, folder = services.store, services.folder
         if leaked:
             logger.warning("%s", leaks.warning(leaked, len(tasks)))
-        version, first = await next_place(store, folder.id)
+        version, first = await next_slot(store, folder.id)
         about = {"model": core.model, "baseline": models[1] if models[1:] else None, "data": data}
         about = masked_settings(about) | {"step": first, "settings": settings}
         try:
@@ -96,10 +96,10 @@ async def evaluate(
                 raise
     found = compared(passes[1], passes[0], core)
     measured, *other = (
-        Measured(**vars(each.score), **vars(behaviour(used)), cost=used["cost"] or None)
+        EvalMetrics(**vars(each.score), **vars(behaviour(used)), cost=used["cost"] or None)
         for each, used in zip(filter(None, (found.after, found.before)), sums, strict=True)
     )
-    moved = [Moved(row + 1, tasks[row], *pair) for row, pair in found.moved.items()]
+    moved = [ChangedTask(row + 1, tasks[row], *pair) for row, pair in found.moved.items()]
     return EvalResult(
         **vars(measured),
         baseline=other[0] if other else None,

@@ -22,7 +22,7 @@ from agl._storage.activity import recorded_activity
 from agl._storage.lineage import pin, resolve_model, resolve_pins, resolve_prompts, trained_on
 from agl._storage.run_folder import RunFolder
 from agl._training import resuming
-from agl._training.dry_run import Rehearsal
+from agl._training.dry_run import DryRunResult
 from agl._training.plan import Plan, Program
 from agl._training.run import TrainingRun
 from agl._training.session import Session
@@ -41,7 +41,7 @@ class TrainResult:
     before: Score | None
     after: Score | None
     change: Change | None
-    dry_run: Rehearsal | None = None
+    dry_run: DryRunResult | None = None
     prompts: dict[str, str] = field(default_factory=dict)
     """The tuned templates, by parameter."""
     model: str | None = None

@@ -20,12 +20,12 @@ Use = Literal["train", "eval", "host"]
 # How the model is prompted, and where it stops.
 _ALWAYS = ("chat_template_kwargs", "reasoning_effort", "max_tokens", "max_calls", "context_length")
 _ALWAYS += ("max_images", "max_image_bytes", "max_image_pixels")
-# How it answered in validation.
-_IN_USE = ("val_temperature", "policies", "precision")
+# How it answered in validation. Only evaluation and hosting inherit these.
+_INFERENCE_ONLY = ("val_temperature", "policies", "precision")
 
 
 def with_inherited(values: Mapping[str, Any], use: Use) -> dict[str, Any]:
-    """These settings, over those of the run that `model` names, if it names one."""
+    """Fills in missing settings from the run that `model` names, if it names one."""
     model, resumed = str(values.get("model") or ""), RunFolder(Path(str(values.get("run") or "")))
     if use == "train" and values.get("run") and resumed.checkpoints.steps():
         return _resumed(values, resumed.record.get("settings", {}))
@@ -33,14 +33,16 @@ def with_inherited(values: Mapping[str, Any], use: Use) -> dict[str, Any]:
         return dict(values)
     folder, checkpoint = located
     settings, given = folder.record.get("settings", {}), values.get("endpoint")
-    # Weights can be scored on any engine. A model's name means something on its own alone.
+    # Weights can be scored on any engine. A model's name is valid only on the run's engine.
     if not given and (
         use == "host" or (use == "eval" and read_versioned(checkpoint / STATE)["model"])
     ):
         if folder.record.get("engine") == "endpoint" and not values.get("engine"):
             raise UsageError(f"{model} used a model on a server: name it with --set endpoint=URL")
         values = {"engine": settings.get("engine"), **values}
-    return _over(values, settings, _ALWAYS if use == "train" else (*_ALWAYS, *_IN_USE))
+    return _with_defaults(
+        values, settings, _ALWAYS if use == "train" else (*_ALWAYS, *_INFERENCE_ONLY)
+    )
 
 
 def migrated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def _resumed(values: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str
         for name, value in migrated(recorded, values).items()
         if name in known and HIDDEN not in str(value)
     }
-    return kept | _over(values, recorded, _ALWAYS)
+    return kept | _with_defaults(values, recorded, _ALWAYS)
 
 
 def _option_classes(settings: Mapping[str, Any]) -> list[type[Options]]:
@@ -74,7 +76,7 @@ def _engine_name(settings: Mapping[str, Any]) -> str:
     return settings.get("engine") or ("endpoint" if settings.get("endpoint") else "torch")
 
 
-def _over(
+def _with_defaults(
     values: Mapping[str, Any], settings: Mapping[str, Any], names: tuple[str, ...]
 ) -> dict[str, Any]:
     engine = _engine_name(values)

@@ -29,8 +29,8 @@ class Invocation:
     val: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
 
-    def after_earlier(self) -> "Invocation":
-        """With whatever its run was given before, and is not given now.
+    def merged_with_saved(self) -> "Invocation":
+        """Fills in missing arguments from those that the run folder saved.
 
         If it names no agent, this changes to the folder where that run was started.
         """
@@ -78,7 +78,7 @@ class Invocation:
 
 
 def _without_keys_in_urls(value: Any, key: str = "") -> Any:
-    """These have a variable of their own, so a resumed run does not miss them."""
+    """Strips credentials from URLs. A resumed run reads them from environment variables."""
     if isinstance(value, dict):
         return {name: _without_keys_in_urls(each, str(name)) for name, each in value.items()}
     if isinstance(value, list):

@@ -116,6 +116,6 @@ class Progress:
             self._first = (step, now)
         self._summary = "  ".join(part for part in parts if part)
         self._bar.update(self._task, description=self._summary, completed=step, total=self._steps)
-        # In the scrollback a validation score stands only beside the step that it measures.
+        # The bar keeps the last validation score. A log line shows it only at its own step.
         stale = "" if "val_reward" in metrics else self._validation
         logger.info("%s", "  ".join(part for part in parts if part and part != stale))

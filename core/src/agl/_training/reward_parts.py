@@ -23,8 +23,8 @@ from agl._contracts.store import TrainerStore
 from agl._contracts.trajectories import Trajectory
 from agl._contracts.triplets import read_trajectory, to_trajectory
 from agl._gateway.budget import Meter
-from agl._gateway.helper_models import Metered, Models
-from agl._runner.transient import is_transient, pause_after
+from agl._gateway.helper_models import HelperModels, MeteredEngine
+from agl._runner.transient import back_off, is_transient
 from agl._training.options import CoreOptions
 
 logger = logging.getLogger("agl")
@@ -34,7 +34,7 @@ _GROUPS_AT_ONCE = 16
 
 
 def choose_rewards(parts: Sequence[RewardPart]) -> list[tuple[RewardPart, Reward]]:
-    """All but the human part, which no code scores. Nothing loads yet."""
+    """Builds the scorer of each part except `human`. No model loads yet."""
     chosen = []
     for part in (each for each in parts if each.use != "human"):
         found = load_function(part.use) if ":" in part.use else load_plugin("reward", part.use)
@@ -60,11 +60,13 @@ class RewardParts:
         self._run = run
         self._human = next((part for part in options.rewards if part.use == "human"), None)
         self._scorers = scorers
-        self._room = asyncio.Semaphore(_GROUPS_AT_ONCE)
+        self._slots = asyncio.Semaphore(_GROUPS_AT_ONCE)
 
-    async def start(self, models: Models, meter: Meter) -> None:
-        async def helper(part: RewardPart) -> Metered:
-            return Metered(await models.get(part.model or "", part.engine, part.endpoint), meter)
+    async def start(self, models: HelperModels, meter: Meter) -> None:
+        async def helper(part: RewardPart) -> MeteredEngine:
+            return MeteredEngine(
+                await models.get(part.model or "", part.engine, part.endpoint), meter
+            )
 
         for part, reward in self._scorers:
             await reward.start(self._options.device, functools.partial(helper, part))
@@ -80,7 +82,7 @@ class RewardParts:
             return group
         if len(await self._awaiting()) + len(group) > _MOST_AWAITING:
             return group
-        # The policy's failures wait too: without their group they would rank below nothing.
+        # The policy's failures are held too: their floor depends on the rest of the group.
         held = [
             each.rollout.id for each in group if each.rollout.earnings.fault in (None, "policy")
         ]
@@ -124,8 +126,8 @@ class RewardParts:
             if scorer.only_ranks and group[0].rollout.mode != "train":
                 continue
             try:
-                async with self._room:
-                    scores = await self._ask(scorer, ended)
+                async with self._slots:
+                    scores = await self._score(scorer, ended)
                 if len(scores) != len(ended):
                     raise ScoringError(f"it gave {len(scores)} scores for {len(ended)} rollouts")
             except ScoringError as error:
@@ -138,8 +140,8 @@ class RewardParts:
         await self._store.account(dict.fromkeys(failed, "reward_failed"))
         return [scored.get(each.rollout.id, each) for each in group]
 
-    async def _ask(self, scorer: Reward, group: list[Trajectory]) -> Sequence[float | Exception]:
-        """Again for those that met a failure which may pass."""
+    async def _score(self, scorer: Reward, group: list[Trajectory]) -> Sequence[float | Exception]:
+        """Scores the group, and scores again any rollout that met a transient failure."""
         scores = list(await scorer.score(group))
         for tries in range(1, self._options.tries[1] if len(scores) == len(group) else 0):
             again = [
@@ -147,7 +149,7 @@ class RewardParts:
             ]
             if not again:
                 break
-            await pause_after(tries)
+            await back_off(tries)
             for index, score in zip(
                 again, await scorer.score([group[i] for i in again]), strict=False
             ):

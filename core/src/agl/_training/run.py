@@ -16,12 +16,12 @@ from agl._contracts.logger import Listener
 from agl._contracts.rollouts import Resource, Rollout, Task
 from agl._contracts.trajectories import Trajectory, Triplet
 from agl._contracts.triplets import read_trajectory
-from agl._gateway.given_replies import GivenReplies
-from agl._gateway.helper_models import Metered
+from agl._gateway.demonstrations import Demonstration
+from agl._gateway.helper_models import MeteredEngine
 from agl._reports.comparison import validation_at
-from agl._reports.diagnosis import Watch
+from agl._reports.diagnosis import DiagnosisLogger
 from agl._reports.scores import commonest_failure, validation_metrics
-from agl._reports.step_metrics import Tally
+from agl._reports.step_metrics import StepMetrics
 from agl._training.session import Session
 from agl._training.validations import Validations
 
@@ -49,16 +49,16 @@ class TrainingRun(Run):
         self.prompts: dict[str, str] = dict(session.folder.record.get("prompts", {}))
         self.request_defaults = session.options.request_defaults
         self._session = session
-        self._watch = Watch(session.store, session.folder.id)
+        self._diagnosis = DiagnosisLogger(session.store, session.folder.id)
         self._listeners = listeners
         self._pattern = session.options.agent_match
         self._agents_seen: set[str | None] = set()
         self._any_selected = False
-        self._tally = Tally(session.options, self.success_reward)
+        self._step_metrics = StepMetrics(session.options, self.success_reward)
         self._validations = validations
         self.has_any_finished = False
         self.last_failures: list[Rollout] = []
-        """Some of the rollouts that have failed since one last finished."""
+        """Up to 100 of the rollouts that have failed since the last success."""
 
     @property
     def lowest_return(self) -> float:
@@ -94,8 +94,8 @@ class TrainingRun(Run):
             for group, others in zip(varied.values(), more, strict=True):
                 group += others
         for group in groups:
-            self._tally.add(group, first, is_flat=self._is_flat(group))
-        self._see([each.rollout for each in itertools.chain(*groups)])
+            self._step_metrics.add(group, first, is_flat=self._is_flat(group))
+        self._track_failures([each.rollout for each in itertools.chain(*groups)])
         self._check_selection(itertools.chain(*groups))
         return [await session.rewards.hold_for_review(group) for group in groups]
 
@@ -104,7 +104,7 @@ class TrainingRun(Run):
     ) -> list[Trajectory]:
         if not isinstance(engine := self.engine, Renders):
             raise UsageError(f"{type(engine).__name__} cannot imitate a reply: use engine=torch")
-        given = {n: GivenReplies(each, engine, self.selects) for n, (_, each) in tasks.items()}
+        given = {n: Demonstration(each, engine, self.selects) for n, (_, each) in tasks.items()}
         numbered = {number: task for number, (task, _) in tasks.items()}
         groups = await self._session.roll_out(numbered, step, range(1), 0.0, given=given)
         self._check_selection(trajectories := [each for (each,) in groups])
@@ -117,10 +117,10 @@ class TrainingRun(Run):
         session = self._session
         interrupted = await validation_at(session.store, session.folder.id, step)
         await session.store.account({each.id: "interrupted" for each in interrupted})
-        rollouts = await session.measure(self.val_tasks, "val", step, self._note)
+        rollouts = await session.measure(self.val_tasks, "val", step, self._observe)
         if session.recorder.failure:
             raise session.recorder.failure
-        self._see(rollouts)
+        self._track_failures(rollouts)
         if not (metrics := validation_metrics(rollouts, session.options, self.lowest_return)):
             raise AGLError(f"every validation rollout failed. {commonest_failure(rollouts)}")
         return metrics
@@ -152,16 +152,16 @@ class TrainingRun(Run):
         meter = self._session.recorder.meter
         spent = {"tokens": meter.tokens} | ({"cost": meter.cost} if meter.cost else {})
         floor = {"lowest_return": self.lowest_return} if self.lowest_return else {}
-        metrics = {**self._tally.metrics(self.lowest_return), **spent, **floor, **metrics}
-        self._tally = Tally(self._session.options, self.success_reward)
+        metrics = {**self._step_metrics.metrics(self.lowest_return), **spent, **floor, **metrics}
+        self._step_metrics = StepMetrics(self._session.options, self.success_reward)
         await self._session.store.put_metrics(self._session.folder.id, step, metrics)
         if "val_reward" in metrics:
             self._validations.add(step, metrics)
-        for at, revised in (await self._validations.settle()).items():
+        for at, revised in (await self._validations.rescore()).items():
             metrics |= revised if at == step else {}
-            self._watch.revise(at, revised)
+            self._diagnosis.revise(at, revised)
         self._session.progress.step_done(step, metrics)
-        await self._watch.note(step, metrics)
+        await self._diagnosis.note(step, metrics)
         for listener in self._listeners:
             listener(step, metrics)
 
@@ -173,10 +173,10 @@ class TrainingRun(Run):
 
     async def helper(
         self, model: str | None = None, engine: str | None = None, endpoint: str | None = None
-    ) -> Metered:
+    ) -> MeteredEngine:
         session = self._session
         chosen = await session.models.get(model, engine, endpoint) if model else session.engine
-        return Metered(chosen, session.recorder.meter)
+        return MeteredEngine(chosen, session.recorder.meter)
 
     async def scorer(self, model: str, engine: str) -> Engine:
         return await self._session.models.get(model, engine, None)
@@ -199,8 +199,8 @@ class TrainingRun(Run):
     def _is_flat(self, group: Sequence[Trajectory]) -> bool:
         return ScoredGroup(group, self.selects, self._session.options).is_flat
 
-    def _see(self, rollouts: Sequence[Rollout]) -> None:
-        self._validations.see(rollouts)
+    def _track_failures(self, rollouts: Sequence[Rollout]) -> None:
+        self._validations.update_floor(rollouts)
         if any(each.reward is not None for each in rollouts):
             self.has_any_finished, self.last_failures = True, []
         else:
@@ -208,7 +208,7 @@ class TrainingRun(Run):
 
     def _check_selection(self, trajectories: Iterable[Trajectory]) -> None:
         for trajectory in trajectories:
-            self._note(trajectory)
+            self._observe(trajectory)
         if self._agents_seen and not self._any_selected:
             names = ", ".join(sorted(name or "(unnamed)" for name in self._agents_seen))
             matched = any(map(self._matches, self._agents_seen))
@@ -216,8 +216,8 @@ class TrainingRun(Run):
             hint = " (a bare HTTP client must send its name in the header AGL-Agent)" * matched
             raise UsageError(f"{cause} matches no call; names seen: {names}{hint}")
 
-    def _note(self, trajectory: Trajectory) -> Rollout:
-        """Learn the agent's prompts and names from it."""
+    def _observe(self, trajectory: Trajectory) -> Rollout:
+        """Records the agent's prompts and names, and returns the trajectory's rollout."""
         for span in trajectory.spans:
             if span.kind == "rollout":
                 self.prompts = span.attributes.get("prompts", {}) | self.prompts

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from agl._contracts.engine import Engine
 from agl._contracts.errors import UsageError
-from agl._contracts.images import stow
+from agl._contracts.images import store_images
 from agl._contracts.rollouts import ABOUT, Mode, Resource, Rollout, Sampling, Task
 from agl._contracts.store import Store
 from agl._contracts.trajectories import Trajectory
 from agl._contracts.triplets import read_trajectory
-from agl._gateway.given_replies import GivenReplies
-from agl._gateway.helper_models import Models
+from agl._gateway.demonstrations import Demonstration
+from agl._gateway.helper_models import HelperModels
 from agl._gateway.recorder import Recorder
 from agl._reports.scores import commonest_failure
 from agl._storage.run_folder import RunFolder
@@ -39,7 +39,7 @@ class Session:
     recorder: Recorder
     progress: Progress
     waiter: Waiter
-    models: Models
+    models: HelperModels
     rewards: RewardParts
     max_attempts: int
     resources: dict[str, int] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Session:
         repeats: range,
         temperature: float | None,
         resources: Mapping[str, int] | None = None,
-        given: Mapping[int, GivenReplies] | None = None,
+        given: Mapping[int, Demonstration] | None = None,
     ) -> list[list[Trajectory]]:
         """Training rollouts. `tasks` and `given` are by group number. Returns a group for each."""
         ended = await self._run(tasks, "train", step, repeats, temperature, resources, given)
@@ -96,14 +96,14 @@ class Session:
         repeats: range,
         temperature: float | None,
         resources: Mapping[str, int] | None = None,
-        given: Mapping[int, GivenReplies] | None = None,
+        given: Mapping[int, Demonstration] | None = None,
     ) -> list[Rollout]:
         options, run = self.options, self.folder.id
-        # Validation draws the same random numbers each time, so that its scores pair up.
-        # So does each evaluation, whose baseline has the odd step, and draws others.
+        # Every validation uses the same seeds, so that its scores can be paired. Evaluations do
+        # too, with one set of seeds for the model (even steps) and one for the baseline (odd).
         draws = {"train": step, "val": "held-out", "eval": step % 2}[mode]
         stream = f"{options.seed}/{draws}"
-        tasks = {group: await stow(self.store, task) for group, task in tasks.items()}
+        tasks = {group: await store_images(self.store, task) for group, task in tasks.items()}
         rollouts = [
             Rollout(
                 id=secrets.token_hex(12),
@@ -122,7 +122,9 @@ class Session:
         ]
         ids = [rollout.id for rollout in rollouts]
         if given:
-            self.recorder.given |= {rollout.id: given[rollout.group] for rollout in rollouts}
+            self.recorder.demonstrations |= {
+                rollout.id: given[rollout.group] for rollout in rollouts
+            }
         await self.store.enqueue(rollouts)
         try:
             ended = await self.waiter.wait(

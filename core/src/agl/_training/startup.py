@@ -17,15 +17,15 @@ from agl._contracts.executor import Executor
 from agl._contracts.rollouts import ATTEMPTS, Resource
 from agl._contracts.store import Store
 from agl._gateway.budget import Meter
-from agl._gateway.helper_models import Models
+from agl._gateway.helper_models import HelperModels
 from agl._gateway.recorder import Recorder
 from agl._gateway.server import Gateway
-from agl._gateway.tunnel import attached
+from agl._gateway.tunnel import tunnel_to
 from agl._reports.run_contents import check_store
 from agl._runner.routing import in_trainer
 from agl._storage.http_store import Address
 from agl._storage.lineage import follow_move
-from agl._storage.opening import is_server, open_store, patient, without_password
+from agl._storage.opening import is_server, open_store, with_retries, without_password
 from agl._storage.run_folder import RunFolder
 from agl._storage.waiting import Waiter
 from agl._training.plan import Plan, Program, runner_spec
@@ -37,8 +37,8 @@ logger = logging.getLogger("agl")
 
 
 @contextlib.contextmanager
-def _held(path: Path) -> Iterator[RunFolder]:
-    """Bad input leaves no half-made run behind."""
+def _locked_folder(path: Path) -> Iterator[RunFolder]:
+    """Removes a new folder again if bad input stops the run before it starts."""
     is_new = not path.exists()
     with RunFolder.locked(path) as folder:
         try:
@@ -59,7 +59,7 @@ class Services:
     progress: Progress
     executor: Executor | None
     spare_attempts: int
-    """For a rollout whose runner another task brought down."""
+    """Extra attempts, for a rollout whose runner another task crashed."""
 
     @contextlib.asynccontextmanager
     async def session(
@@ -75,7 +75,7 @@ class Services:
         options, folder, store, recorder = plan.core, self.folder, self.store, self.recorder
         model = name or options.model
         waiter = Waiter(store, folder.id, lambda: recorder.failure, recorder.forget)
-        models = Models(plan.other_engine)
+        models = HelperModels(plan.other_engine)
         rewards = RewardParts(options, store, folder.id, plan.rewards)
         tries = max(options.tries) + self.spare_attempts
         session = Session(
@@ -88,7 +88,7 @@ class Services:
                 folder.check_whole()
 
         async def cancel_the_rest() -> None:
-            # Only tidying, which the next start does too: a store that is away must not hold us.
+            # The next start does this too, so do not wait long for a store that is down.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(store.rewind(folder.id, None), 10)
 
@@ -98,7 +98,7 @@ class Services:
         async with contextlib.AsyncExitStack() as stack:
             for step in (engine.close, models.close, save_spending, cancel_the_rest):
                 _on_exit(stack, step)
-            stack.callback(folder.check_whole)  # if not, that is the cause of whatever went wrong
+            stack.callback(folder.check_whole)  # a missing file would explain any other error
             spawn = await stack.enter_async_context(background_tasks())
             spawn(watch_folder())
             if self.executor:
@@ -150,7 +150,7 @@ async def started(
         "executor", options.executor or ("inline" if is_object else "local")
     )
     async with contextlib.AsyncExitStack() as stack:
-        folder = stack.enter_context(_held(path))
+        folder = stack.enter_context(_locked_folder(path))
         if folder.record.get("started"):
             folder.check_whole()
         if folder.record.get("hosted"):
@@ -165,7 +165,7 @@ async def started(
         url = options.store or folder.store_url
         if not is_server(url) and (options.queue or not program):
             raise UsageError("runners elsewhere need a server: start agl serve, and pass --server")
-        store = patient(await open_store(url))
+        store = with_retries(await open_store(url))
         _on_exit(stack, store.close)
         await check_store(folder, store)
         await store.rewind(folder.id, None)
@@ -176,7 +176,9 @@ async def started(
         gateway = await stack.enter_async_context(Gateway(store, recorder).serving())
         if is_server(url):
             queue, server = options.queue or (None if program else "default"), Address(url).url
-            await stack.enter_async_context(attached(url, folder.id, queue, gateway, recorder.fail))
+            await stack.enter_async_context(
+                tunnel_to(url, folder.id, queue, gateway, recorder.fail)
+            )
             gateway = f"{server}/v1"
             if queue:
                 logger.info(

@@ -14,7 +14,7 @@ from agl._contracts.options import parse
 from agl._storage.lineage import locate
 from agl._storage.opening import is_server
 from agl._training.blocking import run_to_end
-from agl._training.config import folded, read_config
+from agl._training.config import fold_dotted, read_config
 from agl._training.dataset_images import DatasetOptions
 from agl._training.datasets import Dataset, load_tasks
 from agl._training.dry_run import DryRun
@@ -39,7 +39,7 @@ class Trainer:
         values |= {
             k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()
         }
-        values = folded(values)
+        values = fold_dotted(values)
         if server := values.pop("server", None):
             if values.get("store") or not is_server(str(server)):
                 raise UsageError(
@@ -48,7 +48,7 @@ class Trainer:
             values["store"] = server
         self._command, self._reward = values.pop("command", None), values.pop("reward", None)
         self._values = values
-        self._chosen = DryRun(values) if dry_run else Plan(values)
+        self._plan = DryRun(values) if dry_run else Plan(values)
         self._images = parse(DatasetOptions, values).image_columns
         self._run = Path(str(values.get("run") or ""))
         self._invocation: Invocation | None = None
@@ -62,10 +62,10 @@ class Trainer:
         val = []
         if val_dataset is not None:
             val = load_tasks(val_dataset, "the validation data", self._images)
-        if isinstance(self._chosen, DryRun):
+        if isinstance(self._plan, DryRun):
             assert program
-            rehearsal = run_to_end(self._chosen.rehearse(program, train, val))
-            return TrainResult(self._run, 0, 0.0, None, None, None, rehearsal)
+            result = run_to_end(self._plan.run(program, train, val))
+            return TrainResult(self._run, 0, 0.0, None, None, None, result)
         plan = Plan(with_inherited(self._values, "train"))
         plan.invocation = self._invocation
         return run_to_end(fit(plan, program, train, val))
@@ -74,7 +74,7 @@ class Trainer:
         self, agent: Function | None, dataset: Dataset, *, baseline: str | None = None
     ) -> EvalResult:
         """Run each task once, and once more on the `baseline` model if one is given."""
-        if isinstance(self._chosen, DryRun):
+        if isinstance(self._plan, DryRun):
             raise UsageError("dry_run is for `fit`: to evaluate with no model, set engine=scripted")
         program = self._program(agent)
         tasks = load_tasks(dataset, image_columns=self._images)
@@ -82,22 +82,22 @@ class Trainer:
         data = self._invocation.val if self._invocation else data
         settings = [with_inherited(self._values, "eval")]
         if baseline := baseline and os.fspath(baseline):
-            # One that no run trained is prompted as the model is, as it was before that run.
+            # A baseline that no run trained gets the model's prompting settings.
             given = self._values if locate(baseline) else settings[0]
             settings.append(with_inherited(given | {"model": baseline}, "eval"))
         with contextlib.ExitStack() as stack:
-            path = self._chosen.core.run or stack.enter_context(tempfile.TemporaryDirectory())
+            path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
             plans = list(map(Plan, settings))
             return run_to_end(evaluate(plans, program, tasks, Path(path), data))
 
     def _remember(self, invocation: Invocation) -> None:
-        """The command line reads the files itself, and says here what it was given."""
+        """The command line loads the datasets itself, and passes their paths here."""
         self._invocation = invocation
 
     def _program(self, agent: Function | None) -> Program | None:
         """None if every runner comes through a server."""
-        if isinstance(self._chosen, Plan):
-            core, named = self._chosen.core, agent or self._command or self._reward
+        if isinstance(self._plan, Plan):
+            core, named = self._plan.core, agent or self._command or self._reward
             if not core.bounds[1] or (is_server(core.store) and not named):
                 return None
         return Program(agent, self._command, self._reward)
@@ -109,7 +109,9 @@ async def open_run(
 ) -> AsyncIterator[Run]:
     """A real `Run`, for a test to drive. Unless settings say otherwise, its model is scripted."""
     with tempfile.TemporaryDirectory() as folder:
-        plan = Plan({"engine": "scripted", "model": "scripted", "run": folder} | folded(settings))
+        plan = Plan(
+            {"engine": "scripted", "model": "scripted", "run": folder} | fold_dotted(settings)
+        )
         load = functools.partial(load_tasks, image_columns=plan.core.image_columns)
         tasks = load(train), [] if val is None else load(val)
         async with training(plan, Program(agent, None, None), *tasks, None) as (run, _):

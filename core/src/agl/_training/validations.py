@@ -20,7 +20,7 @@ class Validations:
         self._options = options
         self._metrics: dict[int, Mapping[str, float]] = {}
         self._floors: dict[int, float] = {}
-        """The one that each was last scored with."""
+        """The floor that each validation was last scored with."""
 
     @property
     def steps(self) -> list[int]:
@@ -36,15 +36,15 @@ class Validations:
         history = await self._store.metrics(self._folder.id)
         self.floor = lowest_return(history)
         self._metrics = {step: history[step] for step in standings(history)}
-        await self.settle()
+        await self.rescore()
 
-    def see(self, rollouts: Iterable[Rollout]) -> None:
+    def update_floor(self, rollouts: Iterable[Rollout]) -> None:
         self.floor = score_floor(map(return_of, rollouts), self.floor)
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         self._metrics[step], self._floors[step] = metrics, metrics.get("val_lowest", self.floor)
 
-    async def settle(self) -> dict[int, dict[str, float]]:
+    async def rescore(self) -> dict[int, dict[str, float]]:
         """If the floor has fallen, applies it to every validation. Returns those that changed."""
         run, revised = self._folder.id, {}
         for step, old in self._metrics.items():

@@ -36,16 +36,16 @@ class Channel:
         self._is_trusted = is_trusted
         self._handle_class = handle_class(refused)
         self._codec = Codec(self._encode, self._decode)
-        self._lent: dict[int, Any] = {}
+        self._exported: dict[int, Any] = {}
         self._handles: dict[int, Handle] = {}
         self._numbers: dict[int, int] = {}
-        """Of the handles, by their ids."""
-        self._turn = threading.RLock()
+        """Each handle's number, by its `id`."""
+        self._lock = threading.RLock()
         self._depth = 0
 
     def serve(self, first: Any) -> NoReturn:
-        """Lends `first` as handle 0, and answers until the other end has gone."""
-        self._lent[0] = first
+        """Exports `first` as handle 0, and answers until the other end has gone."""
+        self._exported[0] = first
         while True:
             self._answer(*self._receive()[1:])
 
@@ -60,7 +60,7 @@ class Channel:
         self._write(text)
 
     def _ask(self, number: int, operation: str, /, *args: Any, **kwargs: Any) -> Any:
-        with self._turn:
+        with self._lock:
             self._depth += 1
             self._send("ask", number, operation, args, tuple(kwargs.items()))
             while (message := self._receive())[0] == "ask":
@@ -80,7 +80,7 @@ class Channel:
             is_attribute = operation in ("__getattr__", "__setattr__")
             if is_attribute and not self._is_trusted and str.startswith(args[0], "_"):
                 raise AttributeError(f"{args[0]} is private to the tests")
-            result = OPERATIONS[operation](self._lent[number], *args, **dict(kwargs))
+            result = OPERATIONS[operation](self._exported[number], *args, **dict(kwargs))
             if isinstance(result, _INTERNALS) and not self._is_trusted:
                 raise AttributeError(f"a {type(result).__name__} is private to the tests")
         except BaseException as error:
@@ -105,7 +105,7 @@ class Channel:
         self._writer.flush()
 
     def _receive(self) -> tuple[Any, ...]:
-        """A fault ends the process: as an exception, a test that expects one would pass."""
+        """A protocol error ends the process. Raising would pass a test that expects an error."""
         try:
             while isinstance(encoded := json.loads(self._reader.readline()), str):
                 print(encoded, end="")
@@ -123,14 +123,14 @@ class Channel:
             return ["error", *errors.parts(value)]
         if isinstance(value, type) and issubclass(value, BaseException):
             return ["error class", *errors.class_parts(value)]
-        self._lent[id(value)] = value
+        self._exported[id(value)] = value
         if isinstance(value, tuple) and (fields := getattr(value, "_fields", None)):
             return ["namedtuple", id(value), type(value).__name__, fields, *value]
         return ["coroutine" if isinstance(value, types.CoroutineType) else "mine", id(value)]
 
     def _decode(self, tag: str, *parts: Any) -> Any:
         builders: dict[str, Callable[..., Any]] = {
-            "yours": self._lent.__getitem__,
+            "yours": self._exported.__getitem__,
             "mine": self.handle,
             "coroutine": self._coroutine,
             "namedtuple": self._named_tuple,

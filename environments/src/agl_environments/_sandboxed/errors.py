@@ -1,4 +1,4 @@
-"""Takes an exception apart, and builds it again at the other end."""
+"""Serializes an exception, and rebuilds it in the other process."""
 
 import builtins
 import contextlib

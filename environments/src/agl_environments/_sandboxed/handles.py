@@ -1,4 +1,4 @@
-"""A handle stands for an object of the other process, and asks it to do what is done to it."""
+"""A handle is a proxy for an object in the other process. It forwards every operation."""
 
 import operator
 from collections.abc import Callable
@@ -46,7 +46,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 _PREDICATES = ["startswith", "endswith"]
 _PREDICATES += [name for kind in (str, set, float) for name in dir(kind) if name.startswith("is")]
-VERDICTS = frozenset([*_BINARY, *_PREDICATES])
+SPOOFABLE = frozenset([*_BINARY, *_PREDICATES])
 """With one of these, an object could tell a test that it is right: `abs(f(1) - 2) < 0.1`."""
 
 

@@ -107,6 +107,6 @@ def _described(error: BaseException) -> str:
 
 
 def _end(exit_code: int, problem: str = "") -> NoReturn:
-    """At once: no handler or thread of the tests' can change the verdict."""
+    """Exits at once, so that no handler or thread of the tests' can change the verdict."""
     os.write(1, f"\n{problem}".encode(errors="replace")[-2000:])
     os._exit(exit_code)

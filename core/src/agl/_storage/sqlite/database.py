@@ -49,7 +49,7 @@ class Database:
         return await self._submit(work, writes=False)
 
     def peek(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """For a look-up that is quicker than a trip to the thread. In WAL mode it never waits."""
+        """A quick read on the caller's thread. In WAL mode it never waits for a writer."""
         try:
             return work(self._reader)
         except sqlite3.Error as error:

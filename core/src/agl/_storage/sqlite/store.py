@@ -161,7 +161,7 @@ class SQLiteStore:
     ) -> list[Rollout]:
         fields = {k: v for k, v in vars(where or Filter()).items() if v is not None}
         text = json.dumps(fields.pop("text", ""))[1:-1]
-        # The plus keeps SQLite on the primary key, so that a page needs no sort of the whole run.
+        # `+run` turns off that index. SQLite then scans the primary key, and needs no sort.
         indexed = fields.keys() & {"step", "status", "dropped"}
         tests = {"run = ?" if indexed else "+run = ?": run}
         tests |= {f'"{name}" = ?': value for name, value in fields.items()}

@@ -12,12 +12,12 @@ _WHITES = {"I": (255, 65535), "F": (1, 255, 65535)}
 FEWEST_SHADES = 64
 
 
-def is_deep(image: "Image") -> bool:
+def is_high_depth(image: "Image") -> bool:
     return image.mode in _WHITES or image.mode.startswith("I;16")
 
 
 def to_8_bits(image: "Image") -> "Image":
-    """On the usual scale of its values, unless that leaves few shades: then on their own range.
+    """Scales 0..white to 0..255. If that leaves under 64 shades, scales min..max instead.
 
     Raises ValueError.
     """

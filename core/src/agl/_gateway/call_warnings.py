@@ -1,4 +1,4 @@
-"""What a run tells its user about the agent's calls, each thing once."""
+"""Warnings about the agent's model calls. Each is logged once."""
 
 import logging
 from collections.abc import Iterable
@@ -9,22 +9,22 @@ logger = logging.getLogger("agl")
 _MOST_FIELDS = 200  # an agent may make up names without end
 
 
-class Notices:
+class CallWarnings:
     def __init__(self) -> None:
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
         self._first_model: str | None = None
         self._parsed = self._unparsed = 0
         self._example = ""
 
     def once(self, message: str, key: str | None = None) -> None:
-        if (key := key or message) not in self._said:
-            self._said.add(key)
+        if (key := key or message) not in self._logged:
+            self._logged.add(key)
             logger.warning("%s", message)
 
-    def set_aside(self, fields: Iterable[str], why: str = "have no effect on this model") -> None:
-        new = [name for name in dict.fromkeys(fields) if name not in self._said]
-        if new := new[: max(_MOST_FIELDS - len(self._said), 0)]:
-            self._said.update(new)
+    def ignored(self, fields: Iterable[str], why: str = "have no effect on this model") -> None:
+        new = [name for name in dict.fromkeys(fields) if name not in self._logged]
+        if new := new[: max(_MOST_FIELDS - len(self._logged), 0)]:
+            self._logged.update(new)
             logger.warning("These fields of the agent's request %s: %.500s.", why, ", ".join(new))
 
     def asked_for(self, model: str | None) -> None:
@@ -38,7 +38,7 @@ class Notices:
     def replied(self, choice: Choice) -> None:
         self._parsed += bool(choice.message.get("tool_calls"))
         self._unparsed += choice.unparsed
-        # One that was merely cut off says less about the cause.
+        # Prefer an example that was not cut off: it shows the format error.
         if choice.unparsed and (not self._example or choice.finish_reason != "length"):
             self._example = str(choice.message.get("content"))
 

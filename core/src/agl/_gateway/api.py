@@ -1,4 +1,4 @@
-"""What the gateway needs of each API that it speaks, and what they share."""
+"""What the three chat APIs (Chat Completions, Responses and Messages) have in common."""
 
 import json
 import re
@@ -13,45 +13,45 @@ from agl._contracts.errors import RequestError
 from agl._contracts.trajectories import Span
 
 Json = dict[str, Any]
-Recall = Callable[[str], Awaitable[Span | None]]
+FindCall = Callable[[str], Awaitable[Span | None]]
 """Finds an earlier call of the same attempt by its id."""
 
 
 @dataclass(frozen=True)
-class Asked:
+class ParsedRequest:
     request: ChatRequest
     fields: Json
     """The body as it was sent."""
     stream: bool | None
     seed: int | None = None
     notes: Json = field(default_factory=dict)
-    """Stored with the call, for a later one to recall."""
+    """Stored with the call, for a later call that names it in `previous_response_id`."""
     ignored: list[str] = field(default_factory=list)
     """The fields that no engine will see."""
 
 
-class Dialect(Protocol):
-    async def parse(self, raw: bytes, recall: Recall) -> Asked: ...
+class ChatAPI(Protocol):
+    async def parse(self, raw: bytes, find_call: FindCall) -> ParsedRequest: ...
 
-    def reply(self, asked: Asked, completion: Completion, call_id: str) -> Json: ...
+    def reply(self, parsed: ParsedRequest, completion: Completion, call_id: str) -> Json: ...
 
     def error(self, refusal: RequestError) -> Json: ...
 
 
-class Open(BaseModel):
+class Extensible(BaseModel):
     """Providers add fields all the time, so unknown ones pass."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
-Body = TypeVar("Body", bound=Open)
+Body = TypeVar("Body", bound=Extensible)
 
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
-def validated(kind: type[Body], raw: bytes) -> tuple[Body, Json]:
-    """The checked body, and the same as written: a template renders keys in the order given."""
+def parse_body(kind: type[Body], raw: bytes) -> tuple[Body, Json]:
+    """The validated body, and its raw JSON: a chat template renders keys in the order sent."""
     try:
         fields = json.loads(raw.decode())
     except ValueError as error:
@@ -69,36 +69,36 @@ def validated(kind: type[Body], raw: bytes) -> tuple[Body, Json]:
         raise RequestError(f"{where or 'the request body'}: {why}") from None
 
 
-def undeclared(node: Any, path: str = "") -> list[str]:
-    """The fields, at any depth, that say something and that the body's classes do not declare."""
+def unknown_fields(node: Any, path: str = "") -> list[str]:
+    """The paths of the non-empty fields, at any depth, that the body's classes do not declare."""
     if isinstance(node, list):
-        return list(dict.fromkeys(name for item in node for name in undeclared(item, path)))
-    if not isinstance(node, Open):
+        return list(dict.fromkeys(name for item in node for name in unknown_fields(item, path)))
+    if not isinstance(node, Extensible):
         return []
     names = [path + name for name, value in (node.model_extra or {}).items() if value]
     for name, value in vars(node).items():
-        names += undeclared(value, f"{path}{name}.")
+        names += unknown_fields(value, f"{path}{name}.")
     return names
 
 
-def refuse(fields: Json, fixes: dict[str, str]) -> None:
+def reject_unsupported(fields: Json, fixes: dict[str, str]) -> None:
     for name, fix in fixes.items():
         if fields.get(name):
             raise RequestError(f"the gateway has no `{name}`: {fix}", "unsupported_parameter")
 
 
-def only(tools: list[Json], names: list[str]) -> list[Json]:
+def allowed_tools(tools: list[Json], names: list[str]) -> list[Json]:
     if unknown := set(names) - {tool["function"]["name"] for tool in tools}:
         raise RequestError(f"allowed_tools names {min(unknown)!r}, which is not in `tools`")
     return [tool for tool in tools if tool["function"]["name"] in names]
 
 
-def present(**fields: Any) -> Json:
+def drop_none(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
-    function = present(name=name, description=description, parameters=parameters)
+    function = drop_none(name=name, description=description, parameters=parameters)
     return {"type": "function", "function": function}
 
 
@@ -106,7 +106,7 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def simplest(parts: list[Json]) -> str | list[Json]:
+def collapse_text(parts: list[Json]) -> str | list[Json]:
     """One text part as plain text, which is how the model gave it."""
     return parts[0]["text"] if [part["type"] for part in parts] == ["text"] else parts or ""
 

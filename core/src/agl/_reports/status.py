@@ -1,4 +1,4 @@
-"""The one reading of a run. The terminal, `--json` and the dashboard all show it."""
+"""A run's status. `agl status`, its `--json` and the dashboard all show this."""
 
 import dataclasses
 from collections import Counter
@@ -25,7 +25,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Reading:
+class RunStatus:
     state: State
     since: str | None
     """When it ended or died, in ISO 8601. None while it runs, or if that is not known."""
@@ -34,10 +34,10 @@ class Reading:
     counts: Counts
     history: History
     validation: Comparison | None
-    """Its first validation beside its last."""
+    """The first validation compared with the last."""
     evaluations: list[Evaluation]
     kept_steps: list[int] | None
-    """Those with a checkpoint. None if the run's folder is not at hand."""
+    """The steps that have a checkpoint. None if the run's folder is not available."""
     checkpoints: list[str]
     diagnosis: list[Finding]
 
@@ -47,7 +47,7 @@ class Reading:
 
     @property
     def best_step(self) -> int | None:
-        """Of the kept checkpoint that validated best. 0 is the model that the run began with."""
+        """The kept checkpoint with the best validation. 0 is the model that the run began with."""
         found, kept = standings(self.history), self.kept_steps
         steps = [step for step in found if kept is None or step in (0, *kept)]
         return max(steps, key=found.__getitem__, default=None)
@@ -99,7 +99,7 @@ async def count(store: StoreReader, run: str, *, is_under_way: bool) -> Counts:
 
 
 async def _never_used(store: StoreReader, run: str) -> int:
-    """The training rollouts that succeeded, and whose step never came."""
+    """Counts the training rollouts that succeeded, but that no step used or dropped."""
     total, after, where = 0, None, Filter("train", status="succeeded")
     while page := await store.scan(run, where, after=after, backwards=True):
         if not (unused := sum(not (each.trained or each.dropped) for each in page)):

@@ -1,4 +1,4 @@
-"""Ends a runner and all that it started, once the process that started the runner lets go.
+"""Kills a runner and its descendants when the runner's parent exits, or closes our input.
 
 It runs as a script beside each runner, whose own threads cannot act while C code holds the GIL.
 """
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 def kill_trees(pids: Iterable[int]) -> None:
     for pid in pids:
-        import psutil  # not before it is needed: a guard sits idle for the whole run
+        import psutil  # not before it is needed: a watchdog sits idle for the whole run
 
         with contextlib.suppress(psutil.Error):
             parent = psutil.Process(pid)
@@ -21,7 +21,7 @@ def kill_trees(pids: Iterable[int]) -> None:
                     process.kill()
 
 
-def _guard(runner: int, mark: str) -> None:
+def _watch(runner: int, mark: str) -> None:
     """`mark` is a variable that the runner's descendants inherit, whatever group they move to."""
     sys.stdin.read()
     import psutil
@@ -34,4 +34,4 @@ def _guard(runner: int, mark: str) -> None:
 
 
 if __name__ == "__main__":
-    _guard(int(sys.argv[1]), sys.argv[2])
+    _watch(int(sys.argv[1]), sys.argv[2])

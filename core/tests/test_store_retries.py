@@ -3,7 +3,7 @@
 import pytest
 
 from agl import AGLError
-from agl._storage.opening import patient
+from agl._storage.opening import with_retries
 from agl.plugin import StaleAttemptError
 
 
@@ -19,8 +19,8 @@ class Failing:
 
 async def test_an_unknown_error_gets_two_more_tries_and_a_refusal_none():
     unknown = AGLError("the database failed")
-    assert await patient(Failing(unknown, unknown)).unfinished("run") == 7
+    assert await with_retries(Failing(unknown, unknown)).unfinished("run") == 7
     with pytest.raises(AGLError, match="the database failed"):
-        await patient(Failing(unknown, unknown, unknown)).unfinished("run")
+        await with_retries(Failing(unknown, unknown, unknown)).unfinished("run")
     with pytest.raises(StaleAttemptError):
-        await patient(Failing(StaleAttemptError("ended"))).unfinished("run")
+        await with_retries(Failing(StaleAttemptError("ended"))).unfinished("run")

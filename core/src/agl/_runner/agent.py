@@ -15,7 +15,7 @@ from agl._contracts.errors import UsageError, describe
 from agl._contracts.executor import RunnerSpec
 from agl._contracts.loading import load_function
 from agl._contracts.rollouts import Rollout, Task
-from agl._runner.any_case import in_any_case
+from agl._runner.case_insensitive import case_insensitive
 from agl._runner.command import AgentError, run_command
 from agl._runner.transient import chain_of, is_transient
 from agl._tracing import spans
@@ -36,9 +36,9 @@ class Agent:
     def __init__(self, spec: RunnerSpec, on_main_thread: Starter | None = None) -> None:
         self.is_importable = not (callable(spec.agent) or callable(spec.reward))
         self.shares_process = self.is_importable
-        """Whether a failure may be another task's doing, and a process of its own would tell."""
-        self.has_run_dry = False
-        """Of memory, files or threads."""
+        """Whether another task may cause a failure here, so that an isolated retry is useful."""
+        self.out_of_resources = False
+        """Memory, file descriptors or threads."""
         self._on_main_thread = on_main_thread
         self._command = spec.command
         target = spec.reward if spec.command else spec.agent
@@ -63,14 +63,14 @@ class Agent:
 
     @property
     def stuck(self) -> bool:
-        """Whether only the process's end will help: code that was given up on runs, or leaked."""
+        """Whether the process must be replaced: timed-out code still runs, or resources ran out."""
         self._abandoned = {end: since for end, since in self._abandoned.items() if not end.is_set()}
         latest = time.monotonic() - (0 if self._on_main_thread else _GRACE_SECONDS)
-        return self.has_run_dry or any(since <= latest for since in self._abandoned.values())
+        return self.out_of_resources or any(since <= latest for since in self._abandoned.values())
 
     @property
     def blocked(self) -> float:
-        """Seconds so far in which one async rollout has kept the shared loop from others."""
+        """The total seconds for which one async rollout has blocked the shared event loop."""
         gap = time.monotonic() - self._ticked_at
         return self._blocked + (gap if gap > 5 * _TICK_SECONDS and len(self._awaited) > 1 else 0)
 
@@ -78,7 +78,7 @@ class Agent:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     async def run(self, rollout: Rollout, trace: spans.Trace, resources: Mapping[str, Any]) -> Any:
-        task = in_any_case(rollout.task)
+        task = case_insensitive(rollout.task)
         if self._command:
             output = await run_command(self._command, task, trace.llm)
             return await self._call(trace, task, lambda: self._function(task, output), {})
@@ -105,7 +105,7 @@ class Agent:
                             value = self._await(value, result)
                         root.end({"returned_none": value is None})
                 except BaseException as error:
-                    self.has_run_dry |= self.is_importable and _ran_dry(error)
+                    self.out_of_resources |= self.is_importable and _is_resource_error(error)
                     result.set_exception(_agent_error(error, task))
                 else:
                     result.set_result(value)
@@ -153,7 +153,7 @@ class Agent:
         self._loop.close()
 
 
-def _ran_dry(error: BaseException) -> bool:
+def _is_resource_error(error: BaseException) -> bool:
     return any(
         isinstance(each, MemoryError)
         or getattr(each, "errno", None) in (errno.ENOMEM, errno.EMFILE)

@@ -1,4 +1,4 @@
-"""The server's end of each trainer's line. A model call goes to the trainer of its run."""
+"""The server forwards each model call over a WebSocket to the trainer that owns the run."""
 
 import asyncio
 import contextlib
@@ -14,22 +14,22 @@ from agl.serving import ServerProtocol
 
 
 @dataclass
-class _Line:
+class _Tunnel:
     socket: web.WebSocketResponse
     queue: str
     waiting: dict[int, asyncio.Future[dict[str, Any] | None]] = field(default_factory=dict)
 
 
-class Switchboard:
-    """Holds nothing that matters: after a restart the trainers dial again."""
+class Tunnels:
+    """Keeps no durable state: after a restart the trainers reconnect."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, _Line] = {}
+        self._tunnels: dict[str, _Tunnel] = {}
         self._ids = itertools.count()
 
     def run_on(self, queue: str) -> str | None:
         return next(
-            (run for run, line in self._lines.items() if queue and line.queue == queue), None
+            (run for run, tunnel in self._tunnels.items() if queue and tunnel.queue == queue), None
         )
 
     async def attach(self, request: web.Request) -> web.StreamResponse:
@@ -42,26 +42,26 @@ class Switchboard:
         if self.run_on(queue) not in (None, run):
             raise RequestError("another run is training on this queue", "queue_taken", 409)
         await socket.prepare(request)
-        line = self._lines[run] = _Line(socket, queue)
+        tunnel = self._tunnels[run] = _Tunnel(socket, queue)
         try:
             async for frame in socket:
                 if frame.type != WSMsgType.TEXT:
                     break
                 reply = json.loads(frame.data)
-                if (waiter := line.waiting.get(reply["id"])) and not waiter.done():
+                if (waiter := tunnel.waiting.get(reply["id"])) and not waiter.done():
                     waiter.set_result(reply)
         finally:
-            if self._lines.get(run) is line:
-                del self._lines[run]
-            for waiter in line.waiting.values():
+            if self._tunnels.get(run) is tunnel:
+                del self._tunnels[run]
+            for waiter in tunnel.waiting.values():
                 if not waiter.done():
                     waiter.set_result(None)
         return socket
 
     async def forward(self, run: str, request: web.Request, body: bytes) -> web.Response:
-        line, id, reply = self._lines.get(run), next(self._ids), None
-        if line:
-            line.waiting[id] = asyncio.get_running_loop().create_future()
+        tunnel, id, reply = self._tunnels.get(run), next(self._ids), None
+        if tunnel:
+            tunnel.waiting[id] = asyncio.get_running_loop().create_future()
             call = {"id": id, "method": request.method, "path": request.path}
             call |= {
                 "headers": ServerProtocol.passed_on(request.headers.items()),
@@ -69,14 +69,14 @@ class Switchboard:
             }
             try:
                 with contextlib.suppress(ConnectionError):
-                    await line.socket.send_json(call)
-                    reply = await line.waiting[id]
+                    await tunnel.socket.send_json(call)
+                    reply = await tunnel.waiting[id]
             except asyncio.CancelledError:  # the agent hung up
                 with contextlib.suppress(ConnectionError):
-                    await line.socket.send_json({"id": id})
+                    await tunnel.socket.send_json({"id": id})
                 raise
             finally:
-                del line.waiting[id]
+                del tunnel.waiting[id]
         if reply is None:
             raise StoreUnavailableError("this run's trainer is not connected")
         return web.Response(

@@ -1,6 +1,6 @@
-"""Finds the task that brought a runner down, by giving each suspect a process to itself.
+"""Finds the task that crashed a runner, by retrying each of its tasks in a separate process.
 
-The runner that claimed the suspect keeps its lease, and so lives to say how that process ended.
+The runner that claimed the retry holds the lease, so it survives to report how that process ended.
 """
 
 import asyncio
@@ -13,33 +13,35 @@ from collections.abc import Awaitable, Callable
 from agl._contracts.errors import AGLError, StaleAttemptError
 from agl._contracts.executor import RunnerSpec
 from agl._contracts.outcomes import failure
-from agl._contracts.rollouts import SUSPECTED, Attempt, Claim, Outcome
+from agl._contracts.rollouts import RUNNER_FAILURES, Attempt, Claim, Outcome
 from agl._contracts.store import RunnerStore
 from agl._runner.attempt import finish
 from agl._runner.child import RunnerProcess
 
-FLAG = "--apart"
-BEAT_SECONDS = 0.5
+FLAG = "--isolated"
+HEARTBEAT_SECONDS = 0.5
 _MOST_PROCESSES = 8
 _SILENCE_SECONDS = 3.0
 
 
-class Triage:
+class CrashIsolator:
     def __init__(
         self, spec: RunnerSpec, store: RunnerStore, run_here: Callable[[Claim], Awaitable[None]]
     ) -> None:
         self._spec = dataclasses.replace(spec, concurrency=1, python=None)
         self._store = store
         self._run_here = run_here
-        self._room = asyncio.Semaphore(_MOST_PROCESSES)
+        self._slots = asyncio.Semaphore(_MOST_PROCESSES)
         self._starting = asyncio.Lock()
         self._idle: list[RunnerProcess] = []
         self._suspects: set[asyncio.Task[None]] = set()
-        """Those not yet known to be the cause."""
-        self._apart = 0
-        # A function that hangs again would cost another runner.
+        """Retries that may be the cause of a crash. New tasks wait for them."""
+        self._isolated = 0
+        # A hung thread cannot be killed, so a retry after a timeout is isolated too.
         self._reasons = (
-            SUSPECTED if spec.command or spec.concurrency == 1 else (*SUSPECTED, "timeout")
+            RUNNER_FAILURES
+            if spec.command or spec.concurrency == 1
+            else (*RUNNER_FAILURES, "timeout")
         )
 
     async def run(self, claim: Claim) -> None:
@@ -49,23 +51,23 @@ class Triage:
             if claim.attempt.number > 1:
                 self._suspects.add(task)
                 earlier = (await self._store.attempts(claim.rollout.id))[:-1]
-            if not earlier or earlier[-1].reason not in SUSPECTED:
+            if not earlier or earlier[-1].reason not in RUNNER_FAILURES:
                 self._suspects.discard(task)
             if cause := next((each for each in earlier if each.reason in self._reasons), None):
-                return await self._run_apart(claim, cause, fresh=len(earlier) > 1)
+                return await self._run_isolated(claim, cause, fresh=len(earlier) > 1)
         finally:
             self._suspects.discard(task)
-        # A new task could end this process too, and the suspects' with it.
+        # Wait for the suspects: a new task could crash this runner, and lose their results.
         deadline = time.monotonic() + 2 * self._spec.lease
         while self._suspects and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
         await self._run_here(claim)
 
-    async def _run_apart(self, claim: Claim, loss: Attempt, *, fresh: bool) -> None:
-        """A process that has served others before cannot convict: they may have left it unfit."""
-        self._apart += 1
+    async def _run_isolated(self, claim: Claim, loss: Attempt, *, fresh: bool) -> None:
+        """Blames the task only if it crashed a fresh process: another may corrupt a reused one."""
+        self._isolated += 1
         try:
-            async with self._room:
+            async with self._slots:
                 process, is_new = await self._process(fresh)
                 outcome = await self._watch(process, claim, loss)
             if outcome and not is_new:
@@ -73,8 +75,8 @@ class Triage:
         except AGLError as error:
             outcome = failure("world", "runner_lost", str(error), retry=True)
         finally:
-            self._apart -= 1
-            while self._idle and not self._apart:
+            self._isolated -= 1
+            while self._idle and not self._isolated:
                 await self._idle.pop().stop()
         if outcome:
             with contextlib.suppress(StaleAttemptError):  # it had reported already
@@ -101,8 +103,8 @@ class Triage:
             while report := await process.receive(max(limit, _SILENCE_SECONDS)):
                 if report["error"]:
                     raise AGLError(report["error"])
-                if "fit" in report:
-                    self._idle += [process] * report["fit"]
+                if "reusable" in report:
+                    self._idle += [process] * report["reusable"]
                     return None
             error = f"the process of {task} {await process.ending()}"
             return failure("policy", "process_died", error, retry=True)

@@ -25,17 +25,17 @@ from agl.plugin import (
 )
 from agl_conformance._rules import Broken, Subject, expect
 
-CROWD = 50
+CONCURRENT_ROLLOUTS = 50
 CASE = re.compile(r"case-\d+-[a-z]+")
 REFUSAL = "the scripted model refuses"
 TOOL_FAULT = "the scripted tool fails"
 
 
-class Puppet(ScriptedEngine):
+class CaseEngine(ScriptedEngine):
     """Calls the first tool on offer once, and then answers with the name of the case."""
 
     def __init__(self, spec: EngineSpec, options: Options) -> None:
-        self._crowd: set[str] = set()
+        self._waiting: set[str] = set()
         self._all_here = asyncio.Event()
 
     async def reply(self, request: ChatRequest, draws: random.Random) -> Message:
@@ -51,8 +51,8 @@ class Puppet(ScriptedEngine):
 
     async def _gather(self, case: str) -> None:
         """Holds the first calls, so that the rollouts overlap whatever the machine's speed."""
-        self._crowd.add(case)
-        if len(self._crowd) < CROWD:
+        self._waiting.add(case)
+        if len(self._waiting) < CONCURRENT_ROLLOUTS:
             with contextlib.suppress(TimeoutError):  # a framework may run fewer at once
                 await asyncio.wait_for(self._all_here.wait(), 10)
         self._all_here.set()
@@ -67,7 +67,7 @@ def lookup(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Played:
+class SampleRun:
     trajectory: Trajectory
 
     @property
@@ -100,14 +100,14 @@ def sample(subject: Subject, name: str) -> Callable[..., Any]:
     return function
 
 
-def play(
+def run_samples(
     subject: Subject,
     samples: Sequence[str],
     mode: str = "plain",
     *,
     client: Any = None,
     installed: bool = True,
-) -> list[Played]:
+) -> list[SampleRun]:
     """One rollout of each sample, all at once. With no `client`, each connects for itself."""
     functions = {name: sample(subject, name) for name in ("connect", *samples)}
 
@@ -127,7 +127,7 @@ def play(
     run = subject.folder / secrets.token_hex(4)
     trainer = agl.Trainer(
         model="scripted",
-        engine=f"{__name__}:Puppet",
+        engine=f"{__name__}:CaseEngine",
         adapters=[subject.name] if installed else [],
         run=run,
         attempts=1,
@@ -137,12 +137,12 @@ def play(
     trainer.evaluate(
         agent, [{"sample": s, "case": f"case-{n}-{mode}"} for n, s in enumerate(samples)]
     )
-    return [Played(trajectory) for trajectory in asyncio.run(read_run(run))]
+    return [SampleRun(trajectory) for trajectory in asyncio.run(read_run(run))]
 
 
-def succeeded(rollouts: Sequence[Played]) -> Iterator[Played]:
-    for played in rollouts:
-        rollout = played.trajectory.rollout
+def succeeded(rollouts: Sequence[SampleRun]) -> Iterator[SampleRun]:
+    for run in rollouts:
+        rollout = run.trajectory.rollout
         error = (rollout.error or "").partition("\n")[0]
         expect(rollout.reward is not None, f"`{rollout.task['sample']}` failed with {error}")
-        yield played
+        yield run

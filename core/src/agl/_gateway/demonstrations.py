@@ -1,4 +1,4 @@
-"""Answers an attempt's calls with replies that someone else wrote, in the model's own tokens."""
+"""Answers an attempt's calls with replies to imitate, encoded with the model's own tokenizer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from agl._contracts.trajectories import Triplet
 
 
 @dataclass
-class GivenReplies:
+class Demonstration:
     replies: Sequence[Message]
     engine: Renders
     selects: Callable[[Triplet], bool]
