@@ -75,10 +75,10 @@ class Model(SQLiteStore):
 
 
 class Summaries(SQLiteStore):
-    seen = "the rewards"
+    seen = "the runs"
 
-    async def rewards(self, run, limit):
-        return (await super().rewards(run, 1000))[::-1][:limit]
+    async def runs(self, limit):
+        return (await super().runs(limit))[::-1]
 
 
 class Leases(SQLiteStore):

@@ -251,12 +251,6 @@ class MongoStore:
         ]
 
     @translate_errors
-    async def rewards(self, run: str, limit: int) -> list[float]:
-        query, order = {"run": run, "status": "succeeded"}, [("position", -1)]
-        cursor = self._db.rollouts.find(query, ["reward"], limit=limit, sort=order)
-        return [document["reward"] async for document in cursor]
-
-    @translate_errors
     async def put_resource(self, run: str, resource: Resource) -> None:
         key = {"run": run, "name": resource.name, "version": resource.version}
         await self._db.resources.update_one(key, {"$set": {"body": documents.pack(resource)}}, True)

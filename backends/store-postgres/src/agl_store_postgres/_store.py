@@ -224,11 +224,6 @@ class PostgresStore:
         query = "SELECT run FROM agl_runs ORDER BY position DESC LIMIT %(limit)s"
         return [row["run"] for row in await self._db.run(query, limit=limit)]
 
-    async def rewards(self, run: str, limit: int) -> list[float]:
-        query = "SELECT reward FROM agl_rollouts WHERE run = %(run)s AND status = 'succeeded'"
-        query += " ORDER BY position DESC LIMIT %(limit)s"
-        return [row["reward"] for row in await self._db.run(query, run=run, limit=limit)]
-
     async def put_resource(self, run: str, resource: Resource) -> None:
         await self._db.run(
             "INSERT INTO agl_resources VALUES (%(run)s, %(name)s, %(version)s, %(body)s)"

@@ -205,16 +205,14 @@ async def model(subject: Subject) -> None:
             await RandomWalk(run.store, run.id, seed).take(150)
 
 
-@suite.rule(fix="Order runs by their latest enqueue, and rewards by their rollout's.")
+@suite.rule(fix="Order runs by their latest enqueue.")
 async def summaries(subject: Subject) -> None:
-    """It lists the latest runs, and a run's latest rewards."""
+    """It lists the latest runs."""
     async with opened(subject) as ours, opened(subject) as other:
-        for outcome in (Outcome(1.0), Outcome(2.0), Outcome(None, "timeout"), Outcome(3.0)):
-            await other.add()
-            await ours.store.finish((await ours.begin()).attempt.id, outcome)
+        for run in (ours, other, ours):
+            await run.add()
         listed = [run for run in await ours.store.runs(1000) if run in (ours.id, other.id)]
         expect_equal(listed, [ours.id, other.id], "the runs")
-        expect_equal(await ours.store.rewards(ours.id, 2), [3.0, 2.0], "the rewards")
 
 
 @suite.rule(fix="Move the lease's end in `renew`, and requeue in `expire` what has passed it.")

@@ -39,10 +39,6 @@ class StoreReader(Protocol):
         """Run ids, starting with the run that enqueued most recently."""
         ...
 
-    async def rewards(self, run: str, limit: int) -> list[float]:
-        """The rewards of the rollouts that succeeded, newest first."""
-        ...
-
     async def resource(self, run: str, name: str, version: int) -> Resource: ...
 
     async def image(self, digest: str) -> bytes:

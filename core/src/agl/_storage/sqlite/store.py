@@ -203,11 +203,6 @@ class SQLiteStore:
         query = "SELECT run FROM runs ORDER BY position DESC LIMIT ?"
         return [run for (run,) in await self._db.rows(query, limit)]
 
-    async def rewards(self, run: str, limit: int) -> list[float]:
-        query = "SELECT reward FROM rollouts WHERE run = ? AND status = 'succeeded'"
-        rows = await self._db.rows(f"{query} ORDER BY position DESC LIMIT ?", run, limit)
-        return [reward for (reward,) in rows]
-
     async def put_resource(self, run: str, resource: Resource) -> None:
         row = (run, resource.name, resource.version, _dump(resource))
         await self._write_many("INSERT OR REPLACE INTO resources VALUES (?, ?, ?, ?)", [row])
