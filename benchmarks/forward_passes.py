@@ -14,11 +14,11 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
         for seed in range(args.rollouts)
     ]
     async with model_speed.started(model, args) as engine:
-        before, began = engine._network.passes, time.perf_counter()
+        before, began = engine._model.runner.forward_passes, time.perf_counter()
         answers = await asyncio.gather(*map(engine.complete, calls))
         assert {each.prompt_tokens + each.completion_tokens for each in answers} == {args.tokens}
         seconds = round(time.perf_counter() - began, 1)
-        return {"forward_passes": engine._network.passes - before, "seconds": seconds}
+        return {"forward_passes": engine._model.runner.forward_passes - before, "seconds": seconds}
 
 
 def parser() -> argparse.ArgumentParser:

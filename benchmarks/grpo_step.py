@@ -35,9 +35,9 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
             gaps[index], ratio = change.abs().mean().item(), change.exp()
             return -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
 
-        await engine.update(calls, loss)
-        trained, after = time.perf_counter(), await engine.logprobs(calls)
-        replays = getattr(getattr(engine._worker.decoders[""], "graphs", None), "replays", 0)
+        await model_speed.step(engine, calls, loss)
+        trained, after = time.perf_counter(), await engine.learner.logprobs(calls)
+        graphs = getattr(engine.sampler._scheduler.decoders[""], "graphs", None)
     moves = zip(advantages, after, calls, strict=True)
     gap, gain = (
         fmean(gaps.values()),
@@ -50,7 +50,7 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
         "training_seconds": round(trained - sampled, 2),
         "logprob_gap": round(gap, 4),
         "nats_gained": round(gain, 4),
-        "graph_replays": replays,
+        "graph_replays": graphs.replays if graphs else 0,
     }
 
 

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import model_speed
 import peft
 import torch
 import transformers
@@ -32,11 +33,11 @@ async def ours(model: str, precision: Any, folder: Path) -> tuple[list[Any], dic
     options = TorchOptions(precision=precision, image_processor=PROCESSOR)
     engine = TorchEngine(EngineSpec(model, device="cpu", training=True), options)
     await engine.start()
-    trained = {n: w for n, w in engine._network.model.named_parameters() if w.requires_grad}
+    trained = {n: w for n, w in engine._model.runner.model.named_parameters() if w.requires_grad}
     for name, weight in trained.items():
         if "lora_B" in name:  # at zero, half of the gradient would be zero too
             torch.nn.init.normal_(weight, std=0.005)
-    engine._drop_cache()
+    engine._model.clear_caches()
     first, second = Image.radial_gradient("L").convert("RGB"), Image.new("RGB", (320, 200), "red")
     calls, messages, images, urls = [], [], [], []
     for new, text in (([first], "What is this?"), ([], "Say more."), ([second], "And this?")):
@@ -52,13 +53,15 @@ async def ours(model: str, precision: Any, folder: Path) -> tuple[list[Any], dic
             )
             for each in answer.choices
         ]
-    await engine.save(folder)
+    await engine.learner.save(folder)
     gradient = {}
     for name, weight in trained.items():
         weight.register_post_accumulate_grad_hook(
             lambda weight, name=name: gradient.update({name: weight.grad.clone()})
         )
-    await engine.update([call for call, _ in calls], lambda _, logprobs, __: logprobs.sum())
+    await model_speed.step(
+        engine, [call for call, _ in calls], lambda _, logprobs, __: logprobs.sum()
+    )
     await engine.close()
     return calls, gradient
 

@@ -44,7 +44,9 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
 
         def update(tokens: int) -> Awaitable[Any]:
             ids = random.Random(0).choices(range(256), k=100 + tokens)
-            return engine.update([Triplet(ids[:100], ids[100:])], lambda _, p, __: -p.mean())
+            return model_speed.step(
+                engine, [Triplet(ids[:100], ids[100:])], lambda _, p, __: -p.mean()
+            )
 
         await update(8)
         began = time.perf_counter()

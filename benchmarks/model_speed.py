@@ -11,12 +11,13 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 
-from agl.plugin import ChatRequest, EngineSpec, find_device, load_plugin
+from agl.plugin import ChatRequest, EngineSpec, Triplet, find_device, load_plugin
 from agl_engine_torch._conformance import model as save_random
 
 FIRST_RELEASE = "ff15507"
@@ -84,6 +85,12 @@ async def started(model: str, args: argparse.Namespace) -> AsyncIterator[Any]:
         yield engine
     finally:
         await engine.close()
+
+
+async def step(engine: Any, triplets: list[Triplet], term: Callable[..., torch.Tensor]) -> None:
+    """One training step. `term` is the `Loss` protocol's."""
+    await engine.learner.step(triplets, SimpleNamespace(term=term))
+    await engine.sampler.load(engine.learner)
 
 
 def request(prompt_tokens: int, reply_tokens: int, n: int, seed: int) -> ChatRequest:

@@ -18,7 +18,7 @@ MIXED = batch([64, 96, 128, 160, 224, 288, 384, 512], 49_000)
 
 async def packed(args: argparse.Namespace) -> None:
     async with model_speed.started(SMOL, args) as engine:
-        await engine.update(MIXED, lambda _, logprobs, __: -logprobs.mean())
+        await model_speed.step(engine, MIXED, lambda _, logprobs, __: -logprobs.mean())
 
 
 def padded(size: int, device: str) -> None:

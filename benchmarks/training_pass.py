@@ -39,7 +39,7 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
     async with model_speed.started(model, args) as engine:
         for _ in range(1 + args.rounds):
             began = time.perf_counter()
-            await engine.update(triplets, lambda _, logprobs, __: -logprobs.mean())
+            await model_speed.step(engine, triplets, lambda _, logprobs, __: -logprobs.mean())
             rates.append(operations(triplets, config) / (time.perf_counter() - began))
             peaks.append(model_speed.multiply_rate(args, config))
     rate, peak = median(rates[1:]), median(peaks)

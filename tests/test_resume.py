@@ -106,7 +106,7 @@ def test_kill_9_among_the_rollouts_that_follow_an_epochs_end(command, undisturbe
 
 @pytest.mark.parametrize(
     ("function", "call", "after_step"),
-    [("agl_engine_torch._learner:Learner.step", 3, 2), ("torch.save", 3, 1)],
+    [("agl_engine_torch._learner.optimizer:Optimizer.step", 3, 2), ("torch.save", 3, 1)],
     ids=["in the update", "in the checkpoint that ends an epoch"],
 )
 def test_kill_9_while_learning_or_saving(

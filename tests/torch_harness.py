@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
 import peft
 import torch
@@ -11,10 +12,11 @@ import transformers
 from harness import save_tiny_model
 
 from agl.plugin import EngineSpec, Triplet
+from agl_engine_torch import LearnerOptions, TorchLearner
 from agl_engine_torch._conformance_vision import ENCODER, add_encoder, add_tokens, save_weights
 from agl_engine_torch._engine import TorchEngine
+from agl_engine_torch._layers.matmul import CAN_PACK
 from agl_engine_torch._options import TorchOptions
-from agl_engine_torch._products import CAN_PACK
 
 LINEAR_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
 LINEAR_ATTENTION |= {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
@@ -115,6 +117,39 @@ async def started(model, **options):
         yield engine
     finally:
         await engine.close()
+
+
+def as_loss(term):
+    """A `Loss` for the torch learner, from a function of (index, logprobs, entropies)."""
+    return SimpleNamespace(term=term)
+
+
+async def update(engine, triplets, term, **settings):
+    """One step, as the training loop takes it."""
+    metrics = await engine.learner.step(triplets, as_loss(term), **settings)
+    await engine.sampler.load(engine.learner)
+    return metrics
+
+
+async def export(model, out, *, adapter=False):
+    await TorchLearner(EngineSpec(str(model)), LearnerOptions()).export(out, None, adapter=adapter)
+    return out
+
+
+def runner_of(engine):
+    return engine._model.runner
+
+
+def scheduler_of(engine):
+    return engine.sampler._scheduler
+
+
+def decoder_of(engine):
+    return scheduler_of(engine).decoders[""]
+
+
+def optimizer_of(engine):
+    return engine.learner._optimizer
 
 
 def to_triplets(completion, temperature):

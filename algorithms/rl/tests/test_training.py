@@ -167,7 +167,7 @@ def test_a_run_with_nothing_to_learn_stops_with_advice(
 
 def test_a_sampler_that_disagrees_with_the_trainer_stops_the_run(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "agl_engine_torch._sampler.draw",
+        "agl_engine_torch._sampler.scheduler.sample_tokens",
         lambda _, draws: [(int(d.uniform * 90), -0.1) for d in draws],
     )
     with pytest.raises(agl.AGLError, match="disagree"):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -48,6 +49,11 @@ async def sample(engine):
     return [Triplet(answer.prompt_ids, c.token_ids, logprobs=c.logprobs) for c in answer.choices]
 
 
+def linear(gradients):
+    """A loss with these derivatives."""
+    return SimpleNamespace(gradients=lambda logprobs: (0.0, gradients))
+
+
 def scores(model, triplet):
     ids = torch.tensor([*triplet.prompt_ids, *triplet.response_ids])
     logprobs = model(ids[None, :-1]).logits[0].log_softmax(-1)
@@ -76,9 +82,9 @@ async def test_a_step_follows_pytorch_s_gradient_and_its_weights_export(skyrl, t
             [scale * (n + 1) for n in range(len(each.response_ids))]
             for scale, each in zip((-1.0, 0.2, -0.05), triplets, strict=True)
         ]
-        await engine.save(before)
-        metrics = await engine.apply_gradients(triplets, gradients)
-        await engine.save(after)
+        await engine.learner.save(before)
+        metrics = await engine.learner.step(triplets, linear(gradients))
+        await engine.learner.save(after)
 
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny)
     model = peft.PeftModel.from_pretrained(base, before, is_trainable=True)
@@ -91,7 +97,8 @@ async def test_a_step_follows_pytorch_s_gradient_and_its_weights_export(skyrl, t
     assert metrics["grad_norm"] == pytest.approx(gradient.norm().item(), rel=0.01)
     assert torch.cosine_similarity(moved, -gradient.sign(), dim=0) > 0.99  # Adam's first step
 
-    await TinkerEngine(EngineSpec(str(after), skyrl.url), TinkerOptions()).export(out)
+    trained = TinkerEngine(EngineSpec(str(after), skyrl.url), TinkerOptions())
+    await trained.learner.export(out, None, adapter=False)
     merged = transformers.AutoModelForCausalLM.from_pretrained(out)
     async with started(skyrl, after, training=False) as hosted:
         for triplet in await sample(hosted):
@@ -117,5 +124,5 @@ async def test_a_server_that_dies_ends_the_step_with_an_error(skyrl, tiny):
     async with started(skyrl, tiny, tinker_outage_seconds=1) as engine:
         skyrl.kill()
         with pytest.raises(EngineError, match="does not answer"):
-            await engine.apply_gradients([Triplet([1], [2])], [[1.0]])
-        assert engine.version() == 0
+            await engine.learner.step([Triplet([1], [2])], linear([[1.0]]))
+        assert engine.learner.version() == 0

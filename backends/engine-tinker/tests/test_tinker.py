@@ -15,15 +15,13 @@ from tinker import types
 from torch_harness import save_adapter
 
 from agl import AGLError, UsageError
-from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError, Triplet
+from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError, TokenRequest, Triplet
 from agl_engine_tinker import _adapter
 from agl_engine_tinker._checkpoint import Checkpoint
 from agl_engine_tinker._engine import TinkerEngine
-from agl_engine_tinker._learner import Learner
 from agl_engine_tinker._options import TinkerOptions
-from agl_engine_tinker._sampler import Sampler
 from agl_engine_tinker._service import Service
-from agl_renderer import Chat
+from agl_engine_tinker._training_client import TrainingClient
 
 KEY = "tml-s3cret"
 TRIPLETS = [Triplet([1, 2, 3], [4, 5]), Triplet([1], [6, 7, 8])]
@@ -42,6 +40,11 @@ def nowhere(monkeypatch):
 def engine_of(model, endpoint=None, **fields):
     spec = EngineSpec(str(model), endpoint, training=True, **fields)
     return TinkerEngine(spec, TinkerOptions(tinker_outage_seconds=0.2))
+
+
+def linear(gradients):
+    """A loss with these derivatives."""
+    return SimpleNamespace(gradients=lambda logprobs: (0.0, gradients))
 
 
 class SummingClient:
@@ -74,20 +77,20 @@ class SummingClient:
 
 
 async def test_each_gradient_reaches_its_own_token_and_none_the_prompt():
-    learner = Learner(Service(None, 1), client := SummingClient())
+    learner = TrainingClient(Service(None, 1), client := SummingClient())
     assert await learner.logprobs(TRIPLETS) == [[-4, -5], [-6, -7, -8]]
-    await learner.step(TRIPLETS, GRADIENTS, types.AdamParams())
+    await learner.step(TRIPLETS, linear(GRADIENTS), types.AdamParams())
     moved = {pair: value for pair, value in client.gradient.items() if value}
     assert (moved, client.steps) == ({(3, 4): 0.5, (4, 5): -2, (1, 6): 1, (7, 8): -0.25}, 1)
 
 
 async def test_a_failed_backward_pass_is_neither_applied_nor_repeated():
-    learner = Learner(Service(None, 1), client := SummingClient(fails=True))
+    learner = TrainingClient(Service(None, 1), client := SummingClient(fails=True))
     with pytest.raises(EngineError, match=r"compute gradients.*chunk for \*\*\*"):
-        await learner.step(TRIPLETS, GRADIENTS, types.AdamParams())
+        await learner.step(TRIPLETS, linear(GRADIENTS), types.AdamParams())
     client.fails = False
     with pytest.raises(EngineError, match="could count twice"):
-        await learner.step(TRIPLETS, GRADIENTS, types.AdamParams())
+        await learner.step(TRIPLETS, linear(GRADIENTS), types.AdamParams())
     assert (client.gradient[3, 4], client.steps) == (0.5, 0)
 
 
@@ -95,10 +98,31 @@ async def test_a_failed_backward_pass_is_neither_applied_nor_repeated():
     ("gradients", "problem"), [([[1.0], [1.0]], "each token"), ([[0, 1e999], [0] * 3], "finite")]
 )
 async def test_malformed_gradients_are_not_sent(gradients, problem):
-    learner = Learner(Service(None, 1), client := SummingClient())
+    learner = TrainingClient(Service(None, 1), client := SummingClient())
     with pytest.raises(AGLError, match=problem):
-        await learner.step(TRIPLETS, gradients, types.AdamParams())
+        await learner.step(TRIPLETS, linear(gradients), types.AdamParams())
     assert not client.gradient
+
+
+async def test_undo_restores_the_state_that_was_saved_before_the_step(tiny):
+    class Saving(SummingClient):
+        async def save_state(self, name, ttl_seconds):
+            return SimpleNamespace(path=f"tinker://after/{self.steps}")
+
+    async def restore(path):
+        restored.append(path)
+        return Saving()
+
+    engine, restored = engine_of(tiny), []
+    learner, service = engine.learner, engine._model.service
+    service.client = SimpleNamespace(create_training_client_from_state_with_optimizer_async=restore)
+    engine._model.adapter = TrainingClient(service, Saving())
+    await learner.step(TRIPLETS, linear(GRADIENTS))
+    await learner.step(TRIPLETS, linear(GRADIENTS), undoable=True)
+    await learner.undo()
+    assert (restored, learner.version()) == (["tinker://after/1"], 3)
+    with pytest.raises(EngineError, match="no step to undo"):
+        await learner.undo()
 
 
 async def test_a_step_waits_for_a_call_even_if_its_agent_hung_up(tiny):
@@ -114,17 +138,17 @@ async def test_a_step_waits_for_a_call_even_if_its_agent_hung_up(tiny):
         events.append("published")
         return SimpleNamespace(sample_async=sample_async)
 
-    async def step():
-        async with sampler.paused():
-            events.append("stepped")
-            sampler.version += 1
+    async def step(*_):
+        events.append("stepped")
 
-    sampler = Sampler(Service(None, 60), [0], publish)
-    prompt = Chat(tiny).renderer.render(ChatRequest(say("Hi")))
-    abandoned = asyncio.create_task(sampler.sample(prompt, 1))
+    engine = TinkerEngine(EngineSpec(tiny, training=True), TinkerOptions())
+    engine._model.adapter = SimpleNamespace(sampling_client=publish, step=step)
+    request = TokenRequest([1], 1)
+    abandoned = asyncio.create_task(engine.sampler.sample(request))
     await arrived.wait()
     abandoned.cancel()
-    stepping, later = asyncio.create_task(step()), asyncio.create_task(sampler.sample(prompt, 1))
+    stepping = asyncio.create_task(engine.learner.step(TRIPLETS, linear(GRADIENTS)))
+    later = asyncio.create_task(engine.sampler.sample(request))
     await asyncio.sleep(0.05)
     finish.set()
     await stepping
@@ -138,9 +162,9 @@ async def test_a_step_waits_for_a_call_even_if_its_agent_hung_up(tiny):
 async def test_a_reply_from_another_distribution_is_not_trained_on(tiny, fields, fix):
     engine, triplets = engine_of(tiny), [Triplet([1], [2], **fields)]
     with pytest.raises(UsageError, match=fix):
-        await engine.logprobs(triplets)
+        await engine.learner.logprobs(triplets)
     with pytest.raises(UsageError, match=fix):
-        await engine.apply_gradients(triplets, [[1.0]])
+        await engine.learner.step(triplets, linear([[1.0]]))
 
 
 @pytest.mark.parametrize(
@@ -199,7 +223,7 @@ async def test_weights_of_another_engine_are_not_taken_for_the_base_model(tiny, 
     with pytest.raises(UsageError, match="takes no uploads"):
         engine_of(tmp_path)
     with pytest.raises(UsageError, match="the engine that saved it"):
-        await engine_of(tiny).load(tmp_path)
+        await engine_of(tiny).learner.load(tmp_path)
 
 
 async def test_a_run_goes_back_to_its_own_server_and_its_export_asks_for_it(
@@ -216,9 +240,9 @@ async def test_a_run_goes_back_to_its_own_server_and_its_export_asks_for_it(
         return "tinker://a/weights/b"
 
     first = engine_of(tiny, own)
-    first._learner = SimpleNamespace(download=download, save_state=save_state)
+    first._model.adapter = SimpleNamespace(download=download, save_state=save_state)
     saved.mkdir()
-    await first.save(saved)
+    await first.learner.save(saved)
     assert KEY not in (saved / "tinker.json").read_text()
     for engine, server in (
         (engine_of(saved), own),
@@ -228,7 +252,7 @@ async def test_a_run_goes_back_to_its_own_server_and_its_export_asks_for_it(
         with pytest.raises(EngineError, match=f"{server} does not answer"):
             await engine.start()
 
-    await engine_of(saved).export(out := tmp_path / "out")
+    await engine_of(saved).learner.export(out := tmp_path / "out", None, adapter=False)
     assert own not in (out / "tinker.json").read_text()
     with pytest.raises(EngineError, match=f"{nowhere} does not answer"):
         await engine_of(out).start()
@@ -250,7 +274,7 @@ async def test_an_adapter_that_peft_would_read_in_part_is_never_merged(tiny, tmp
     _adapter.unpack(tmp_path / "a.tar", saved, tiny, transformers.AutoConfig.from_pretrained(tiny))
     Checkpoint(base_model=tiny, state="tinker://a/weights/b", policy_version=1).save(saved)
     with pytest.raises(UsageError, match="cannot be converted"):
-        await engine_of(saved).export(tmp_path / "merged")
-    await engine_of(saved).export_as(tmp_path / "out", None, adapter=True)
+        await engine_of(saved).learner.export(tmp_path / "merged", None, adapter=False)
+    await engine_of(saved).learner.export(tmp_path / "out", None, adapter=True)
     assert safetensors.torch.load_file(tmp_path / "out" / _adapter.WEIGHTS).keys() == weights.keys()
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [257]

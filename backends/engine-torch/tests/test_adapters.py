@@ -8,12 +8,18 @@ import safetensors.torch
 import torch
 import transformers
 from harness import save_tiny_model, say
-from torch_harness import save_adapter, save_multimodal, started
+from torch_harness import (
+    export,
+    optimizer_of,
+    runner_of,
+    save_adapter,
+    save_multimodal,
+    started,
+    update,
+)
 
 from agl import UsageError
-from agl.plugin import ChatRequest, EngineSpec, Triplet
-from agl_engine_torch._engine import TorchEngine
-from agl_engine_torch._options import TorchOptions
+from agl.plugin import ChatRequest, Triplet
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
@@ -47,11 +53,6 @@ def loss(index, logprobs, entropies):
     return logprobs.sum()
 
 
-async def export(model, out, *, adapter):
-    await TorchEngine(EngineSpec(str(model)), TorchOptions()).export_as(out, None, adapter=adapter)
-    return out
-
-
 @pytest.mark.parametrize("kind", KINDS)
 async def test_all_of_an_adapter_is_loaded_trained_resumed_and_exported(base, tmp_path, kind):
     theirs = save_adapter(folder := tmp_path / "adapter", base, **KINDS[kind])
@@ -60,15 +61,15 @@ async def test_all_of_an_adapter_is_loaded_trained_resumed_and_exported(base, tm
     (wanted := scores(theirs, call)).sum().backward()
     gradients = [each.grad.flatten() for each in theirs.parameters() if each.grad is not None]
     async with started(str(folder)) as first, started(str(folder)) as second:
-        assert (await first.logprobs([call]))[0] == pytest.approx(wanted.tolist(), abs=1e-4)
-        norm = (await first.update([call], loss))["grad_norm"]
+        assert (await first.learner.logprobs([call]))[0] == pytest.approx(wanted.tolist(), abs=1e-4)
+        norm = (await update(first, [call], loss))["grad_norm"]
         assert norm == pytest.approx(torch.cat(gradients).norm().item(), rel=1e-3)
-        trained = pytest.approx((await first.logprobs([call]))[0], abs=1e-4)
-        await first.save(saved := tmp_path / "saved")
-        await second.load(saved)
-        await first.update([call], loss)
-        await second.update([call], loss)
-        assert await first.logprobs([call]) == await second.logprobs([call])
+        trained = pytest.approx((await first.learner.logprobs([call]))[0], abs=1e-4)
+        await first.learner.save(saved := tmp_path / "saved")
+        await second.learner.load(saved)
+        await update(first, [call], loss)
+        await update(second, [call], loss)
+        assert await first.learner.logprobs([call]) == await second.learner.logprobs([call])
     loader = transformers.AutoModelForCausalLM.from_pretrained
     merged = loader(await export(saved, tmp_path / "merged", adapter=False))
     assert scores(merged, call).tolist() == trained
@@ -80,14 +81,14 @@ async def test_all_of_an_adapter_is_loaded_trained_resumed_and_exported(base, tm
 async def test_moments_from_when_only_lora_was_trained_go_to_their_own_weights(base, tmp_path):
     save_adapter(folder := tmp_path / "adapter", base, modules_to_save=["embed_tokens"])
     async with started(str(folder)) as old, started(str(folder)) as new:
-        named = [each for each in old._network.model.named_parameters() if "lora_" in each[0]]
-        old._learner.weights = [weight for _, weight in named]
-        await old.update([Triplet([5, 6], [7, 8])], loss)
-        await old.save(tmp_path / "saved")
-        await new.load(tmp_path / "saved")
+        named = [each for each in runner_of(old).model.named_parameters() if "lora_" in each[0]]
+        optimizer_of(old).weights = [weight for _, weight in named]
+        await update(old, [Triplet([5, 6], [7, 8])], loss)
+        await old.learner.save(tmp_path / "saved")
+        await new.learner.load(tmp_path / "saved")
         for name, weight in named:
-            own = new._learner._optimizer.state[new._network.model.get_parameter(name)]
-            assert torch.equal(own["exp_avg"], old._learner._optimizer.state[weight]["exp_avg"])
+            own = optimizer_of(new)._adamw.state[runner_of(new).model.get_parameter(name)]
+            assert torch.equal(own["exp_avg"], optimizer_of(old)._adamw.state[weight]["exp_avg"])
 
 
 @pytest.mark.parametrize("files", ["tokenizer", "template", "settings"])
@@ -103,7 +104,7 @@ async def test_an_adapters_own_template_and_tokens_last_through_training(base, t
     assert (258 in wanted) == bool(tokens)
     async with started(str(folder)) as engine:
         answer = await engine.complete(ChatRequest(say("Hi"), max_tokens=1))
-        await engine.save(saved := tmp_path / "saved")
+        await engine.learner.save(saved := tmp_path / "saved")
     assert answer.prompt_ids == wanted
     for adapter in (True, False):
         out = await export(saved, tmp_path / f"{adapter}", adapter=adapter)
@@ -119,7 +120,7 @@ async def test_an_adapter_of_the_whole_qwen3_5_fits_its_text_half(tmp_path):
     config = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
     (theirs := peft.get_peft_model(whole, config)).save_pretrained(tmp_path / "adapter")
     async with started(str(tmp_path / "adapter")) as engine:
-        (ours,) = await engine.logprobs([call])
+        (ours,) = await engine.learner.logprobs([call])
     assert ours == pytest.approx(scores(theirs, call).tolist(), abs=3e-4)
 
 

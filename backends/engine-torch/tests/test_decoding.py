@@ -7,15 +7,23 @@ import random
 import pytest
 import torch
 from harness import save_tiny_model, say
-from torch_harness import CAN_COMPILE, LINEAR_ATTENTION, WIDE, started, to_triplets
+from torch_harness import (
+    CAN_COMPILE,
+    LINEAR_ATTENTION,
+    WIDE,
+    decoder_of,
+    runner_of,
+    started,
+    to_triplets,
+)
 
 from agl.plugin import ChatRequest
-from agl_engine_torch import _elementwise, _graphs
-from agl_engine_torch._attention import UnsupportedError
-from agl_engine_torch._cursor import Cursor
-from agl_engine_torch._draw import Draw, draw
-from agl_engine_torch._native import build
-from agl_engine_torch._network import Network
+from agl_engine_torch._layers import cpu, elementwise
+from agl_engine_torch._layers.attention import UnsupportedError
+from agl_engine_torch._model import fast_paths
+from agl_engine_torch._sampler import cuda_graphs
+from agl_engine_torch._sampler.sampling import SamplingParams, sample_tokens
+from agl_engine_torch._sampler.sequence import Sequence
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +49,7 @@ async def crowd(engine, rollouts=20):
         return calls
 
     calls = [call for each in await asyncio.gather(*map(rollout, range(rollouts))) for call in each]
-    for call, scored in zip(calls, await engine.logprobs(calls), strict=True):
+    for call, scored in zip(calls, await engine.learner.logprobs(calls), strict=True):
         assert call.logprobs == pytest.approx(scored, abs=3e-4)
     return calls
 
@@ -54,34 +62,36 @@ async def test_rows_that_come_and_go_get_the_trainers_probabilities(wide, compil
 
 
 async def test_rows_wait_for_room_in_the_blocks(wide, monkeypatch):
-    monkeypatch.setattr("agl_engine_torch._budgets.Budgets.cache_tokens", lambda _: (9999, 700))
+    monkeypatch.setattr(
+        "agl_engine_torch._sampler.limits.SamplingLimits.cache_tokens", lambda _: (9999, 700)
+    )
     async with started(wide) as engine:
         await crowd(engine)
-        assert engine._worker.decoders[""]._blocks.positions.numel() <= 700
+        assert decoder_of(engine)._blocks.positions.numel() <= 700
 
 
 async def test_the_layout_is_grown_and_seldom_built(tiny):
     async with started(tiny) as engine:
-        engine._chat.end_ids.clear()
+        engine.chat.end_ids.clear()
         answer = await engine.complete(ChatRequest(say("x" * 200), n=8, max_tokens=150))
         assert answer.completion_tokens == 8 * 150
-        assert engine._worker.decoders[""]._blocks.builds <= 4
+        assert decoder_of(engine)._blocks.builds <= 4
 
 
 async def test_a_replayed_step_needs_nothing_but_its_numbers(wide, monkeypatch):
     """What a CUDA graph asks of a step: padded shapes that recur, and tensors that stay put."""
-    monkeypatch.setattr(_graphs, "capture", lambda step: step)
+    monkeypatch.setattr(cuda_graphs, "capture", lambda step: step)
     for compiled in (True, False):
         async with started(wide, compile=compiled) as engine:
-            (graphs := engine._worker.decoders[""].graphs).enabled = True
+            (graphs := decoder_of(engine).graphs).enabled = True
             await crowd(engine)
             assert graphs.replays > 10
 
 
 async def test_a_capture_that_fails_leaves_the_plain_step(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(_graphs, "capture", lambda step: lambda: -step())
+    monkeypatch.setattr(cuda_graphs, "capture", lambda step: lambda: -step())
     async with started(tiny) as engine:
-        (graphs := engine._worker.decoders[""].graphs).enabled = True
+        (graphs := decoder_of(engine).graphs).enabled = True
         await crowd(engine, 3)
     assert graphs.replays == 0 and "a replay changes the output" in caplog.text
 
@@ -100,12 +110,12 @@ async def test_a_model_that_takes_no_tree_decodes_in_a_batch(
     def refuse(*_):
         raise UnsupportedError("the test says so")
 
-    monkeypatch.setattr(Network, "_probe", refuse)
+    monkeypatch.setattr(fast_paths, "_probe", refuse)
     async with started(save_tiny_model(tmp_path, architecture, **config)) as engine:
-        decoder, before = engine._worker.decoders[""], engine._network.passes
+        decoder, before = decoder_of(engine), runner_of(engine).forward_passes
         request = ChatRequest(say("y" * 100), n=8, max_tokens=10)
         answers = await asyncio.gather(engine.complete(request), engine.complete(request))
-        assert engine._network.passes - before <= 1 + 2 * 9
+        assert runner_of(engine).forward_passes - before <= 1 + 2 * 9
         assert decoder.tokens_computed <= answers[0].prompt_tokens + 16 * 9
         await crowd(engine, 9)
 
@@ -114,26 +124,26 @@ async def test_a_model_that_takes_no_tree_decodes_in_a_batch(
 async def test_sinks_and_caps_decode_from_one_reading_of_a_prompt(architecture, tmp_path):
     model = save_tiny_model(tmp_path, architecture, head_dim=8, num_local_experts=4)
     async with started(model) as engine:
-        before = engine._network.passes
+        before = runner_of(engine).forward_passes
         answer = await engine.complete(ChatRequest(say("y" * 100), n=16, max_tokens=10))
-        assert engine._network.passes - before == 10
-        assert engine._worker.decoders[""].tokens_computed <= answer.prompt_tokens + 16 * 9
+        assert runner_of(engine).forward_passes - before == 10
+        assert decoder_of(engine).tokens_computed <= answer.prompt_tokens + 16 * 9
 
 
 async def test_a_long_evaluation_does_not_grow_the_cache(tiny):
     async with started(tiny) as engine:
         for number in range(20):
             await engine.complete(ChatRequest(say(f"{number}" + "x" * 500), max_tokens=1))
-        assert engine._worker.decoders[""].tokens_held <= 4096
+        assert decoder_of(engine).tokens_held <= 4096
 
 
 async def test_prompts_of_one_token_are_read_and_decoded(tiny):
     async with started(tiny) as engine:
-        decoder = engine._worker.decoders[""]
+        decoder = decoder_of(engine)
         with torch.inference_mode():
-            first = decoder.step([Cursor([5]), Cursor([5, 6])]).logits
-            again = decoder.step([Cursor([5]), Cursor([5, 6, 7])]).logits
-            last = decoder.step([Cursor([5, 6])]).logits
+            first = decoder.step([Sequence([5]), Sequence([5, 6])]).logits
+            again = decoder.step([Sequence([5]), Sequence([5, 6, 7])]).logits
+            last = decoder.step([Sequence([5, 6])]).logits
     torch.testing.assert_close((again[0], last[0]), (first[0], first[1]))
 
 
@@ -143,7 +153,9 @@ def test_a_draw_inverts_the_running_sum_of_its_nucleus(top_p):
     forbidden = torch.arange(1000) % 7 < 3
     forbidden[[0, -1]] = True
     uniforms = [0, 1 - 2**-53, *(random.Random(n).random() for n in range(200))]
-    found = draw(logits.clone(), [Draw(1, 0.8, top_p, forbidden, each) for each in uniforms])
+    found = sample_tokens(
+        logits.clone(), [SamplingParams(1, 0.8, top_p, forbidden, each) for each in uniforms]
+    )
     weights = (logits[1] / 0.8).masked_fill(forbidden, -torch.inf).softmax(0).double()
     logprobs, (ranked, order) = weights.log(), weights.sort(descending=True)
     if top_p < 1:
@@ -158,7 +170,7 @@ def test_a_draw_inverts_the_running_sum_of_its_nucleus(top_p):
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 async def test_no_compiler_is_needed(wide, compiler, monkeypatch, caplog):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr("agl_engine_torch._network.library", build.library.__wrapped__)
+    monkeypatch.setattr(cpu, "load", cpu.load.__wrapped__)
     with caplog.at_level(logging.INFO, "agl"):
         async with started(wide) as engine:
             await crowd(engine, 3)
@@ -168,27 +180,33 @@ async def test_no_compiler_is_needed(wide, compiler, monkeypatch, caplog):
 @pytest.mark.skipif(not CAN_COMPILE, reason="this processor has no AVX2")
 @pytest.mark.parametrize("threads", [1, 3])
 def test_the_compiled_product_takes_any_number_of_rows(threads, monkeypatch):
-    from agl_engine_torch._native import kernels
+    from agl_engine_torch._layers.cpu import kernels
 
     monkeypatch.setattr(kernels, "_threads", lambda: threads)
     weight, downs = torch.randn(96, 50).bfloat16().float(), torch.randn(50, 32)
     ups = [torch.randn(64, 16), torch.randn(32, 16)]
-    assert kernels.Weight.takes(weight) and not kernels.Weight.takes(weight + 1e-4)
-    packed = kernels.Weight(weight, *kernels.huge_pages([weight.numel()], torch.bfloat16))
+    packed, inexact = cpu.pack_weights([weight, weight + 1e-4])
+    assert inexact is None
     for rows in (*range(15), 97, 200):
         x = torch.randn(rows, 50)
         wanted = x @ weight.T + x @ downs @ torch.block_diag(*ups).T
         torch.testing.assert_close(
-            packed(x, packed.adapter(downs, ups)), wanted, atol=1e-4, rtol=1e-4
+            packed(x, packed.pack_lora(downs, ups)), wanted, atol=1e-4, rtol=1e-4
         )
 
 
 def test_torch_compile_is_used_only_where_it_gives_the_same_results(monkeypatch, caplog):
-    real, cpu = torch.compile, torch.device("cpu")
+    real, device = torch.compile, torch.device("cpu")
     monkeypatch.setattr(torch, "compile", lambda f, **k: real(f, backend="aot_eager", **k))
-    working = _elementwise.Elementwise()
-    assert working.compile(cpu, torch.float32) and working.gate is not _elementwise.gate
+    working = elementwise.ElementwiseOps()
+    assert (
+        working.compile(device, torch.float32)
+        and working.silu_and_mul is not elementwise.silu_and_mul
+    )
     monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *a: 2 * f(*a))
-    broken = _elementwise.Elementwise()
-    assert not broken.compile(cpu, torch.float32) and broken.gate is _elementwise.gate
+    broken = elementwise.ElementwiseOps()
+    assert (
+        not broken.compile(device, torch.float32)
+        and broken.silu_and_mul is elementwise.silu_and_mul
+    )
     assert "torch.compile does not work here" in caplog.text

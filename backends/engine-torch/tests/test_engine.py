@@ -1,15 +1,28 @@
 import asyncio
+import copy
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 import torch
 import transformers
 from harness import save_tiny_model, say
-from torch_harness import started, to_triplets
+from torch_harness import (
+    as_loss,
+    decoder_of,
+    export,
+    optimizer_of,
+    runner_of,
+    started,
+    to_triplets,
+    update,
+)
 
 from agl import UsageError
-from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError
+from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError, TokenRequest, Triplet
+from agl_engine_torch import LearnerOptions, TorchLearner
 from agl_engine_torch._engine import TorchEngine
 from agl_engine_torch._options import TorchOptions
 
@@ -21,17 +34,17 @@ def discourage(index, logprobs, entropy):
 
 
 async def step(engine):
-    return await engine.update(to_triplets(await engine.complete(HELLO), 0), discourage)
+    return await update(engine, to_triplets(await engine.complete(HELLO), 0), discourage)
 
 
 async def test_concurrent_calls_share_one_batch_and_one_prefix(tiny):
     async with started(tiny) as engine:
-        before = engine._network.passes
+        before = runner_of(engine).forward_passes
         requests = [ChatRequest(say("x" * 200), max_tokens=30, seed=seed) for seed in range(16)]
         replies = await asyncio.gather(*map(engine.complete, requests))
         sampled = sum(reply.completion_tokens for reply in replies)
-        assert engine._worker.decoders[""].tokens_computed <= replies[0].prompt_tokens + sampled
-        assert engine._network.passes - before < sampled / 4
+        assert decoder_of(engine).tokens_computed <= replies[0].prompt_tokens + sampled
+        assert runner_of(engine).forward_passes - before < sampled / 4
 
 
 async def test_a_reply_does_not_depend_on_its_batch_or_on_a_full_cache(tiny):
@@ -42,7 +55,7 @@ async def test_a_reply_does_not_depend_on_its_batch_or_on_a_full_cache(tiny):
         async with started(tiny, cache_tokens=cache_tokens) as engine:
             together = await asyncio.gather(*map(engine.complete, requests))
             assert [reply.choices[0].token_ids for reply in together] == alone
-            assert engine._worker.decoders[""]._capacity <= max(cache_tokens, 850)
+            assert decoder_of(engine)._capacity <= max(cache_tokens, 850)
 
 
 async def test_a_history_that_fills_most_of_the_cache_is_read_once(tiny):
@@ -52,7 +65,7 @@ async def test_a_history_that_fills_most_of_the_cache_is_read_once(tiny):
             reply = await engine.complete(ChatRequest(messages, max_tokens=2, temperature=0))
             messages = [*messages, reply.choices[0].message, *say("More.")]
         assert 350 < reply.prompt_tokens < 700
-        assert engine._worker.decoders[""].tokens_computed < 1.1 * reply.prompt_tokens
+        assert decoder_of(engine).tokens_computed < 1.1 * reply.prompt_tokens
 
 
 async def test_tokens_are_drawn_with_the_probabilities_reported(tiny):
@@ -71,7 +84,7 @@ async def test_no_prefix_cached_under_old_weights_is_used(tiny):
         before = await engine.complete(HELLO)
         await step(engine)
         after = await engine.complete(HELLO)
-        (fresh,) = await engine.logprobs(to_triplets(after, 0))
+        (fresh,) = await engine.learner.logprobs(to_triplets(after, 0))
     assert (before.policy_version, after.policy_version) == (0, 1)
     assert after.choices[0].logprobs == pytest.approx(fresh, abs=1e-4)
     assert after.choices[0].logprobs != pytest.approx(before.choices[0].logprobs, abs=1e-2)
@@ -83,7 +96,7 @@ async def test_calls_in_flight_finish_before_an_update_and_new_ones_wait(tiny):
         undisturbed = await engine.complete(long)
         early, _, late = await asyncio.gather(
             engine.complete(long),
-            engine.update(to_triplets(undisturbed, 0), discourage),
+            update(engine, to_triplets(undisturbed, 0), discourage),
             engine.complete(long),
         )
     assert (early.policy_version, late.policy_version) == (0, 1)
@@ -96,20 +109,22 @@ async def test_a_cancelled_call_stops_decoding(tiny):
         await asyncio.sleep(0.01)
         call.cancel()
         await engine.complete(HELLO)
-        await engine.keep_reference()  # waits for whatever is in flight
-        assert engine._worker.decoders[""].tokens_computed < 500
+        await engine.learner.keep_reference()  # waits for whatever is in flight
+        assert decoder_of(engine).tokens_computed < 500
 
 
 @pytest.mark.parametrize("lora", [True, False])
 async def test_a_checkpoint_restores_weights_and_optimizer(tiny, tmp_path, lora):
     async with started(tiny, lora=lora) as first, started(tiny, lora=lora) as second:
         await step(first)
-        await first.save(tmp_path)
+        await first.learner.save(tmp_path)
         await second.complete(HELLO)
-        await second.load(tmp_path)
+        await second.learner.load(tmp_path)
         await step(first)
         await step(second)
-        for ours, theirs in zip(first._learner.weights, second._learner.weights, strict=True):
+        for ours, theirs in zip(
+            optimizer_of(first).weights, optimizer_of(second).weights, strict=True
+        ):
             assert torch.equal(ours, theirs)
         assert (await second.complete(HELLO)).policy_version == 2
 
@@ -118,9 +133,9 @@ async def test_a_checkpoint_restores_weights_and_optimizer(tiny, tmp_path, lora)
 async def test_a_checkpoint_exports_and_trains_further(tiny, tmp_path, lora):
     async with started(tiny, lora=lora) as engine:
         await step(engine)
-        await engine.save(tmp_path / "saved")
+        await engine.learner.save(tmp_path / "saved")
         trained = await engine.complete(HELLO)
-    await TorchEngine(EngineSpec(str(tmp_path / "saved")), TorchOptions()).export(tmp_path / "out")
+    await export(tmp_path / "saved", tmp_path / "out")
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     output = plain.generate(torch.tensor([trained.prompt_ids]), max_new_tokens=8, do_sample=False)
     assert output[0, trained.prompt_tokens :].tolist() == trained.choices[0].token_ids
@@ -133,24 +148,84 @@ async def test_a_checkpoint_exports_and_trains_further(tiny, tmp_path, lora):
 async def test_the_reference_stays_where_it_was_kept(tiny, lora):
     async with started(tiny, lora=lora) as engine:
         triplets = to_triplets(await engine.complete(HELLO), 0)
-        await engine.keep_reference()
+        await engine.learner.keep_reference()
         await step(engine)
-        (reference,) = await engine.logprobs(triplets, reference=True)
-        (current,) = await engine.logprobs(triplets)
+        (reference,) = await engine.learner.logprobs(triplets, reference=True)
+        (current,) = await engine.learner.logprobs(triplets)
     assert reference == pytest.approx(triplets[0].logprobs, abs=1e-4)
     assert sum(current) < sum(reference) - 0.1
+
+
+@pytest.mark.parametrize("lora", [True, False])
+async def test_undo_restores_the_weights_and_the_moments_exactly(tiny, lora):
+    def state(engine):
+        return copy.deepcopy((optimizer_of(engine).weights, optimizer_of(engine).moments()))
+
+    async with started(tiny, lora=lora) as engine:
+        for version in (2, 5):  # before AdamW has moments, and after
+            before, said = state(engine), await engine.complete(HELLO)
+            await update(engine, to_triplets(said, 0), discourage, undoable=True)
+            assert (await engine.complete(HELLO)).choices != said.choices
+            await engine.learner.undo()
+            torch.testing.assert_close(state(engine), before, atol=0, rtol=0)
+            again = await engine.complete(HELLO)
+            assert (again.choices, again.policy_version) == (said.choices, version)
+            await step(engine)
+        with pytest.raises(EngineError, match="no step to undo"):
+            await engine.learner.undo()
+
+
+async def test_the_learner_alone_takes_the_engines_step_and_writes_no_optimizer(tiny, tmp_path):
+    options = LearnerOptions(precision="float32", learning_rate=2e-2)
+    learner, calls = TorchLearner(EngineSpec(tiny, training=True), options), [Triplet([5], [6, 7])]
+    await learner.close()  # before it has started
+    await learner.start()
+    await learner.step(calls, as_loss(discourage), rate_factor=0.5)
+    await learner.write_weights(tmp_path)
+    async with started(tiny) as engine:
+        await update(engine, calls, discourage)
+        assert await engine.learner.logprobs(calls) == await learner.logprobs(calls)
+        with pytest.raises(UsageError, match="cannot load those of TorchLearner"):
+            await engine.sampler.load(learner)
+    await learner.close()
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
+
+
+async def test_an_engine_that_does_not_train_scores_as_a_teacher(tiny):
+    engine = TorchEngine(EngineSpec(tiny), TorchOptions(precision="float32"))
+    await engine.start()
+    (call,) = to_triplets(await engine.complete(HELLO), 0)
+    assert (await engine.learner.logprobs([call]))[0] == pytest.approx(call.logprobs, abs=1e-4)
+    await engine.close()
+
+
+async def test_the_sampler_alone_stops_at_an_id_and_refuses_an_unknown_policy(tiny):
+    sampler = TorchEngine(EngineSpec(tiny), TorchOptions()).sampler
+    await sampler.start()
+    (whole,) = await sampler.sample(TokenRequest([5, 6], 8))
+    (cut,) = await sampler.sample(TokenRequest([5, 6], 8, stop_ids=[whole.ids[2]]))
+    assert (len(whole.ids), cut.ids) == (8, whole.ids[:3])
+    with pytest.raises(RequestError, match="no policy 'critic'"):
+        await sampler.sample(TokenRequest([5, 6], 8, policy="critic"))
+    await sampler.close()
+
+
+def test_importing_the_package_imports_no_torch():
+    code = "import sys, agl_engine_torch; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 async def test_gradients_are_clipped_and_a_nan_takes_no_step(tiny):
     async with started(tiny, max_grad_norm=0.01) as engine:
         assert (await step(engine))["grad_norm"] > 0.01
-        moments = [
-            state["exp_avg"].flatten() for state in engine._learner.optimizer_state().values()
-        ]
+        moments = [state["exp_avg"].flatten() for state in optimizer_of(engine).moments().values()]
         assert torch.cat(moments).norm().item() == pytest.approx(0.1 * 0.01, rel=1e-3)
         before = await engine.complete(HELLO)
         with pytest.raises(EngineError, match="not finite"):
-            await engine.update(to_triplets(before, 0), lambda i, p, h: p.sum() * torch.nan)
+            await update(engine, to_triplets(before, 0), lambda i, p, h: p.sum() * torch.nan)
         assert await engine.complete(HELLO) == before
 
 
@@ -204,7 +279,9 @@ async def test_a_model_with_missing_weights_is_refused(tmp_path):
 async def test_onednn_takes_the_same_step_as_plain_multiplication(tiny, monkeypatch):
     results = []
     for onednn in (False, True):
-        monkeypatch.setattr("agl_engine_torch._products._mkl_is_slow", lambda chosen=onednn: chosen)
+        monkeypatch.setattr(
+            "agl_engine_torch._layers.matmul._mkl_is_slow", lambda chosen=onednn: chosen
+        )
         async with started(tiny) as engine:
             norm = (await step(engine))["grad_norm"]
             results.append([norm, *(await engine.complete(HELLO)).choices[0].logprobs])
@@ -214,9 +291,9 @@ async def test_onednn_takes_the_same_step_as_plain_multiplication(tiny, monkeypa
 async def test_evaluating_in_bfloat16_keeps_a_small_adapters_effect(tiny, tmp_path):
     async with started(tiny, learning_rate=1e-5) as engine:
         await step(engine)
-        await engine.save(tmp_path / "saved")
+        await engine.learner.save(tmp_path / "saved")
     engine = TorchEngine(EngineSpec(str(tmp_path / "saved")), TorchOptions(precision="bfloat16"))
     await engine.start()
-    learned = [p for name, p in engine._network.model.named_parameters() if "lora_B" in name]
+    learned = [p for name, p in runner_of(engine).model.named_parameters() if "lora_B" in name]
     await engine.close()
     assert learned and all(weight.dtype == torch.float32 and weight.any() for weight in learned)

@@ -7,10 +7,21 @@ import pytest
 import torch
 import transformers
 from harness import SMOL, save_tiny_model, say
-from torch_harness import CAN_COMPILE, EXPERTS, LINEAR_ATTENTION, WIDE, started, to_triplets
+from torch_harness import (
+    CAN_COMPILE,
+    EXPERTS,
+    LINEAR_ATTENTION,
+    WIDE,
+    as_loss,
+    optimizer_of,
+    runner_of,
+    started,
+    to_triplets,
+    update,
+)
 
 from agl.plugin import ChatRequest
-from agl_engine_torch._packing import pack
+from agl_engine_torch._model.packing import pack
 
 GRANITE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 48}
 GRANITE |= {"position_embedding_type": "rope", "mamba_n_heads": 4, "attention_multiplier": 0.1}
@@ -71,9 +82,9 @@ def row_scores(model, triplet):
 
 
 async def check_against_rows(engine, model, folder, *, lora=True):
-    await engine.update(await conversations(engine), loss)  # an adapter starts as zero
+    await update(engine, await conversations(engine), loss)  # an adapter starts as zero
     triplets = await conversations(engine)
-    await engine.save(folder)
+    await engine.learner.save(folder)
     plain = transformers.AutoModelForCausalLM.from_pretrained(
         model if lora else folder, dtype=torch.float32, attn_implementation="eager"
     )
@@ -82,7 +93,7 @@ async def check_against_rows(engine, model, folder, *, lora=True):
     plain.eval()
     expected = 0.0
     for index, (triplet, trainer) in enumerate(
-        zip(triplets, await engine.logprobs(triplets), strict=True)
+        zip(triplets, await engine.learner.logprobs(triplets), strict=True)
     ):
         logprobs, entropy = row_scores(plain, triplet)
         assert triplet.logprobs == pytest.approx(logprobs.tolist(), abs=3e-4)
@@ -91,11 +102,11 @@ async def check_against_rows(engine, model, folder, *, lora=True):
         part.backward()
         expected += part.item()
 
-    metrics = engine._learner.accumulate(triplets, loss)
+    metrics = engine.learner._batcher.backward(triplets, as_loss(loss))
 
     assert metrics["loss"] == pytest.approx(expected, rel=1e-4, abs=1e-2)
     rows = torch.cat([p.grad.flatten() for p in plain.parameters() if p.requires_grad])
-    tree = torch.cat([p.grad.flatten() for p in engine._learner.weights])
+    tree = torch.cat([p.grad.flatten() for p in optimizer_of(engine).weights])
     assert rows.norm() > 0.1
     assert (tree - rows).norm() / rows.norm() < 2e-4
     return triplets, metrics
@@ -103,12 +114,12 @@ async def check_against_rows(engine, model, folder, *, lora=True):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 async def test_logprobs_loss_and_gradients_equal_plain_rows(architecture, tmp_path, caplog):
-    takes_trees, config = ARCHITECTURES[architecture]
+    supports_trees, config = ARCHITECTURES[architecture]
     model = save_tiny_model(tmp_path / "model", architecture, **config)
     async with started(model) as engine:
         await check_against_rows(engine, model, tmp_path / "saved")
-        assert bool(engine._network.fused) == (architecture in FUSED)
-    assert ("cannot take a tree mask" in caplog.text) != takes_trees
+        assert bool(runner_of(engine).fused) == (architecture in FUSED)
+    assert ("cannot take a tree mask" in caplog.text) != supports_trees
     assert "does not work here" not in caplog.text
 
 
@@ -121,7 +132,7 @@ async def test_compiled_kernels_and_their_fallback_equal_plain_rows(
         tmp_path / "model", architecture, **ARCHITECTURES[architecture][1] | WIDE
     )
     async with started(model, compile=compiled) as engine:
-        assert engine._network.native == (compiled and CAN_COMPILE)
+        assert runner_of(engine).uses_cpu_kernels == (compiled and CAN_COMPILE)
         await check_against_rows(engine, model, tmp_path / "saved")
 
 
@@ -165,27 +176,27 @@ async def test_constrained_replies_train_on_the_distribution_that_sampled_them(t
         request = ChatRequest(say("?"), response_format=wanted, n=4, max_tokens=20, temperature=0.5)
         free = await engine.complete(ChatRequest(say("?"), max_tokens=5))
         triplets = to_triplets(await engine.complete(request), 0.5) + to_triplets(free, 1.0)
-        for triplet, trainer in zip(triplets, await engine.logprobs(triplets), strict=True):
+        for triplet, trainer in zip(triplets, await engine.learner.logprobs(triplets), strict=True):
             assert triplet.logprobs == pytest.approx(trainer, abs=1e-4)
         assert triplets[0].logprobs[0] == pytest.approx(0)  # only "{" may start it
-        assert 0 < (await engine.update(triplets, loss))["grad_norm"] < 1e4
+        assert 0 < (await update(engine, triplets, loss))["grad_norm"] < 1e4
 
 
 async def test_mixed_precision_stays_close_and_trains_float32_weights(tiny):
     async with started(tiny, precision="bfloat16") as engine:
         triplets = await conversations(engine)
-        for triplet, trainer in zip(triplets, await engine.logprobs(triplets), strict=True):
+        for triplet, trainer in zip(triplets, await engine.learner.logprobs(triplets), strict=True):
             assert triplet.logprobs == pytest.approx(trainer, abs=0.15)
-        assert (await engine.update(triplets, loss))["grad_norm"] > 0
-        assert {weight.dtype for weight in engine._learner.weights} == {torch.float32}
-        assert engine._network.plain.lm_head.weight.dtype == torch.bfloat16
+        assert (await update(engine, triplets, loss))["grad_norm"] > 0
+        assert {weight.dtype for weight in optimizer_of(engine).weights} == {torch.float32}
+        assert runner_of(engine).hf_model.lm_head.weight.dtype == torch.bfloat16
 
 
 async def test_bfloat16_does_not_round_the_likeliest_logits(tiny):
     async with started(tiny, precision="bfloat16") as engine:
         states = (10 * torch.randn(5, 32)).bfloat16()
-        exact = states.float() @ engine._network.plain.lm_head.weight.float().T
-        logits = engine._network.logits(states)
+        exact = states.float() @ runner_of(engine).hf_model.lm_head.weight.float().T
+        logits = runner_of(engine).logits(states)
     assert (exact.bfloat16() - exact).abs().max() > 0.03
     torch.testing.assert_close(logits.topk(8).values, exact.topk(8).values)
 

@@ -10,13 +10,10 @@ import torch
 import transformers
 from chat_templates import source
 from harness import Stored, ask, save_tiny_model, say
-from torch_harness import save_adapter, started
+from torch_harness import export, save_adapter, started
 
 import agl
-from agl._training.export import export
-from agl.plugin import EngineSpec
-from agl_engine_torch._engine import TorchEngine
-from agl_engine_torch._options import TorchOptions
+from agl._training.export import export as export_run
 from agl_renderer import Chat
 
 CHAT = {"messages": [*say("Hi"), {"role": "assistant", "content": "ok"}]}
@@ -42,10 +39,9 @@ async def test_each_policys_export_stops_where_its_turn_ends(tmp_path):
     edit(model / "tokenizer_config.json", eos_token="!")  # whose id is 0
     edit(model / "generation_config.json", repetition_penalty=1.1, do_sample=True, temperature=0.7)
     async with started(str(model), policies=["a", "b"]) as engine:
-        await engine.save(tmp_path / "saved")
-    engine = TorchEngine(EngineSpec(str(tmp_path / "saved")), TorchOptions())
+        await engine.learner.save(tmp_path / "saved")
     for adapter in (True, False):
-        await engine.export_as(out := tmp_path / f"{adapter}", None, adapter=adapter)
+        await export(tmp_path / "saved", out := tmp_path / f"{adapter}", adapter=adapter)
         for policy in ("policy-1", "policy-2"):
             config = transformers.GenerationConfig.from_pretrained(out / policy)
             assert (config.eos_token_id, config.temperature) == ([257, 0], 0.7)
@@ -68,7 +64,7 @@ def test_an_exported_template_defaults_to_the_runs_settings(tmp_path):
         return tokenizer.apply_chat_template(say("Hi"), **settings, **variables)
 
     for adapter in (True, False):
-        asyncio.run(export(tmp_path / "run", out := tmp_path / f"{adapter}", adapter=adapter))
+        asyncio.run(export_run(tmp_path / "run", out := tmp_path / f"{adapter}", adapter=adapter))
         exported = transformers.AutoTokenizer.from_pretrained(out)
         assert prompt(exported) == prompt(own, persona=persona, enable_thinking=False)
         assert prompt(exported, enable_thinking=True) == prompt(own, persona=persona)
@@ -101,7 +97,7 @@ async def test_a_merged_export_has_its_rope_for_transformers_4_and_5(
     small = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
     sizes = {"head_dim": 8, **layers} | (small if architecture == "mellum" else {})
     model = save_tiny_model(tmp_path / "model", architecture, rope_parameters=rope, **sizes)
-    await TorchEngine(EngineSpec(model), TorchOptions()).export(out := tmp_path / "out")
+    await export(model, out := tmp_path / "out")
     written = json.loads((out / "config.json").read_text())
     assert {k: v for k, v in written.items() if "rope" in k} == older | {"rope_parameters": rope}
     assert transformers.AutoConfig.from_pretrained(out).rope_parameters == rope
@@ -132,7 +128,7 @@ def test_a_run_keeps_the_revision_that_it_began_with(tiny, tmp_path, publish, st
     if start == "hub adapter":
         publish(model := ADAPTER, tmp_path / "adapter", "c")
     train(model, unbroken, steps=2)
-    asyncio.run(export(unbroken, tmp_path / "wanted"))
+    asyncio.run(export_run(unbroken, tmp_path / "wanted"))
     train(model, run)
 
     save_tiny_model(later := tmp_path / "later", "llama", initializer_range=0.5)
@@ -140,10 +136,10 @@ def test_a_run_keeps_the_revision_that_it_began_with(tiny, tmp_path, publish, st
     publish(BASE, later, "b")
     publish(ADAPTER, later, "d")
     train(model, run, steps=2)
-    asyncio.run(export(run, tmp_path / "out"))
+    asyncio.run(export_run(run, tmp_path / "out"))
     for name in ("model.safetensors", "chat_template.jinja"):
         assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "wanted" / name).read_bytes()
-    asyncio.run(export(run, tmp_path / "alone", adapter=True))
+    asyncio.run(export_run(run, tmp_path / "alone", adapter=True))
     config = json.loads((tmp_path / "alone/adapter_config.json").read_text())
     assert (config["base_model_name_or_path"], config["revision"]) == (BASE, "a" * 40)
     calls = []

@@ -13,12 +13,11 @@ import torch
 import transformers
 from harness import picture, say, showing
 from PIL import Image
-from torch_harness import save_seeing, started, to_triplets
+from torch_harness import export, runner_of, save_seeing, scheduler_of, started, to_triplets, update
 
 from agl import UsageError
 from agl.plugin import ChatRequest, EngineError, EngineSpec, RequestError
 from agl_engine_torch._engine import TorchEngine
-from agl_engine_torch._network import Network
 from agl_engine_torch._options import TorchOptions
 from agl_renderer import Chat, Renderer
 from agl_renderer._vision import _without_video
@@ -67,7 +66,7 @@ async def rollout(engine, first, seed):
 
 
 def without_trees(monkeypatch):
-    monkeypatch.setattr(Network, "_adopt_tree_attention", lambda *_: {})
+    monkeypatch.setattr("agl_engine_torch._model.fast_paths._enable_tree_attention", lambda *_: {})
 
 
 @pytest.mark.parametrize(
@@ -88,25 +87,25 @@ async def test_logprobs_and_gradient_are_those_of_each_call_alone(
     if not trees:
         without_trees(monkeypatch)
     async with started(folder, micro_batch_tokens=150) as engine:
-        assert engine._network.takes_trees == trees
-        engine._worker.budgets.prompt_tokens = 20  # which ends in the middle of an image
-        for name, weight in engine._network.model.named_parameters():
+        assert runner_of(engine).supports_trees == trees
+        scheduler_of(engine).limits.max_prefill_tokens = 20  # which ends in the middle of an image
+        for name, weight in runner_of(engine).model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(weight, std=0.05)
-        engine._drop_cache()
+        engine._model.clear_caches()
         groups = [rollout(engine, first, seed) for seed, first in enumerate([FIRST, FIRST, TWIN])]
         calls = [call for calls in await asyncio.gather(*groups) for call in calls]
         calls += to_triplets(await engine.complete(ChatRequest(say("Hi"), max_tokens=4)), 1.0)
         assert calls[0].prompt_ids == calls[6].prompt_ids and calls[0].images != calls[6].images
-        await engine.save(tmp_path)
-        scored, ours = await engine.logprobs(calls), {}
-        for name, weight in engine._network.model.named_parameters():
+        await engine.learner.save(tmp_path)
+        scored, ours = await engine.learner.logprobs(calls), {}
+        for name, weight in runner_of(engine).model.named_parameters():
             if weight.requires_grad:
                 weight.register_post_accumulate_grad_hook(
                     lambda weight, name=name: ours.update({name: weight.grad.clone()})
                 )
-        metrics = await engine.update(calls, lambda n, logprobs, _: (n % 3 - 0.7) * logprobs.sum())
-        assert engine._sight.encoded == 3
+        metrics = await update(engine, calls, lambda n, logprobs, _: (n % 3 - 0.7) * logprobs.sum())
+        assert engine._model.vision.images_encoded == 3
     if trees:
         assert metrics["tokens_computed"] < 0.7 * sum(len(call.prompt_ids) for call in calls)
 
@@ -171,17 +170,17 @@ async def test_what_would_cut_or_lose_an_image_is_refused(seeing, tiny):
         answer = await engine.complete(ChatRequest(say(coarse), max_tokens=2))
         assert answer.ignored == ["image_url.detail"]
         with pytest.raises(EngineError, match="must keep its `images`"):
-            await engine.logprobs(calls := to_triplets(answer, 1.0))
+            await engine.learner.logprobs(calls := to_triplets(answer, 1.0))
     async with started(tiny) as engine:
         with pytest.raises(RequestError, match="takes only text"):
             await engine.complete(ChatRequest(say(showing(FIRST))))
         with pytest.raises(EngineError, match="takes only text"):
-            await engine.logprobs([dataclasses.replace(calls[0], images=[FIRST])])
+            await engine.learner.logprobs([dataclasses.replace(calls[0], images=[FIRST])])
 
 
 async def test_an_engine_that_only_renders_refuses_images_by_name(seeing):
     with pytest.raises(RequestError, match="the vllm, verl and tinker paths take only text"):
-        await Chat(seeing("idefics3")).complete(ChatRequest(say(showing(FIRST))), None)
+        await Chat(seeing("idefics3")).prompt(ChatRequest(say(showing(FIRST))))
 
 
 def test_a_template_that_reads_only_parts_loses_no_text(seeing):
@@ -193,7 +192,7 @@ def test_a_template_that_reads_only_parts_loses_no_text(seeing):
 
 
 async def test_a_model_whose_images_the_engine_would_misplace_is_refused(seeing, monkeypatch):
-    monkeypatch.setattr("agl_engine_torch._sight._sees_ahead", lambda _: set())
+    monkeypatch.setattr("agl_engine_torch._model.vision._attending_ahead", lambda _: set())
     async with started(seeing("gemma3")) as engine:
         for _ in range(2):
             with pytest.raises(RequestError, match="does not give the model's own output"):
@@ -215,14 +214,14 @@ async def test_a_checkpoint_and_its_export_see_as_they_did_in_training(
     async with started(folder, image_processor=settings, lora=lora) as engine:
         (call,) = to_triplets(await engine.complete(request), 1.0)
         call = dataclasses.replace(call, images=[FIRST])
-        await engine.update([call], lambda _, logprobs, entropies: -logprobs.sum())
-        (trained,) = await engine.logprobs([call])
-        await engine.save(saved)
+        await update(engine, [call], lambda _, logprobs, entropies: -logprobs.sum())
+        (trained,) = await engine.learner.logprobs([call])
+        await engine.learner.save(saved)
     assert sum(trained) > sum(call.logprobs)
     again = TorchEngine(EngineSpec(str(saved)), TorchOptions())
     usual = TorchEngine(EngineSpec(folder), TorchOptions())
     assert again.count_tokens(request) == len(call.prompt_ids) < usual.count_tokens(request)
-    await again.export(out)
+    await export(saved, out)
     model = transformers.AutoModelForImageTextToText.from_pretrained(out)
     exported = plain_logprobs(model, processor_of(out), call)
     assert exported.tolist() == pytest.approx(trained, abs=1e-4)

@@ -1,18 +1,32 @@
-"""Budgets that follow the device, running out of memory, and waiting for room."""
+"""Limits that follow the device's memory, and running out of it."""
 
 import asyncio
-import time
 
 import pytest
 import torch
 import transformers
 from harness import say
-from torch_harness import started, to_triplets
+from torch_harness import (
+    as_loss,
+    optimizer_of,
+    runner_of,
+    scheduler_of,
+    started,
+    to_triplets,
+    update,
+)
 
 from agl.plugin import ChatRequest, EngineError, Triplet
-from agl_engine_torch import _cpu, _scoring
-from agl_engine_torch._budgets import Budgets, is_out_of_memory
+from agl_engine_torch import _cpu
+from agl_engine_torch._learner import logprobs as scoring
+from agl_engine_torch._learner.limits import TrainingLimits
+from agl_engine_torch._model.memory import (
+    activation_bytes_per_token,
+    is_out_of_memory,
+    kv_bytes_per_token,
+)
 from agl_engine_torch._options import TorchOptions
+from agl_engine_torch._sampler.limits import SamplingLimits
 
 QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
 QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4}
@@ -24,13 +38,13 @@ def loss(index, logprobs, entropy):
 
 
 def gradient(engine, calls):
-    engine._learner.accumulate(calls, loss)
-    return torch.cat([weight.grad.flatten() for weight in engine._learner.weights])
+    engine.learner._batcher.backward(calls, as_loss(loss))
+    return torch.cat([weight.grad.flatten() for weight in optimizer_of(engine).weights])
 
 
 def holding_at_most(engine, monkeypatch, fits):
     """The device runs out late in a pass, once its cache and gradients have been written to."""
-    states = engine._network.states
+    states = runner_of(engine).hidden_states
 
     def limited(tokens, *others):
         found = states(tokens, *others)
@@ -38,20 +52,25 @@ def holding_at_most(engine, monkeypatch, fits):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return found
 
-    monkeypatch.setattr(engine._network, "states", limited)
+    monkeypatch.setattr(runner_of(engine), "hidden_states", limited)
 
 
-def test_budgets_follow_free_memory_unless_they_are_set():
-    def budgets(gigabytes, **settings):
-        config, options = transformers.Qwen2Config(**QWEN_7B), TorchOptions(**settings)
-        return Budgets(options, config, torch.bfloat16, lambda: gigabytes * 10**9, on_cpu=False)
+def test_limits_follow_free_memory_unless_they_are_set():
+    config = transformers.Qwen2Config(**QWEN_7B)
+    kv = kv_bytes_per_token(config, torch.bfloat16)
+    activations = activation_bytes_per_token(config, torch.bfloat16)
 
-    large, small = budgets(64), budgets(8)
-    assert large.cache_tokens()[0] > 64 * 4200 > 4 * small.cache_tokens()[0]
-    assert sum(large.cache_tokens()) * large.cached_token_bytes < 64 * 10**9
-    assert large.training_tokens()[1] > 4000 > 4 * small.training_tokens()[1]
-    chosen = budgets(64, cache_tokens=100, micro_batch_tokens=50)
-    assert (chosen.cache_tokens()[0], *chosen.training_tokens()) == (100, 50, 50)
+    def cache(gigabytes, chosen=None):
+        options = TorchOptions(cache_tokens=chosen)
+        return SamplingLimits(options, kv, lambda: gigabytes * 10**9, on_cpu=False).cache_tokens()
+
+    def training(gigabytes, chosen=None):
+        return TrainingLimits(chosen, activations, lambda: gigabytes * 10**9, on_cpu=False).tokens()
+
+    assert cache(64)[0] > 64 * 4200 > 4 * cache(8)[0]
+    assert sum(cache(64)) * kv < 64 * 10**9
+    assert training(64)[1] > 4000 > 4 * training(8)[1]
+    assert (cache(64, 100)[0], *training(64, 50)) == (100, 50, 50)
 
 
 @pytest.mark.parametrize(("free", "recomputes"), [(10**10, False), (10**5, True)])
@@ -59,10 +78,11 @@ async def test_layers_are_recomputed_only_when_memory_is_short(tiny, monkeypatch
     monkeypatch.setattr(_cpu.CPU, "memory", lambda _: free)
     calls, checkpoint = [], torch.utils.checkpoint.checkpoint
     monkeypatch.setattr(
-        "agl_engine_torch._fused.checkpoint", lambda *a, **k: calls.append(a) or checkpoint(*a, **k)
+        "agl_engine_torch._layers.llama.checkpoint",
+        lambda *a, **k: calls.append(a) or checkpoint(*a, **k),
     )
     async with started(tiny) as engine:
-        await engine.update([Triplet([5] * 10, [6] * 900)], loss)
+        await update(engine, [Triplet([5] * 10, [6] * 900)], loss)
     assert bool(calls) == recomputes
 
 
@@ -89,7 +109,7 @@ async def test_training_that_runs_out_of_memory_takes_the_same_gradient(tiny, mo
         torch.testing.assert_close(gradient(engine, calls), wanted, atol=1e-3, rtol=1e-4)
         assert "going on with 64 tokens" in caplog.text
         with pytest.raises(EngineError, match="lower context_length"):
-            await engine.update([Triplet([5] * 10, [6] * 100)], loss)
+            await update(engine, [Triplet([5] * 10, [6] * 100)], loss)
 
 
 async def test_sampling_that_runs_out_of_memory_gives_the_same_replies(tiny, monkeypatch, caplog):
@@ -106,7 +126,7 @@ async def test_sampling_that_runs_out_of_memory_gives_the_same_replies(tiny, mon
         holding_at_most(tight, monkeypatch, lambda _: False)
         with pytest.raises(EngineError, match="does not fit"):
             await tight.complete(requests[0])
-        assert tight._worker.budgets.rows == roomy._worker.budgets.rows
+        assert scheduler_of(tight).limits.max_sequences == scheduler_of(roomy).limits.max_sequences
 
 
 async def test_logits_come_in_chunks_that_change_no_gradient(tiny, monkeypatch):
@@ -115,25 +135,10 @@ async def test_logits_come_in_chunks_that_change_no_gradient(tiny, monkeypatch):
         request = ChatRequest(say("?"), response_format=wanted_json, n=3, max_tokens=20)
         calls = CALLS + to_triplets(await engine.complete(request), 0.7)
         wanted, sizes = gradient(engine, calls), []
-        monkeypatch.setattr(_scoring, "_CHUNK_LOGITS", 16 * 258)
-        monkeypatch.setattr(_scoring, "_KEPT_LOGITS", 32 * 258)
-        head = engine._network.plain.lm_head
+        monkeypatch.setattr(scoring, "_CHUNK_LOGITS", 16 * 258)
+        monkeypatch.setattr(scoring, "_KEPT_LOGITS", 32 * 258)
+        head = runner_of(engine).hf_model.lm_head
         head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
         torch.testing.assert_close(gradient(engine, calls), wanted, atol=1e-3, rtol=1e-4)
     assert max(sizes) <= 16
     assert sum(sizes) > 1.5 * sum(len(call.response_ids) for call in calls)  # most are made twice
-
-
-async def test_waiting_counts_as_queued_and_being_answered_does_not(tiny, monkeypatch):
-    async with started(tiny) as engine:
-        holding_at_most(engine, monkeypatch, lambda _: not time.sleep(0.05))
-        engine._chat.end_ids.clear()
-        engine._worker.budgets.rows = 1
-        calls = [ChatRequest(say("Hi"), max_tokens=10, conversation=name) for name in "abb"]
-        began = time.monotonic()
-        first, *others = (asyncio.create_task(engine.complete(call)) for call in calls)
-        await first
-        assert engine.queued("b") >= 0.45  # while it is still in flight
-        await asyncio.gather(*others)
-        assert engine.queued("a") < 0.25 and engine.queued("unknown") == 0
-        assert 0.95 <= engine.queued("b") < time.monotonic() - began - 0.45

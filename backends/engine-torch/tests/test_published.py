@@ -9,12 +9,19 @@ import safetensors.torch
 import torch
 import transformers
 from harness import save_tiny_model, say
-from torch_harness import EXPERTS, MULTIMODAL, save_multimodal, started, to_triplets
+from torch_harness import (
+    EXPERTS,
+    MULTIMODAL,
+    export,
+    optimizer_of,
+    save_multimodal,
+    started,
+    to_triplets,
+    update,
+)
 
 from agl import UsageError
-from agl.plugin import ChatRequest, EngineSpec, Triplet
-from agl_engine_torch._engine import TorchEngine
-from agl_engine_torch._options import TorchOptions
+from agl.plugin import ChatRequest, Triplet
 from agl_renderer import Chat
 
 HELLO = ChatRequest(say("Hello"), max_tokens=6, temperature=0)
@@ -24,7 +31,7 @@ MIXTURES = EXPERTS | {"llama4_text": LLAMA_4}
 
 async def step(engine):
     triplets = to_triplets(await engine.complete(HELLO), 0)
-    return await engine.update(triplets, lambda _, logprobs, __: logprobs.sum())
+    return await update(engine, triplets, lambda _, logprobs, __: logprobs.sum())
 
 
 def scores(model, answer):
@@ -42,17 +49,17 @@ async def test_the_text_half_samples_trains_resumes_and_exports(architecture, lo
         before = await first.complete(HELLO)
         assert before.choices[0].logprobs == pytest.approx(scores(published, before), abs=3e-4)
         await step(first)
-        await first.save(saved)
+        await first.learner.save(saved)
         trained = await first.complete(HELLO)
         assert trained.choices[0].logprobs != pytest.approx(scores(published, trained), abs=1e-2)
-        await second.load(saved)
+        await second.learner.load(saved)
         await step(first)
         await step(second)
         assert (await second.complete(HELLO)) == (await first.complete(HELLO))
     if lora:
         names = safetensors.torch.load_file(saved / "adapter_model.safetensors")
         assert not [name for name in names if "vis" in name or "projector" in name]
-    await TorchEngine(EngineSpec(str(saved)), TorchOptions()).export(tmp_path / "out")
+    await export(saved, tmp_path / "out")
     kind = "CausalLM" if architecture == "qwen3_5" else "ImageTextToText"
     exported = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(tmp_path / "out")
     assert trained.choices[0].logprobs == pytest.approx(scores(exported, trained), abs=3e-4)
@@ -65,12 +72,12 @@ async def test_a_checkpoint_with_adapters_on_its_vision_encoder_resumes(tmp_path
     """Release 0.1 wrote such ones, and numbered the optimizer's moments to match."""
     model, saved = save_multimodal(tmp_path / "model", "gemma3"), tmp_path / "saved"
     async with started(model) as new:
-        monkeypatch.setattr("agl_engine_torch._model.towers", lambda _: [])
+        monkeypatch.setattr("agl_engine_torch._model.source.non_text_modules", lambda _: [])
         async with started(model) as old:
-            assert len(old._learner.weights) > len(new._learner.weights)
+            assert len(optimizer_of(old).weights) > len(optimizer_of(new).weights)
             await step(old)
-            await old.save(saved)
-            await new.load(saved)
+            await old.learner.save(saved)
+            await new.learner.load(saved)
             await step(old)
             await step(new)
             assert await new.complete(HELLO) == await old.complete(HELLO)
@@ -78,12 +85,12 @@ async def test_a_checkpoint_with_adapters_on_its_vision_encoder_resumes(tmp_path
 
 async def test_another_models_checkpoint_is_refused(tiny, tmp_path):
     async with started(tiny) as engine:
-        await engine.save(tmp_path / "saved")
+        await engine.learner.save(tmp_path / "saved")
     async with started(
         save_tiny_model(tmp_path / "deeper", "llama", num_hidden_layers=3)
     ) as engine:
         with pytest.raises(UsageError, match="is not this model's"):
-            await engine.load(tmp_path / "saved")
+            await engine.learner.load(tmp_path / "saved")
 
 
 @pytest.mark.parametrize("architecture", MIXTURES)
@@ -98,12 +105,12 @@ async def test_training_one_policy_of_a_mixture_changes_no_other(architecture, t
         for trained, policy in enumerate("ab"):
             before = await said(engine)
             call = Triplet([5, 6, 7], [8, 9], policy=policy)
-            await engine.update([call], lambda _, logprobs, __: logprobs.sum())
+            await update(engine, [call], lambda _, logprobs, __: logprobs.sum())
             after = await said(engine)
             same = [a == pytest.approx(b, abs=1e-5) for a, b in zip(before, after, strict=True)]
             assert same == [index != trained for index in range(3)]
-        await engine.save(tmp_path / "saved")
-    await TorchEngine(EngineSpec(str(tmp_path / "saved")), TorchOptions()).export(tmp_path / "out")
+        await engine.learner.save(tmp_path / "saved")
+    await export(tmp_path / "saved", tmp_path / "out")
     async with started(str(tmp_path / "out/policy-2")) as merged:
         assert (await said(merged))[0] == pytest.approx(after[1], abs=3e-4)
 

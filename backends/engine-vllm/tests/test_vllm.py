@@ -13,7 +13,7 @@ import services
 import torch
 import transformers
 from harness import ROOT, save_tiny_model, say
-from torch_harness import EXPERTS, save_adapter, save_multimodal, to_triplets
+from torch_harness import EXPERTS, save_adapter, save_multimodal, to_triplets, update
 
 from agl import UsageError
 from agl.plugin import ChatRequest, EngineError, EngineSpec, Triplet
@@ -79,7 +79,9 @@ async def test_a_server_that_cannot_serve_the_run_is_named(tiny, tmp_path):
                 await engine.complete(ChatRequest(say("Hi"), temperature=0.5))
             answer = await engine.complete(ChatRequest(say("Hi"), max_tokens=4))
             (choice,) = answer.choices
-            (scored,) = await engine.logprobs([Triplet(answer.prompt_ids, choice.token_ids)])
+            (scored,) = await engine.learner.logprobs(
+                [Triplet(answer.prompt_ids, choice.token_ids)]
+            )
             assert scored == pytest.approx(choice.logprobs, abs=1e-4)
             server.kill()
             with pytest.raises(EngineError, match=server.url):
@@ -96,9 +98,11 @@ async def test_the_server_samples_from_the_adapter_that_was_trained(architecture
     request = ChatRequest(say("Hi"), max_tokens=4, temperature=0)
     async with started(model, vllm_program=str(stand_in_program(tmp_path)), vllm_env=ENV) as engine:
         before = to_triplets(await engine.complete(request), 0)
-        await engine.update(before, lambda _, logprobs, __: logprobs.sum())
+        await update(engine, before, lambda _, logprobs, __: logprobs.sum())
         after = to_triplets(await engine.complete(request), 0)
-        assert (await engine.logprobs(after))[0] == pytest.approx(after[0].logprobs, abs=1e-3)
+        assert (await engine.learner.logprobs(after))[0] == pytest.approx(
+            after[0].logprobs, abs=1e-3
+        )
         assert after[0].logprobs != pytest.approx(before[0].logprobs, abs=1e-2)
 
 

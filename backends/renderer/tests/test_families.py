@@ -14,7 +14,7 @@ from chat_templates import GRANITE, source, tokenizer_for
 from harness import ROOT, say
 
 from agl.plugin import ChatRequest, RequestError
-from agl_engine_torch._grammar import Grammars
+from agl_engine_torch._model.grammar import Grammars
 from agl_renderer import ChatFormat, Renderer
 
 # What each template keeps of a reply in the next prompt: (after a call, after plain words).
@@ -245,8 +245,11 @@ def test_the_grammar_allows_what_the_template_writes_in_a_real_vocabulary(name):
     request = ChatRequest(say("Rain?"), TOOLS, "required")
     _, ids = renderer.encode(request, assistant(name, ARGUMENTS))
     grammars = Grammars(tokenizer, len(tokenizer), renderer.end_ids)
-    forbidden = grammars.replay(renderer.render(request).schema, ids)
-    assert [tokenizer.decode(id) for n, id in enumerate(ids) if forbidden[n, id]] == []
+    constraint, forbidden = grammars.constraint(renderer.render(request).schema), []
+    for id in ids:
+        forbidden.append(constraint.forbidden())
+        constraint.advance(id)
+    assert [tokenizer.decode(id) for n, id in enumerate(ids) if forbidden[n][id]] == []
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think"])

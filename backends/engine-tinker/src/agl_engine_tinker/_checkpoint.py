@@ -22,7 +22,7 @@ class Checkpoint(BaseModel):
     revision: str | None = None
     """The commit of the base model's tokenizer."""
     server: str | None = None
-    """Its URL. Earlier releases recorded none, and an export says UNNAMED for a user's own."""
+    """Its URL. None in older checkpoints, and UNNAMED in an export from a private server."""
 
     @classmethod
     def saved_in(cls, folder: Path) -> Self | None:

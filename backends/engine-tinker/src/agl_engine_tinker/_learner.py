@@ -1,109 +1,164 @@
-"""One LoRA adapter on the server, which scores replies and takes steps."""
+"""The `Learner` protocol on a Tinker server. It has no hidden states."""
 
-import math
-import secrets
+import asyncio
+import dataclasses
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
 
 import tinker
-from tinker import types
 
-from agl import AGLError
-from agl.plugin import EngineError, Triplet
-from agl_engine_tinker._data import for_averaging_server, weighted
-from agl_engine_tinker._service import Service
+from agl import AGLError, UsageError
+from agl.plugin import EngineError, EngineSpec, Learner, Loss, Triplet
+from agl_engine_tinker import _adapter
+from agl_engine_tinker._checkpoint import FILE, UNNAMED, Checkpoint
+from agl_engine_tinker._model import RemoteModel
+from agl_engine_tinker._options import TinkerOptions
+from agl_engine_tinker._service import HOSTED
+from agl_engine_tinker._training_client import SCRATCH_SECONDS, TrainingClient
 
-SCRATCH_SECONDS = 6 * 3600
-"""How long the server keeps weights that are saved only to be copied."""
 
+class TinkerLearner(Learner):
+    def __init__(self, spec: EngineSpec, options: TinkerOptions, model: RemoteModel) -> None:
+        self._spec, self._options, self._model = spec, options, model
+        self._reference: TrainingClient | None = None
+        self._before_step: str | None = None
+        """The tinker:// path of the state that `undo` goes back to."""
 
-class Learner:
-    def __init__(self, service: Service, client: tinker.TrainingClient) -> None:
-        self._service = service
-        self._client = client
-        self._sums_losses = False
-        self._step_unfinished = False
+    async def start(self) -> None:
+        model, rank, seed = self._model, self._options.lora_rank, self._spec.seed
+        await model.open(self)
+        if not model.adapter:
+            async with model.changing():
+                model.adapter = await TrainingClient.new(model.service, model.chat.base, rank, seed)
 
-    @classmethod
-    async def new(cls, service: Service, model: str, rank: int, seed: int) -> Self:
-        # An adapter on the output layer could not be merged into tied embeddings.
-        call = service.client.create_lora_training_client_async(
-            model, rank=rank, seed=seed, train_unembed=False
-        )
-        return cls(service, await service.result(f"start training {model}", call))
+    async def close(self) -> None:
+        self._model.close(self)
 
-    @classmethod
-    async def restored(cls, service: Service, state: str, *, optimizer: bool) -> Self:
-        """A new adapter, since Tinker loads weights only into one that has done nothing."""
-        create = (
-            service.client.create_training_client_from_state_with_optimizer_async
-            if optimizer
-            else service.client.create_training_client_from_state_async
-        )
-        action = f"load {state}, which needs the server and the account that saved it"
-        return cls(service, await service.result(action, create(state)))
+    def version(self) -> int:
+        return self._model.version
 
-    async def logprobs(self, triplets: Sequence[Triplet]) -> list[list[float]]:
-        if not triplets:
-            return []
-        data = [weighted(each, [0.0] * len(each.response_ids)) for each in triplets]
-        call = self._usable().forward(data, "cross_entropy")
-        output = await self._service.result("score replies", call)
-        # Tinker reports the sum that it descends on. SkyRL's JAX backend, which averages, does not.
-        self._sums_losses = "loss:sum" in output.metrics
-        rows = [list(map(float, each["logprobs"].data)) for each in output.loss_fn_outputs]
-        if [len(row) for row in rows] != [datum.model_input.length for datum in data]:
-            raise EngineError(f"{self._service.name} did not score every token that it was sent")
-        return [row[len(each.prompt_ids) - 1 :] for row, each in zip(rows, triplets, strict=True)]
+    async def logprobs(
+        self, triplets: Sequence[Triplet], *, reference: bool = False
+    ) -> list[list[float]]:
+        self._check_scorable(triplets)
+        if not reference:
+            return await self._policy().logprobs(triplets)
+        if not self._reference:
+            raise AGLError("there is no reference yet: call keep_reference first")
+        return await self._reference.logprobs(triplets)
 
     async def step(
         self,
         triplets: Sequence[Triplet],
-        gradients: Sequence[Sequence[float]],
-        adam: types.AdamParams,
+        loss: Loss,
+        *,
+        rate_factor: float = 1.0,
+        undoable: bool = False,
     ) -> dict[str, float]:
-        if [len(each) for each in gradients] != [len(each.response_ids) for each in triplets]:
-            raise AGLError("apply_gradients takes one number for each token of each response")
-        if not all(math.isfinite(value) for gradient in gradients for value in gradient):
-            raise AGLError("a gradient is not finite, so no step was taken: lower learning_rate")
-        scores = [] if self._sums_losses else await self.logprobs(triplets)
-        if self._sums_losses:
-            loss, data = "cross_entropy", list(map(weighted, triplets, gradients))
+        self._check_scorable(triplets)
+        adam = tinker.types.AdamParams(
+            learning_rate=self._options.learning_rate * rate_factor,
+            weight_decay=self._options.weight_decay,
+            grad_clip_norm=self._options.max_grad_norm,
+        )
+        async with self._model.changing():
+            before = await self._policy().save_state(SCRATCH_SECONDS) if undoable else None
+            metrics = await self._policy().step(triplets, loss, adam)
+            self._before_step = before
+            self._model.version += 1
+        return metrics
+
+    async def undo(self) -> None:
+        if not self._before_step:
+            raise EngineError("there is no step to undo: take it with undoable=True")
+        await self._restore(self._before_step, self.version() + 1)
+
+    async def keep_reference(self) -> None:
+        """As a second adapter, so that the same kernels score it and the policy."""
+        state = await self._policy().save_state(SCRATCH_SECONDS)
+        self._reference = await TrainingClient.restored(self._model.service, state, optimizer=False)
+
+    async def write_weights(self, folder: Path) -> None:
+        await self._download(folder)
+        if (folder / _adapter.UNCONVERTED).is_dir():
+            raise UsageError(f"{self._unconvertible()}: sample from it on Tinker")
+
+    async def save(self, folder: Path) -> None:
+        """The adapter is downloaded too, so that the weights outlive the server's copy."""
+        chat, version = self._model.chat, self.version()
+        state = await self._policy().save_state()
+        await self._download(folder)
+        Checkpoint(
+            base_model=chat.base,
+            state=state,
+            policy_version=version,
+            revision=chat.revision,
+            server=self._model.service.url,
+        ).save(folder)
+
+    async def load(self, folder: Path) -> None:
+        if not (saved := Checkpoint.saved_in(folder)):
+            raise UsageError(f"{folder} has no {FILE}: resume it with the engine that saved it")
+        if saved.base_model != self._model.chat.base:
+            raise UsageError(f"{folder} is a checkpoint of {saved.base_model}: set --model to that")
+        await self._restore(saved.state, saved.policy_version)
+
+    async def export(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
+        if (unconverted := Path(self._spec.model, _adapter.UNCONVERTED)).is_dir():
+            if dtype or not adapter:
+                fix = "--adapter with no --dtype exports it as it is"
+                raise UsageError(f"{self._unconvertible()}: {fix}")
+            shutil.copytree(unconverted, folder, dirs_exist_ok=True)
+            self._model.chat.save(folder, self._spec.request_defaults)
         else:
-            rows = zip(triplets, gradients, scores, strict=True)
-            data = [for_averaging_server(*row, len(triplets)) for row in rows]
-            loss = "importance_sampling"
-        client, self._step_unfinished = self._usable(), True
-        # One after the other, or a backward pass that failed in part would still be applied.
-        await self._service.result("compute gradients", client.forward_backward(data, loss))
-        stepped = await self._service.result("take a step", client.optim_step(adam))
-        self._step_unfinished = False
-        norms = [value for name, value in (stepped.metrics or {}).items() if "grad_norm" in name]
-        return {"grad_norm": norms[0]} if norms else {}
+            # Imported here: nothing else needs PEFT, which takes seconds to import.
+            from agl_engine_torch import LearnerOptions, TorchLearner
 
-    async def sampler(self) -> tinker.SamplingClient:
-        call = self._usable().save_weights_and_get_sampling_client_async()
-        return await self._service.result("publish the weights", call)
+            local = TorchLearner(dataclasses.replace(self._spec, device="cpu"), LearnerOptions())
+            await local.export(folder, dtype, adapter=adapter)
+        if origin := self._model.origin:  # so that the export serves as a model on Tinker too
+            # An export may be published: it must not show a private address, or send keys there.
+            server = origin.server if origin.server in (None, HOSTED) else UNNAMED
+            origin.model_copy(update={"server": server}).save(folder)
 
-    async def save_state(self, seconds: int | None = None) -> str:
-        """Returns the tinker:// path of the weights and the optimizer's state."""
-        call = self._usable().save_state(_new_name(), ttl_seconds=seconds)
-        return (await self._service.result("save a checkpoint", call)).path
+    async def _restore(self, state: str, version: int) -> None:
+        model = self._model
+        async with model.changing():
+            model.adapter = await TrainingClient.restored(model.service, state, optimizer=True)
+            model.version, self._before_step = version, None
 
-    async def download(self, file: Path) -> None:
-        call = self._usable().save_weights_for_sampler(_new_name(), ttl_seconds=SCRATCH_SECONDS)
-        saved = await self._service.result("save the adapter", call)
-        await self._service.download(saved.path, file)
+    async def _download(self, folder: Path) -> None:
+        chat = self._model.chat
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            await self._policy().download(archive := Path(scratch, "adapter.tar"))
+            base = chat.base, chat.config, chat.revision
+            await asyncio.to_thread(_adapter.unpack, archive, folder, *base)
+        if chat.has_own_files:
+            chat.save(folder)
 
-    def _usable(self) -> tinker.TrainingClient:
-        if self._step_unfinished:
-            raise EngineError(
-                f"a step on {self._service.name} was cut short, and its gradients could count "
-                "twice: run the same command again, to resume from the last checkpoint"
-            )
-        return self._client
+    def _unconvertible(self) -> str:
+        return (
+            f"Tinker's adapter names layers that {self._model.chat.base} lacks in transformers, "
+            "so it cannot be converted here"
+        )
 
+    def _policy(self) -> TrainingClient:
+        if not self._model.adapter:
+            raise AGLError("this engine was not started for training")
+        return self._model.adapter
 
-def _new_name() -> str:
-    return f"agl-{secrets.token_hex(6)}"
+    def _check_scorable(self, triplets: Sequence[Triplet]) -> None:
+        for triplet in triplets:
+            if triplet.schema is not None:
+                raise UsageError(
+                    "a reply was sampled under a JSON schema or a grammar, which Tinker cannot "
+                    "score: train on it with the torch engine"
+                )
+            if triplet.temperature != 1 and not self._options.any_temperature:
+                raise UsageError(
+                    f"a reply was sampled at temperature {triplet.temperature:g}, and Tinker "
+                    "scores only at 1: set temperature=1, or any_temperature=true to accept a "
+                    "biased gradient"
+                )

@@ -1,75 +1,77 @@
-"""Samples replies, and holds them back while the weights change."""
+"""The `Sampler` protocol on a Tinker server."""
 
 import asyncio
-import contextlib
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 
 import tinker
 from tinker import types
 
-from agl.plugin import RequestError
-from agl_engine_tinker._service import Service
-from agl_renderer import Prompt, Sampled
-
-Publish = Callable[[], Awaitable[tinker.SamplingClient]]
+from agl import UsageError
+from agl.plugin import RequestError, Sample, TokenRequest, Weights
+from agl_engine_tinker._model import RemoteModel
 
 
-class Sampler:
-    def __init__(self, service: Service, end_ids: Collection[int], publish: Publish) -> None:
-        self.version = 0
-        self._service = service
-        self._end_ids = sorted(end_ids)
-        self._publish = publish
-        self._client: tinker.SamplingClient | None = None
-        self._turn = asyncio.Lock()
-        self._calls: set[asyncio.Future[types.SampleResponse]] = set()
+class TinkerSampler:
+    def __init__(self, model: RemoteModel, learner: Weights) -> None:
+        """`learner` is the one that trains `model`."""
+        self._model, self._learner = model, learner
 
-    async def sample(self, prompt: Prompt, max_tokens: int) -> list[Sampled]:
-        if prompt.schema is not None:
+    async def start(self) -> None:
+        await self._model.open(self)
+
+    async def close(self) -> None:
+        for call in self._model.calls:
+            call.cancel()
+        await asyncio.gather(*self._model.calls, return_exceptions=True)
+        self._model.close(self)
+
+    async def sample(self, request: TokenRequest) -> list[Sample]:
+        if request.schema is not None:
             raise RequestError(
                 "Tinker cannot hold a reply to a JSON schema, a grammar or a forced tool call: "
                 "leave response_format and tool_choice out and ask in the prompt, or use the "
                 "torch or the vllm engine"
             )
-        # Shielded, since a call goes on at the server when its agent hangs up. SkyRL would load
-        # that call's older weights over those in training.
-        calls = asyncio.ensure_future(self._sample(prompt, max_tokens))
+        if request.images:
+            raise RequestError("the tinker engine takes only text", "unsupported_content")
+        # Shielded, since the server finishes a call whose agent has hung up. The next step must
+        # wait for it, or SkyRL would load that call's older weights over those in training.
+        calls = asyncio.ensure_future(self._sample(request))
         calls.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(calls)
 
-    @contextlib.asynccontextmanager
-    async def paused(self) -> AsyncIterator[None]:
-        """Calls in flight finish first. The next one publishes the weights as they then are."""
-        async with self._turn:
-            if self._calls:
-                await asyncio.wait(self._calls)
-            self._client = None
-            yield
+    async def load(self, weights: Weights) -> None:
+        """Nothing to send: the next call asks the server for the learner's current weights."""
+        if weights is not self._learner:
+            raise UsageError(
+                f"Tinker takes no uploads, so it cannot load the weights of "
+                f"{type(weights).__name__}: pair that with another sampler"
+            )
 
-    async def close(self) -> None:
-        for call in self._calls:
-            call.cancel()
-        await asyncio.gather(*self._calls, return_exceptions=True)
-
-    async def _sample(self, prompt: Prompt, max_tokens: int) -> list[Sampled]:
-        request, ids = prompt.request, types.ModelInput.from_ints(prompt.ids)
-        calls = []
-        async with self._turn:
-            client = self._client = self._client or await self._publish()
-            version = self.version
-            # A call for each reply: how one seed is shared among several is up to the server.
+    async def _sample(self, request: TokenRequest) -> list[Sample]:
+        model, ids, calls = self._model, types.ModelInput.from_ints(request.prompt_ids), []
+        async with model.lock:
+            client = model.sampling_client = model.sampling_client or await self._new_client()
+            version = model.version
+            # One call for each reply: servers differ in how they share a seed among several.
             for index in range(request.n):
                 settings = types.SamplingParams(
-                    max_tokens=max_tokens,
+                    max_tokens=request.max_tokens,
                     seed=random.Random(f"{request.seed}/{index}").getrandbits(31),
-                    stop=self._end_ids,  # it takes ids or strings, so the renderer cuts at strings
-                    temperature=1.0 if request.temperature is None else request.temperature,
-                    top_p=1.0 if request.top_p is None else max(request.top_p, 1e-9),
+                    stop=sorted(request.stop_ids),  # ids or strings, and not both
+                    temperature=request.temperature,
+                    top_p=max(request.top_p, 1e-9),
                 )
-                answer = self._service.result("sample", client.sample_async(ids, 1, settings))
+                answer = model.service.result("sample", client.sample_async(ids, 1, settings))
                 calls.append(call := asyncio.ensure_future(answer))
-                self._calls.add(call)
-                call.add_done_callback(self._calls.discard)
+                model.calls.add(call)
+                call.add_done_callback(model.calls.discard)
         replies = [reply for answer in await asyncio.gather(*calls) for reply in answer.sequences]
-        return [Sampled(list(each.tokens), list(each.logprobs or ()), version) for each in replies]
+        return [Sample(list(each.tokens), list(each.logprobs or ()), version) for each in replies]
+
+    async def _new_client(self) -> tinker.SamplingClient:
+        model, base = self._model, self._model.chat.base
+        if model.adapter:
+            return await model.adapter.sampling_client()
+        call = model.service.client.create_sampling_client_async(base_model=base)
+        return await model.service.result(f"serve {base}", call)

@@ -59,7 +59,7 @@ class Service:
             holder.close()
 
     async def result(self, action: str, call: Awaitable[Result]) -> Result:
-        """Never repeats the call: the client does, under a number that the server counts once."""
+        """Never retries: Tinker's client does, with a sequence number that prevents duplicates."""
         task = asyncio.ensure_future(call)
         pause = min(self._outage_seconds, _PROBE_SECONDS)
         try:

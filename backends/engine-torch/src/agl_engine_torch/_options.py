@@ -1,4 +1,4 @@
-"""The engine's settings."""
+"""The learner's settings, and the engine's, which add the sampler's."""
 
 import re
 from typing import Any, Literal
@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from agl.plugin import Options
 
 
-class TorchOptions(Options):
+class LearnerOptions(Options):
     lora: bool = Field(
         default=True,
         frozen=True,
@@ -70,12 +70,6 @@ class TorchOptions(Options):
         description="Settings for the model's own image processor, such as "
         "`do_image_splitting` or `max_pixels`. Checkpoints keep them.",
     )
-    cache_tokens: int | None = Field(
-        default=None,
-        ge=1,
-        description="The most in the sampler's prefix cache, which grows to fit one longer call. "
-        "The default is what free memory allows.",
-    )
     compile: bool | None = Field(
         default=None,
         description="Compiled kernels and CUDA graphs, which by default are used where they work."
@@ -97,3 +91,12 @@ class TorchOptions(Options):
     @property
     def rate(self) -> float:
         return self.learning_rate or (1e-4 if self.lora else 1e-6)
+
+
+class TorchOptions(LearnerOptions):
+    cache_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        description="The most in the sampler's prefix cache, which grows to fit one longer call. "
+        "The default is what free memory allows.",
+    )

@@ -8,7 +8,7 @@ import transformers
 
 from agl import UsageError
 from agl.plugin import RequestError, find_device
-from agl_engine_torch._model import pretrained
+from agl_engine_torch._model.source import pretrained
 
 
 class RewardModel:

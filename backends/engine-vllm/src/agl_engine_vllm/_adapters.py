@@ -12,10 +12,10 @@ import torch
 
 from agl import UsageError
 
-_WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _TEXT_LAYERS = re.compile(r"(?<!\w)model\.layers\.")
 _LORA_WEIGHT = re.compile(r"(?!.*\.lm_head\.).*\.lora_[AB]\.weight")
-# vLLM refuses some of these, and passes over the rest.
+# vLLM refuses some of these, and silently ignores the rest.
 _SETTINGS = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "use_qalora")
 _SETTINGS += ("layer_replication", "use_bdlora", "kasa_config", "monteclora_config")
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq")
@@ -66,7 +66,7 @@ def served_copy(source: Path, config: Any, scratch: Path, *, scrambled: bool = F
             weights[key] = 0.3 * torch.randn(weight.shape, generator=draws).to(weight.dtype)
     folder = Path(tempfile.mkdtemp(prefix="adapter-", dir=scratch))
     safetensors.torch.save_file(weights, folder / _WEIGHTS)
-    (folder / _CONFIG).write_text(settings, encoding="utf-8")
+    (folder / CONFIG).write_text(settings, encoding="utf-8")
     for path in (scratch, folder, *folder.iterdir()):
         path.chmod(0o755)  # a server that we joined may be another user's
     return folder
@@ -94,4 +94,4 @@ def _weights(folder: Path) -> dict[str, Any]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / _CONFIG).read_text(encoding="utf-8"))
+    return json.loads((folder / CONFIG).read_text(encoding="utf-8"))

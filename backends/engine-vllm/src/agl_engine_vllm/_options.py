@@ -1,16 +1,14 @@
-"""The engine's settings: the torch engine's, and its own."""
+"""The engine's settings: the torch learner's, and its own."""
 
 from typing import Any
 
 from pydantic import Field
 
-from agl.plugin import load_plugin
-
-TorchEngine: Any = load_plugin("engine", "torch")
+from agl_engine_torch import LearnerOptions
 
 
-class VLLMOptions(TorchEngine.Options):
-    # as with --endpoint, not recorded
+class VLLMOptions(LearnerOptions):
+    # `exclude` keeps it out of the run's record, as with --endpoint.
     vllm_servers: list[str] = Field(
         default=[], exclude=True, description="URLs of servers to join, beside `endpoint`."
     )

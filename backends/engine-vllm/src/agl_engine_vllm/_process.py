@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import re
@@ -16,14 +15,13 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from agl import UsageError
 
 logger = logging.getLogger("agl")
 
-# Its standard input ends when we do, however we do. A server left behind would keep the GPU.
-_WARDEN = """
+# Stops the server when its standard input closes, so even a killed trainer frees the GPU.
+_SUPERVISOR = """
 import os, signal, subprocess, sys, threading, time
 def end():
     os.read(0, 1)
@@ -48,17 +46,6 @@ def find_program(name: str) -> str:
     )
 
 
-def as_arguments(flags: Mapping[str, Any]) -> list[str]:
-    arguments = []
-    for key, value in flags.items():
-        name, text = key.replace("_", "-"), value if isinstance(value, str) else json.dumps(value)
-        if text.lower() in ("true", "false"):
-            arguments.append(f"--{name}" if text.lower() == "true" else f"--no-{name}")
-        elif value is not None:
-            arguments.append(f"--{name}={text}")
-    return arguments
-
-
 class Server:
     def __init__(self) -> None:
         with socket.socket() as probe:
@@ -74,7 +61,7 @@ class Server:
         with tempfile.NamedTemporaryFile(prefix="agl-vllm-", suffix=".log", delete=False) as log:
             self._log = Path(log.name)
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-c", _WARDEN, *command),
+                *(sys.executable, "-I", "-c", _SUPERVISOR, *command),
                 *("--host=127.0.0.1", f"--port={self._port}"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=log,
@@ -95,7 +82,7 @@ class Server:
         self._was_ready = True
 
     def _cause(self) -> str:
-        """The first errors: its last lines say only that a worker failed."""
+        """The log's first errors too, since its last lines say only that a worker failed."""
         lines = self._log.read_text(errors="replace").splitlines()
         errors = [line for line in lines[:-10] if re.search(r"\w(Error|Exception): ", line)]
         return "\n".join([*errors[:3], *lines[-10:]])

@@ -1,133 +1,85 @@
-"""Samples on several servers, under an adapter that is replaced while calls go on."""
+"""The `Sampler` protocol on vLLM: joins or starts servers, and hands them each new adapter."""
 
 import asyncio
-import secrets
-import zlib
-from dataclasses import dataclass, field
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
 from pathlib import Path
-from typing import Any
 
-from agl import UsageError
-from agl.plugin import EngineError
-from agl_engine_vllm._client import Client
-from agl_renderer import Chat, Prompt, Sampled, structured_outputs
-
-# Or the model's generation_config.json would fill these in, and reshape the distribution.
-_NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "frequency_penalty": 0.0}
-_NEUTRAL |= {"presence_penalty": 0.0}
-
-
-@dataclass
-class _Weights:
-    version: int
-    adapter: str | None
-    calls: set[asyncio.Future[Any]] = field(default_factory=set)
+from agl import AGLError, UsageError
+from agl.plugin import EngineSpec, Sample, TokenRequest, Weights
+from agl_engine_vllm import _adapters
+from agl_engine_vllm._client import Client, root_of
+from agl_engine_vllm._flags import serve_arguments
+from agl_engine_vllm._options import VLLMOptions
+from agl_engine_vllm._pool import ServerPool
+from agl_engine_vllm._process import Server, find_program
+from agl_renderer import Chat
 
 
-class Sampler:
-    def __init__(self, chat: Chat, clients: list[Client], *, training: bool) -> None:
-        self._chat = chat
-        self._clients = clients
-        self._training = training
-        self._weights = _Weights(0, None)
-        self._base_names: dict[Client, str] = {}
-        self._raw: set[Client] = set()
-        """Those whose log-probabilities take no account of temperature."""
+class VLLMSampler:
+    def __init__(self, spec: EngineSpec, options: VLLMOptions, chat: Chat) -> None:
+        self._spec, self._options, self._chat = spec, options, chat
+        self._urls = [root_of(url) for url in filter(None, (spec.endpoint, *options.vllm_servers))]
+        self._stack = contextlib.AsyncExitStack()
 
-    async def connect(self) -> None:
-        for client in self._clients:
-            models = [model for model in await client.models() if not model.get("parent")]
-            ours = [m for m in models if self._chat.base in (m["id"], m.get("root"))]
-            if not ours:
-                served = ", ".join(model["id"] for model in models)
-                raise UsageError(f"{client.name} serves {served}, and not {self._chat.base}")
-            self._base_names[client] = ours[0]["id"]
-            self._chat.context = min(self._chat.context, ours[0].get("max_model_len") or 2**31)
-            # Once all but one token are cut, that one is certain.
-            probe = self._body([0], 1) | {"model": ours[0]["id"], "temperature": 1.0, "top_k": 1}
-            if _read((await client.complete(probe))[0], client, 0).logprobs[0] < -1e-3:
-                self._raw.add(client)
+    async def start(self) -> None:
+        options, adapter = self._options, self._chat.adapter
+        if adapter:
+            _adapters.check_servable(Path(adapter))
+        if options.adapter_folder:
+            Path(options.adapter_folder).mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="agl-vllm-", dir=options.adapter_folder)
+        self._scratch = Path(self._stack.enter_context(scratch)).resolve()
+        key = os.environ.get("AGL_ENDPOINT_KEY")
+        clients = [self._client(url, key) for url in self._urls] or [await self._start_server()]
+        self._pool = ServerPool(self._chat, clients, training=self._spec.training)
+        self._is_checked = False
+        await self._pool.connect()
+        self._stack.push_async_callback(self._unload)
+        if adapter:
+            await self._serve(Path(adapter), 0)
 
-    async def check_applies(self, scrambled: Path) -> None:
-        """vLLM loads an adapter whose keys match nothing, and then samples the base model."""
-        name = f"agl-{secrets.token_hex(4)}-check"
-        body = self._body(list(range(5, 13)), 4) | {"temperature": 0.0}
-        for client in self._clients:
-            await client.load_adapter(name, scrambled)
-            try:
-                base, adapted = [
-                    _read((await client.complete(body | {"model": model}))[0], client, 0)
-                    for model in (self._base_names[client], name)
-                ]
-            finally:
-                await client.unload_adapter(name)
-            pairs = zip(base.logprobs, adapted.logprobs, strict=False)
-            if base.ids == adapted.ids and all(abs(a - b) < 0.1 for a, b in pairs):
-                raise UsageError(
-                    f"{client.name} loads our adapter and samples as if it had not: upgrade "
-                    "vLLM, or use the torch engine"
-                )
+    async def close(self) -> None:
+        await self._stack.aclose()
 
-    async def switch(self, version: int, path: Path | None) -> None:
-        """A new name each time: vLLM keys its prefix cache on the adapter's name."""
-        name = path and f"agl-{secrets.token_hex(4)}-v{version}"
-        if name and path:
-            await asyncio.gather(*(client.load_adapter(name, path) for client in self._clients))
-        old, self._weights = self._weights, _Weights(version, name)
-        if old.calls:
-            await asyncio.wait(old.calls)
-        if old.adapter:
-            await asyncio.gather(*(client.unload_adapter(old.adapter) for client in self._clients))
+    async def sample(self, request: TokenRequest) -> list[Sample]:
+        return await self._pool.sample(request)
 
-    async def sample(self, prompt: Prompt, max_tokens: int) -> list[Sampled]:
-        request, weights = prompt.request, self._weights
-        # A rollout stays on one server, whose cache holds its history.
-        client = self._clients[zlib.crc32(request.conversation.encode()) % len(self._clients)]
-        temperature = 1.0 if request.temperature is None else request.temperature
-        reshaped = temperature != 1 or prompt.schema is not None
-        if self._training and temperature and reshaped and client in self._raw:
-            raise UsageError(
-                f"{client.name} reports probabilities from before temperature and JSON masks: "
-                "start it with --logprobs-mode processed_logprobs"
-            )
-        body = self._body(prompt.ids, max_tokens) | {
-            "model": weights.adapter or self._base_names[client],
-            "n": request.n,
-            "temperature": temperature,
-            # vLLM refuses 0, which asks for the likeliest token alone.
-            "top_p": 1.0 if request.top_p is None else max(request.top_p, 1e-9),
-            "seed": request.seed,
-            # The server would stop inside a thought too, so the renderer cuts such a reply.
-            "stop": [] if prompt.may_think else request.stop,
-        }
-        if prompt.schema is not None:
-            body["structured_outputs"] = structured_outputs(prompt.schema)
-        if not temperature:
-            body["n"] = 1  # it refuses more, since they would all be the same
-        weights.calls.add(call := asyncio.ensure_future(client.complete(body)))
-        call.add_done_callback(weights.calls.discard)
-        choices = await call
-        if any(choice.get("prompt_token_ids") not in (None, prompt.ids) for choice in choices):
-            raise EngineError(f"{client.name} read other `prompt_token_ids` than it was sent")
-        replies = [_read(choice, client, weights.version) for choice in choices]
-        return replies if temperature else replies * request.n
+    async def load(self, weights: Weights) -> None:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            await weights.write_weights(Path(folder))
+            if not Path(folder, _adapters.CONFIG).is_file():
+                raise UsageError("vLLM loads only a LoRA adapter, and the learner wrote none")
+            await self._serve(Path(folder), weights.version())
 
-    def _body(self, prompt_ids: list[int], max_tokens: int) -> dict[str, Any]:
-        return _NEUTRAL | {
-            "prompt": prompt_ids,
-            "max_tokens": max_tokens,
-            "stop_token_ids": sorted(self._chat.end_ids),
-            "logprobs": 0,
-            "return_token_ids": True,
-            "skip_special_tokens": False,
-        }
+    async def _serve(self, adapter: Path, version: int) -> None:
+        copy = functools.partial(_adapters.served_copy, adapter, self._chat.config, self._scratch)
+        if not self._is_checked:
+            await self._pool.check_applies(await asyncio.to_thread(copy, scrambled=True))
+            self._is_checked = True
+        earlier = list(self._scratch.glob("adapter-*"))
+        await self._pool.switch(version, await asyncio.to_thread(copy))
+        for path in earlier:
+            shutil.rmtree(path)
 
+    async def _unload(self) -> None:
+        with contextlib.suppress(AGLError):  # a server that has died holds nothing
+            await self._pool.switch(0, None)
 
-def _read(choice: dict[str, Any], client: Client, version: int) -> Sampled:
-    if choice.get("finish_reason") not in ("stop", "length"):
-        raise EngineError(f"{client.name} ended a reply with {choice.get('finish_reason')!r}")
-    logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
-    if not choice.get("token_ids") or not logprobs or None in logprobs:
-        lacking = "logprobs" if choice.get("token_ids") else "token_ids"
-        raise UsageError(f"{client.name} returned no `{lacking}`: it must be vLLM 0.12 or later")
-    return Sampled(choice["token_ids"], logprobs, version)
+    def _client(self, url: str, key: str | None) -> Client:
+        client = Client(url, key, self._options.endpoint_retries)
+        self._stack.push_async_callback(client.close)
+        return client
+
+    async def _start_server(self) -> Client:
+        options, server = self._options, Server()
+        program = find_program(options.vllm_program)
+        arguments = serve_arguments(self._spec, options, self._chat, self._scratch)
+        self._stack.push_async_callback(server.stop)
+        await server.start([program, *arguments], options.vllm_env)
+        client = self._client(server.url, server.key)
+        await server.wait_until(client.is_up, options.vllm_start_seconds)
+        return client

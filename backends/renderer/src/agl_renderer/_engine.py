@@ -1,7 +1,6 @@
 """Makes an engine of a sampler and a learner: it renders, samples, and parses the replies."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 
 from agl.plugin import (
@@ -134,7 +133,6 @@ class PairedEngine(SamplingEngine):
         super().__init__(chat, sampler)
         self.spec = spec
         self._learner = learner
-        self._started = contextlib.AsyncExitStack()
 
     @property
     def learner(self) -> Learner:
@@ -142,11 +140,13 @@ class PairedEngine(SamplingEngine):
 
     async def start(self) -> None:
         # The sampler first: a server that shares the GPU measures the memory that is free.
-        for part in (self.sampler, self.learner) if self.spec.training else (self.sampler,):
-            self._started.push_async_callback(part.close)
-            await part.start()
+        await self.sampler.start()
         if self.spec.training:
+            await self.learner.start()
             await self.sampler.load(self.learner)
 
     async def close(self) -> None:
-        await self._started.aclose()
+        try:
+            await self.learner.close()
+        finally:
+            await self.sampler.close()

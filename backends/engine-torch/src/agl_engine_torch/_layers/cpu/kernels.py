@@ -1,0 +1,216 @@
+"""Calls the compiled kernels on tensors. The C++ checks nothing, so shapes are checked here."""
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agl_engine_torch._layers.cpu.build import load
+
+_threads = torch.get_num_threads
+PackedLoRA = tuple[Tensor, Tensor, Tensor]
+
+
+def pack_weights(weights: Sequence[Tensor]) -> list["PackedWeight | None"]:
+    """The copies lie together on huge pages, which a decoding step reads a fifth faster."""
+    sizes = [weight.numel() for weight in weights]
+    memory = mmap.mmap(-1, max(1, sum(sizes)) * torch.bfloat16.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # the system has no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    places = torch.frombuffer(memory, dtype=torch.bfloat16)[: sum(sizes)].split(sizes)
+    return [
+        PackedWeight(weight, place) if _packs_exactly(weight) else None
+        for weight, place in zip(weights, places, strict=True)
+    ]
+
+
+def _packs_exactly(weight: Tensor) -> bool:
+    if weight.dtype != torch.float32 or len(weight) % (2 * load().lanes()):
+        return False
+    return all(torch.equal(rows, rows.bfloat16().float()) for rows in weight.split(256))
+
+
+class PackedWeight:
+    """A bfloat16 copy of a frozen weight, in panels that are two SIMD vectors wide."""
+
+    def __init__(self, weight: Tensor, memory: Tensor) -> None:
+        self._columns, self._depth = weight.shape
+        self._linear, self._lanes = load().linear, (lanes := load().lanes())
+        panels = weight.bfloat16().unflatten(0, (-1, 2, lanes))
+        self._panels = memory.view(len(panels), -1, lanes, 2).copy_(panels.permute(0, 3, 2, 1))
+
+    def pack_lora(self, downs: Tensor, ups: Sequence[Tensor]) -> PackedLoRA | None:
+        """`downs` is every A, as [depth, all ranks]. `ups` is each scaled B, as [columns, rank]."""
+        panel, rank = 2 * self._lanes, ups[0].shape[1]
+        if rank % self._lanes or any(len(up) % panel or up.shape[1] != rank for up in ups):
+            return None
+        if sum(map(len, ups)) != self._columns:  # one of the merged layers has no adapter
+            return None
+        offsets = [n * rank for n, up in enumerate(ups) for _ in range(len(up) // panel)]
+        panels = torch.cat(list(ups)).float().unflatten(0, (-1, panel)).mT.contiguous()
+        return downs.contiguous(), panels, torch.tensor(offsets)
+
+    def __call__(self, x: Tensor, adapter: PackedLoRA | None = None) -> Tensor:
+        x, (rows, depth) = x.contiguous(), x.shape
+        assert depth == self._depth and x.dtype == torch.float32
+        output, lora = x.new_empty((rows, self._columns)), (None, None, 0, None, 0, None)
+        if adapter:
+            downs, ups, offsets = adapter
+            inner = x.new_empty((rows, ranks := downs.shape[1]))
+            lora = inner.data_ptr(), downs.data_ptr(), ranks, ups.data_ptr(), ups.shape[1]
+            lora += (offsets.data_ptr(),)
+        sizes = rows, depth, self._columns
+        self._linear(
+            _threads(), x.data_ptr(), output.data_ptr(), *sizes, self._panels.data_ptr(), *lora
+        )
+        return output
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
+    if weight.requires_grad or x.shape[-1] % 16:
+        return None
+    return _run(_rms_norm, x.contiguous(), weight, epsilon)
+
+
+def _rms_norm(x: Tensor, gradient: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    output, width = torch.empty_like(x), x.shape[-1]
+    pointers = x.data_ptr(), _pointer(gradient), output.data_ptr()
+    load().rms_norm(_threads(), *pointers, x.numel() // width, width, weight.data_ptr(), epsilon)
+    return output
+
+
+def silu_and_mul(x: Tensor) -> Tensor | None:
+    return None if x.shape[-1] % 32 else _run(_silu_and_mul, x.contiguous())
+
+
+def _silu_and_mul(x: Tensor, gradient: Tensor | None) -> Tensor:
+    rows, width = x.shape[0], x.shape[1] // 2
+    output = x.new_empty((rows, width)) if gradient is None else torch.empty_like(x)
+    load().silu_and_mul(
+        _threads(), x.data_ptr(), _pointer(gradient), output.data_ptr(), rows, width
+    )
+    return output
+
+
+def apply_rope(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor | None:
+    if x.shape[-1] % 32 or cos.shape[-1] != x.shape[-1]:
+        return None
+    return _run(_apply_rope, x, cos.contiguous(), signed_sin.contiguous())
+
+
+def _apply_rope(x: Tensor, gradient: Tensor | None, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    x, output = _contiguous_heads(x if gradient is None else gradient), x.new_empty(x.shape)
+    rope = cos.data_ptr(), signed_sin.data_ptr(), 1 if gradient is None else -1
+    load().apply_rope(_threads(), x.data_ptr(), x.stride(0), output.data_ptr(), *x.shape, *rope)
+    return output
+
+
+def _run(kernel: Any, x: Tensor, *others: Any) -> Any:
+    """`kernel(x, None, ...)` is the forward pass, and `kernel(x, gradient, ...)` the backward."""
+    return _Elementwise.apply(kernel, x, *others) if x.requires_grad else kernel(x, None, *others)
+
+
+class _Elementwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernel: Any, x: Tensor, *others: Any) -> Tensor:
+        ctx.kernel, ctx.others = kernel, others
+        ctx.save_for_backward(x)
+        return kernel(x, None, *others)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = ctx.kernel(*ctx.saved_tensors, gradients[0].contiguous(), *ctx.others)
+        return None, grad_x, *[None] * len(ctx.others)
+
+
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, table: Tensor
+) -> Any:
+    """Query i sees key j if `table[0, j] <= i < table[1, j]`. `table[2]` holds the positions."""
+    if not _supports_attention(query, value):
+        return None
+    assert table.shape[1] == len(key) == len(value) >= len(query)
+    return _TreeAttention.apply(query, key, value, scale, window, table)
+
+
+class _TreeAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        query, key, value = map(_contiguous_heads, inputs[:3])
+        output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2])
+        ctx.mask = inputs[3:]
+        ctx.save_for_backward(*(saved := (query, key, value, output, lse)))
+        load().tree_forward(*_tree_arguments(saved, *ctx.mask))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, *_ = saved = ctx.saved_tensors
+        (length, key_heads, width), gradient = key.shape, gradients[0].contiguous()
+        stripes = -(-_threads() // key_heads)
+        grad_query = torch.empty_like(gradient)
+        grad_kv = query.new_zeros(2, stripes, key_heads, length, width)
+        pointers = (each.data_ptr() for each in (gradient, grad_query, *grad_kv))
+        load().tree_backward(*_tree_arguments(saved, *ctx.mask), *pointers, stripes)
+        grad_kv = grad_kv.sum(1) if stripes > 1 else grad_kv[:, 0]
+        return grad_query, *grad_kv.transpose(1, 2), None, None, None
+
+
+def _tree_arguments(
+    tensors: Sequence[Tensor], scale: float, window: int | None, table: Tensor
+) -> tuple[Any, ...]:
+    query, key, value, output, lse = tensors
+    return (
+        *(_threads(), table.data_ptr(), len(query), len(key)),
+        *_attention_arguments(query, key, value, scale, window),
+        *(output.data_ptr(), lse.data_ptr()),
+    )
+
+
+def decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    step: tuple[int, ...],
+    *caches: Tensor,
+) -> Tensor | None:
+    """Stores one new key and value for each sequence in both `caches`, and then attends.
+
+    `step` is the arguments of the C++ `decode` from `queries` to `capacity`, which layers share.
+    """
+    if not _supports_attention(query, value):
+        return None
+    query, key, value = map(_contiguous_heads, (query, key, value))
+    output = query.new_empty(query.shape)
+    arguments = _attention_arguments(query, key, value, scale, window)
+    load().decode(_threads(), *step, *arguments, *(each.data_ptr() for each in (*caches, output)))
+    return output
+
+
+def _supports_attention(query: Tensor, value: Tensor) -> bool:
+    width = query.shape[-1]
+    return query.dtype == torch.float32 and width == value.shape[-1] and not width % 16
+
+
+def _attention_arguments(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+) -> tuple[Any, ...]:
+    return (
+        *(query.shape[1], *key.shape[1:], window or 0, scale),
+        *(query.data_ptr(), query.stride(0), key.data_ptr(), key.stride(0)),
+        *(value.data_ptr(), value.stride(0)),
+    )
+
+
+def _contiguous_heads(x: Tensor) -> Tensor:
+    """The kernels take any stride between tokens, but none within a token."""
+    return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
+
+
+def _pointer(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()

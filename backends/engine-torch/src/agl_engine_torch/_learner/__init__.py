@@ -1,0 +1,1 @@
+"""The training half: log-probabilities, gradients and optimizer steps."""

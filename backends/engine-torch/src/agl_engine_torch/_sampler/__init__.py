@@ -1,0 +1,1 @@
+"""The inference half: continuous batching over a prefix cache."""
