@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from harness import say
-from torch_harness import started, to_triplets
+from torch_harness import runner_of, started, to_triplets
 
 from agl import AGLError
 from agl.plugin import ChatRequest, ScoredRollout, Triplet
@@ -16,6 +16,7 @@ from agl_algorithm_rl._options import DPOOptions, GRPOOptions, PPOOptions
 from agl_algorithm_rl._policy_loss import PolicyLoss
 from agl_algorithm_rl._ppo import ValueHead, gae, token_rewards, value_loss
 from agl_algorithm_rl._tensor_loss import WeightedLogprobs
+from agl_engine_torch._model.packing import pack
 
 
 def test_dpo_loss():
@@ -34,18 +35,17 @@ async def test_dpo_takes_the_true_gradient_though_a_pair_spans_several_passes(ti
 
         def gain(index):
             call = calls[index]
-            network = engine._network
-            (packed,) = network.packs({0: (call.prompt_ids + call.response_ids)[:-1]}, 999)
-            rows = network.logits(
-                network.pack_states(packed, packed.paths[0][-len(call.response_ids) :])
-            )
+            runner, tokens = runner_of(engine), (call.prompt_ids + call.response_ids)[:-1]
+            (packed,) = pack({0: tokens}, 999)
+            wanted = packed.paths[0][-len(call.response_ids) :]
+            rows = runner.logits(runner.packed_hidden_states(packed, wanted))
             chosen = rows.log_softmax(-1)[range(len(rows)), call.response_ids]
             return chosen.sum() - reference[index]
 
         margins = torch.stack([gain(0) + gain(1) - gain(2), gain(3) - gain(4)])
         wanted = -torch.nn.functional.logsigmoid(0.3 * margins).mean()
         gradient = torch.cat(
-            [g.flatten() for g in torch.autograd.grad(wanted, engine._learner.weights)]
+            [g.flatten() for g in torch.autograd.grad(wanted, engine.learner._optimizer.weights)]
         )
 
         dpo = DPO(DPOOptions(beta=0.3))

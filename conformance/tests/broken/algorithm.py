@@ -98,4 +98,4 @@ class Resuming(Misled):
     seen = "the weights differ"
 
     def mislead(self, run):
-        run.engine.load = lambda folder: run.engine.start()
+        run.engine.learner.load = lambda folder: run.engine.start()

@@ -2,6 +2,6 @@
 
 title = "tinker"
 library = "tinker"
-# The suite samples at 0.7, which the engine would otherwise refuse to train on.
-settings = {"learning_rate": 3e-3, "lora_rank": 4, "any_temperature": True}
+temperature = 1.0  # Tinker scores at no other
+settings = {"learning_rate": 3e-3, "lora_rank": 4}
 unsupported = {"json-output": "Tinker cannot constrain sampling, so such a request is refused"}

@@ -156,9 +156,8 @@ class TinkerLearner(Learner):
                     "a reply was sampled under a JSON schema or a grammar, which Tinker cannot "
                     "score: train on it with the torch engine"
                 )
-            if triplet.temperature != 1 and not self._options.any_temperature:
+            if triplet.temperature != 1:
                 raise UsageError(
                     f"a reply was sampled at temperature {triplet.temperature:g}, and Tinker "
-                    "scores only at 1: set temperature=1, or any_temperature=true to accept a "
-                    "biased gradient"
+                    "scores only at 1: set temperature=1"
                 )
