@@ -190,8 +190,11 @@ def test_what_is_streamed_is_never_taken_back(name):
     replies = [assistant(name, words=f"{words} STOP x"), assistant(name, ARGUMENTS, words=words)]
     for reply in replies:
         prompt, (_, ids) = renderer.render(request), renderer.encode(request, reply)
-        ids, follower = ids[: renderer.length_until_stop(prompt, ids)], renderer.follower(prompt)
-        thought, streamed = map("".join, zip(*map(follower.add, ids[:-1]), strict=True))
+        ids, stream_parser = (
+            ids[: renderer.length_until_stop(prompt, ids)],
+            renderer.stream_parser(prompt),
+        )
+        thought, streamed = map("".join, zip(*map(stream_parser.add, ids[:-1]), strict=True))
         whole = renderer.parse(prompt, ids, []).message
         assert thought == whole.get("reasoning_content", "")
         assert (whole["content"] or "").startswith(streamed)

@@ -80,11 +80,11 @@ def test_a_long_run_of_anything_is_parsed_in_linear_time(name):
 def test_following_a_reply_costs_the_same_at_each_token(start, filler):
     tokenizer, renderer, _ = family("qwen3")
     prompt = renderer.render(ChatRequest(say("Hi"), REQUEST.tools, stop=["\n\n"]))
-    follower, stopped, ids = renderer.follower(prompt), renderer.stop_watcher(prompt), []
+    stream_parser, stopped, ids = renderer.stream_parser(prompt), renderer.stop_checker(prompt), []
     tokens, began = tokenizer.encode(start + filler * 20_000)[:20_000], time.process_time()
     for token in tokens:
         ids.append(token)
-        follower.add(token)
+        stream_parser.add(token)
         assert not stopped(ids)
     assert time.process_time() - began < 4
 
@@ -97,11 +97,11 @@ def test_streaming_agrees_with_parsing_however_the_marks_are_mixed(name):
     prompt = renderer.render(ChatRequest(say("Hi"), stop=["STOP"]))
     for _ in range(150):
         text = "".join(draws.choices(pieces, k=8)) + f"{thinking.format.answer}a!"
-        ids, follower = tokenizer.encode(text), renderer.follower(prompt)
-        stopped = renderer.stop_watcher(prompt)
+        ids, stream_parser = tokenizer.encode(text), renderer.stream_parser(prompt)
+        stopped = renderer.stop_checker(prompt)
         end = next((n for n in range(1, len(ids)) if stopped(ids[:n])), len(ids))
         assert end == renderer.length_until_stop(prompt, ids), text
-        thought, words = map("".join, zip(*map(follower.add, ids[:end]), strict=True))
+        thought, words = map("".join, zip(*map(stream_parser.add, ids[:end]), strict=True))
         whole = renderer.parse(prompt, ids[:end], []).message
         assert thought == whole.get("reasoning_content", ""), text
         assert whole["content"].startswith(words), text

@@ -186,8 +186,8 @@ def test_a_model_without_a_chat_template_is_refused(tokenizer):
 
 
 def test_remembered_turns_are_bounded(tokenizer, monkeypatch):
-    monkeypatch.setattr("agl_renderer._turns._MAX_TOKENS", 200)
+    monkeypatch.setattr("agl_renderer._reply_cache._MAX_TOKENS", 200)
     renderer = renderer_for(tokenizer)
     for n in range(50):
         turn(renderer, tokenizer, ChatRequest(say("Hi"), conversation=str(n)), "hello")
-    assert 0 < sum(len(kept.ids) for kept in renderer._turns._turns.values()) <= 200
+    assert 0 < sum(len(kept.ids) for kept in renderer._reply_cache._entries.values()) <= 200

@@ -51,7 +51,7 @@ class Ascend:
         return "bfloat16" if _npu().is_bf16_supported() else "float32"
 
     def memory(self) -> int:
-        """What torch holds and does not use is free to us."""
+        """Counts the memory that torch has reserved but not allocated as free."""
         npu = _npu()
         return npu.mem_get_info()[0] + npu.memory_reserved() - npu.memory_allocated()
 

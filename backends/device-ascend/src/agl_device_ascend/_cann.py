@@ -6,8 +6,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-# From torch-npu's COMPATIBILITY.en.md. A release that is not listed needs at least what the
-# latest listed one before it in its series does; a series that is not listed, what the last does.
+# The lowest CANN for each torch-npu, from its COMPATIBILITY.en.md. An unlisted release takes the
+# entry before it in its series, and a newer series takes the last entry.
 _NEEDS = {
     "2.6.0": "8.2",
     "2.6.0.post3": "8.3",

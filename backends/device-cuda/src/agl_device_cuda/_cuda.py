@@ -27,7 +27,7 @@ class CUDA:
     collective_backend = "nccl"
 
     def missing(self) -> str | None:
-        with warnings.catch_warnings(record=True) as said:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             if torch.version.cuda and torch.cuda.is_available():
                 return None
@@ -38,9 +38,9 @@ class CUDA:
             needs.append(f"install a CUDA build of torch in place of {torch.__version__}")
         if needs:
             return ", and ".join(needs)
-        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and not said:
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None and not caught:
             return f"CUDA_VISIBLE_DEVICES={visible!r} names no GPU of this machine"
-        cause = f" ({str(said[0].message).splitlines()[0]})" if said else ""
+        cause = f" ({str(caught[0].message).splitlines()[0]})" if caught else ""
         return f"torch finds no GPU{cause}: install a driver for CUDA {torch.version.cuda} or later"
 
     def setup(self) -> str:
@@ -51,7 +51,7 @@ class CUDA:
         return "bfloat16" if torch.cuda.get_device_capability()[0] >= 8 else "float32"
 
     def memory(self) -> int:
-        """What torch holds and does not use is free to us."""
+        """Counts the memory that torch has reserved but not allocated as free."""
         unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0] + unused
 

@@ -1,4 +1,4 @@
-"""The adapter that Tinker sends, as a folder that PEFT reads in full."""
+"""Unpacks the adapter that Tinker sends into a PEFT folder, if PEFT can load all of it."""
 
 import json
 import shutil
@@ -42,7 +42,7 @@ def unpack(
     layers = {key.removeprefix("base_model.model.").rpartition(".lora_")[0] for key in keys}
     if not (layers and layers <= _linear_layers(model_config)):
         return
-    # SkyRL names no layers, and PEFT would then read those of queries and values alone.
+    # SkyRL leaves target_modules empty, and PEFT would then load only q_proj and v_proj.
     config |= {"target_modules": sorted(layers), "base_model_name_or_path": base}
     config |= {"revision": revision, "task_type": "CAUSAL_LM"}
     (own / WEIGHTS).replace(folder / WEIGHTS)

@@ -115,7 +115,7 @@ class Service:
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10), trust_env=True) as session,
             session.get(f"{self.url}/api/v1/healthz") as response,
         ):
-            if response.status >= 500:  # any other status shows that someone is there
+            if response.status >= 500:  # any other status shows that the server is up
                 response.raise_for_status()
 
     def _explained(self, action: str, error: Exception) -> AGLError:

@@ -17,9 +17,9 @@ ENCODER |= {"num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 def add_tokens(folder: Path, written: str, **tokens: str) -> tuple[Any, dict[str, Any]]:
-    """Gives a text model's tokenizer these, and a template that has `written` for an image.
+    """Adds `tokens` to a text model's tokenizer, with a template that writes `written` for images.
 
-    Returns it, and the model's config with room for them.
+    Returns the tokenizer, and the model's config with the larger vocabulary.
     """
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=tokens)
     tokenizer.chat_template = _TEMPLATE.replace("IMAGE", written)
@@ -32,7 +32,7 @@ def save_weights(folder: Path, architecture: str, **config: Any) -> None:
     torch.manual_seed(0)
     shape = transformers.AutoConfig.for_model(architecture, **config)
     model = transformers.AutoModelForImageTextToText.from_config(shape)
-    for name, weight in model.named_parameters():  # some start so small that no image would show
+    for name, weight in model.named_parameters():  # some start too small for an image to matter
         if weight.ndim > 1 and "norm" not in name:
             torch.nn.init.normal_(weight, std=0.2)
     model.save_pretrained(folder)

@@ -8,7 +8,7 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 _FLOAT32 = {"param_dtype": "fp32", "reduce_dtype": "fp32", "buffer_dtype": "fp32"}
-# verl has no platform or sampler for a CPU. agl-algorithm-verl adds these two.
+# verl has no CPU platform or CPU sampler, so agl-algorithm-verl registers the two named here.
 _VERL = {
     "ray_kwargs.ray_init.runtime_env.env_vars.VERL_PLATFORM": "cpu",
     "actor_rollout_ref.rollout.name": "transformers",

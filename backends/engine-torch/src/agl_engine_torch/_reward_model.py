@@ -12,7 +12,7 @@ from agl_engine_torch._model.source import pretrained
 
 
 class RewardModel:
-    """With no chat template it reads a pair: all before the last reply, and that reply."""
+    """Without a chat template, it reads a text pair: the earlier messages, and the last reply."""
 
     def __init__(self, name: str, device_name: str) -> None:
         device = find_device(device_name)
@@ -30,7 +30,7 @@ class RewardModel:
 
     @torch.inference_mode()
     def __call__(self, messages: list[dict[str, Any]]) -> float:
-        turns = [{"role": each["role"], "content": _words(each)} for each in messages]
+        turns = [{"role": each["role"], "content": _text(each)} for each in messages]
         if not turns:
             raise RequestError("the rollout made no model call")
         if self._tokenizer.chat_template:
@@ -45,7 +45,7 @@ class RewardModel:
         return self._model(**inputs.to(self._model.device)).logits.item()
 
 
-def _words(message: dict[str, Any]) -> str:
+def _text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
     if isinstance(content, list):
         if any(part["type"] != "text" for part in content):

@@ -53,7 +53,7 @@ def rank(folder: Path) -> int:
 
 
 def served_copy(source: Path, config: Any, scratch: Path, *, scrambled: bool = False) -> Path:
-    """A `scrambled` one changes every reply, and so shows whether a server applies it."""
+    """Copies an adapter for vLLM. `scrambled` randomises it, to test that a server applies it."""
     weights, own = _weights(source), _config(source)
     settings = json.dumps(own if adapts_experts(source) else _with_one_scaling(own, weights))
     # We load Qwen3.5 without its vision half, and vLLM matches keys to the published model's.
@@ -73,7 +73,7 @@ def served_copy(source: Path, config: Any, scratch: Path, *, scrambled: bool = F
 
 
 def _with_one_scaling(config: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
-    """Older vLLMs ignore the patterns, so each layer's own scaling moves into its weights."""
+    """Older vLLMs ignore `rank_pattern` and `alpha_pattern`, so fold those into the weights."""
     ranks, alphas = (config.get(key) or {} for key in ("rank_pattern", "alpha_pattern"))
     power, alpha = 0.5 if config.get("use_rslora") else 1, config["lora_alpha"]
     usual = alpha / config["r"] ** power

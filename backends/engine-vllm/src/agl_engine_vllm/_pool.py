@@ -104,7 +104,7 @@ class ServerPool:
         if request.schema is not None:
             body["structured_outputs"] = structured_outputs(request.schema)
         if not temperature:
-            body["n"] = 1  # it refuses more, since they would all be the same
+            body["n"] = 1  # vLLM refuses several greedy replies, since they would all be the same
         weights.calls.add(call := asyncio.ensure_future(client.complete(body)))
         call.add_done_callback(weights.calls.discard)
         choices = await call

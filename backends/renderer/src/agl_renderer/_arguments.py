@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 from agl_renderer._lark import Lark, Schema, either
 
 Arguments = dict[str, Any]
-# Bounded, or a search would read a long word again from each place in it.
+# Bounded in length, or searching a very long word would take quadratic time.
 NAME = r"[^\s<>\[\]{}]{1,256}"
-# The gateway takes 100 levels, and the request that sends a call back has some of its own.
+# The gateway allows 100 levels of JSON, and the request around a call uses some of them.
 _MAX_DEPTH = 64
 _SPACE = re.compile(r"\s*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them
@@ -29,29 +29,29 @@ def _refuse(constant: str) -> NoReturn:
 _DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse)
 
 
-def loosely(text: str) -> str:
+def whitespace_tolerant(text: str) -> str:
     """A regular expression for this text, with any white space around its tags."""
     return r"\s*".join(map(re.escape, re.sub(r"(?<=[>\]])(?=[<\[])", " ", text).split()))
 
 
-def after_space(text: str, at: int) -> int:
+def skip_space(text: str, at: int) -> int:
     found = _SPACE.match(text, at)
     return found.end() if found else at
 
 
 def read_json(text: str, at: int) -> tuple[Any, int]:
-    return _DECODER.raw_decode(text, after_space(text, at))
+    return _DECODER.raw_decode(text, skip_space(text, at))
 
 
 def as_arguments(value: Any) -> Arguments:
     """Granite often writes the object inside a string."""
     value = _DECODER.decode(value) if isinstance(value, str) else value
     if not isinstance(value, dict):
-        raise ValueError("the arguments are no object")
+        raise ValueError("the arguments are not an object")
     return value
 
 
-def check_portable(value: Any) -> None:
+def check_serializable(value: Any) -> None:
     """Raises ValueError unless an agent could read it as JSON, and send it back."""
     level = [value]
     for _ in range(_MAX_DEPTH):
@@ -74,15 +74,15 @@ class JsonArguments:
 
 
 class TaggedArguments:
-    """Each value stands between tags. A string is bare, so only the schema tells "1" from 1."""
+    """XML-style: each value is between tags, unquoted, so only the schema tells "1" from 1."""
 
     def __init__(self, pattern: str) -> None:
         self._before, _, self._after = pattern.partition("{value}")
         opening, _, closing = self._before.partition("{key}")
         line_break = r"\n?" if self._before.endswith("\n") else ""
         self._pattern = re.compile(
-            rf"\s*+{loosely(opening)}(?>(?P<key>[^<>]{{1,256}}?){loosely(closing)}){line_break}"
-            rf"(?P<value>.*?){line_break}{loosely(self._after)}",
+            rf"\s*+{whitespace_tolerant(opening)}(?>(?P<key>[^<>]{{1,256}}?){whitespace_tolerant(closing)}){line_break}"
+            rf"(?P<value>.*?){line_break}{whitespace_tolerant(self._after)}",
             re.DOTALL,
         )
 
@@ -113,7 +113,7 @@ class TaggedArguments:
 
 
 class QuotedArguments:
-    """JSON with bare keys, and with a token for a quotation mark, inside which nothing escapes."""
+    """Gemma 4's JSON: keys are unquoted, and a special token quotes strings, with no escapes."""
 
     _KEY = re.compile(r'([{,])\s*([^\s{}\[\],:"][^{}\[\],:]*+):')
 

@@ -11,8 +11,8 @@ from agl_renderer._arguments import (
     JsonArguments,
     QuotedArguments,
     TaggedArguments,
-    check_portable,
-    loosely,
+    check_serializable,
+    whitespace_tolerant,
 )
 from agl_renderer._families import ChatFormat
 from agl_renderer._lark import Lark, Schema
@@ -28,20 +28,20 @@ class Call:
     id: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        """Like any malformed call, one that could not come back in the history stays text."""
-        check_portable({self.name: self.arguments})
+        """Refuses a call that the agent could not send back as JSON. It then stays text."""
+        check_serializable({self.name: self.arguments})
         if not self.name:
             raise ValueError("the call has no name")
 
 
 class CallSyntax(Protocol):
     @property
-    def mark(self) -> str:
-        """What begins a call. Empty if nothing does."""
+    def start_marker(self) -> str:
+        """The text that begins a call. Empty if a call is bare JSON."""
         ...
 
     def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
-        """The words and the calls. Raises ValueError if any call is malformed."""
+        """The text outside the calls, and the calls. Raises ValueError if any call is malformed."""
         ...
 
     def grammar(self, lark: Lark, name: str, parameters: Schema) -> str: ...
@@ -56,11 +56,13 @@ class PatternCalls:
         opener = self._before.partition("{name}")[0]
         # The first tag begins a call, even if what follows it is wrong.
         first_tag = re.match(r".*?[>\]]|.*", opener.strip())
-        self.mark = first_tag[0] if first_tag else opener
+        self.start_marker = first_tag[0] if first_tag else opener
         places = {"{name}": rf"\s*+(?P<name>{NAME})\s*+", "{id}": r"(?P<id>\w{1,256})"}
         pieces = re.split(r"(\{name\}|\{id\})", self._before)
-        self._head = re.compile(format.head or "".join(places.get(p) or loosely(p) for p in pieces))
-        self._tail = re.compile(rf"\s*{loosely(self._after)}")
+        self._head = re.compile(
+            format.head or "".join(places.get(p) or whitespace_tolerant(p) for p in pieces)
+        )
+        self._tail = re.compile(rf"\s*{whitespace_tolerant(self._after)}")
         self._arguments = (
             TaggedArguments(format.argument)
             if format.argument
@@ -70,21 +72,21 @@ class PatternCalls:
         )
 
     def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
-        words, calls, at = "", [], 0
+        content, calls, at = "", [], 0
         while head := self._head.search(text, at):
-            words += text[at : head.start()]
+            content += text[at : head.start()]
             name = head["name"]
             arguments, at = self._arguments.read(text, head.end(), tools.get(name, {}))
             if not (tail := self._tail.match(text, at)):
                 raise ValueError("the call is not closed")
             calls.append(Call(name, arguments, head.groupdict().get("id")))
             at = tail.end()
-        words += text[at:]
-        if self.mark in words:
+        content += text[at:]
+        if self.start_marker in content:
             raise ValueError("a call is malformed")
         for mark in filter(None, self.format.around_calls if calls else ()):
-            words = words.replace(mark, "")
-        return words, calls
+            content = content.replace(mark, "")
+        return content, calls
 
     def opening(self, name: str, call_id: str) -> str:
         return self._before.replace("{name}", name).replace("{id}", call_id)

@@ -29,8 +29,8 @@ class Chat(ModelFiles):
         self.context: int = min(filter(None, (context_length, own_limit)), default=2**31)
         self.renderer = Renderer(self.tokenizer, self.end_ids)
         self.end_ids = self.renderer.end_ids
-        if Vision.fits(self):
-            self.renderer.why_blind = (
+        if Vision.supports(self):
+            self.renderer.text_only_reason = (
                 "the vllm, verl and tinker paths take only text: use the torch engine, or "
                 "--endpoint to evaluate"
             )
@@ -40,7 +40,7 @@ class Chat(ModelFiles):
     async def prompt(self, request: ChatRequest) -> Prompt:
         if vision := self.renderer.vision:
             for url in dict.fromkeys(_images.urls_in(request.messages)):
-                await asyncio.to_thread(vision.expansion, url)  # which `render` then finds ready
+                await asyncio.to_thread(vision.expansion, url)  # slow, and cached for `render`
         return self.renderer.render(request)
 
     def encode(self, request: ChatRequest, reply: dict[str, Any], policy: str | None) -> Triplet:

@@ -1,7 +1,7 @@
 """Keeps a user's or a tool's text from ending its own turn, or forging another.
 
-A tokenizer makes one token of `<|im_end|>` wherever it stands. So where a message spells one of the
-template's delimiters, we put a mark inside it, and then encode that spelling as ordinary text.
+A tokenizer turns the text `<|im_end|>` into the special token wherever it appears. So a delimiter
+inside a message gets a secret marker before rendering, and is then encoded as ordinary text.
 """
 
 import functools
@@ -36,7 +36,7 @@ class Delimiters:
     def encode(self, text: str) -> list[int]:
         if _MARK not in text:
             return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        # The mark moves from the delimiters that are text to those that the template wrote.
+        # Invert the marking: `_strict` wants it on the template's own delimiters, and no others.
         text = re.sub(f"({self._pattern})|{_MARK}", lambda m: m[1] + _MARK if m[1] else "", text)
         backend, own_ids = self._strict
         ids = backend.encode(text, add_special_tokens=False).ids
@@ -44,7 +44,7 @@ class Delimiters:
 
     @functools.cached_property
     def _strict(self) -> tuple[Any, dict[int, list[int]]]:
-        """A tokenizer to which only a marked delimiter is one, and what its ids stand for."""
+        """A tokenizer that treats only marked delimiters as special, and its ids' real ids."""
         own = self._tokenizer.backend_tokenizer
         backend: Any = tokenizers.Tokenizer(own.model)
         backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer

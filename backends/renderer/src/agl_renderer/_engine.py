@@ -22,7 +22,7 @@ OnDelta = Callable[[Delta], None]
 
 
 class SamplingEngine:
-    """The half that answers calls. Alone, it suits a model that something else trains."""
+    """An engine with only a sampler, for a model that something else trains."""
 
     def __init__(self, chat: Chat, sampler: Sampler) -> None:
         self.chat = chat
@@ -88,7 +88,7 @@ class SamplingEngine:
 
     def _token_request(self, prompt: Prompt, on_delta: OnDelta | None) -> TokenRequest:
         request, room = prompt.request, self.chat.room(len(prompt.ids))
-        watchers = [self._watcher(prompt, index, on_delta) for index in range(request.n)]
+        callbacks = [self._on_token(prompt, index, on_delta) for index in range(request.n)]
         return TokenRequest(
             prompt.ids,
             min(request.max_tokens or self.default_max_tokens(prompt), room),
@@ -103,27 +103,27 @@ class SamplingEngine:
             conversation=request.conversation,
             # A server would stop inside a thought too, where stop strings do not count.
             stop=[] if prompt.may_think else request.stop,
-            on_token=lambda index, ids: watchers[index](ids),
+            on_token=lambda index, ids: callbacks[index](ids),
         )
 
-    def _watcher(
+    def _on_token(
         self, prompt: Prompt, index: int, on_delta: OnDelta | None
     ) -> Callable[[list[int]], bool]:
-        has_stopped = self.chat.renderer.stop_watcher(prompt)
+        has_stopped = self.chat.renderer.stop_checker(prompt)
         if not on_delta:
             return has_stopped
-        loop, follower = asyncio.get_running_loop(), self.chat.renderer.follower(prompt)
+        loop, stream_parser = asyncio.get_running_loop(), self.chat.renderer.stream_parser(prompt)
 
-        def follow(token: int) -> None:
-            if any(gained := follower.add(token)):
+        def send(token: int) -> None:
+            if any(gained := stream_parser.add(token)):
                 on_delta(Delta(index, *gained, len(prompt.ids)))
 
-        def watch(ids: list[int]) -> bool:
+        def on_token(ids: list[int]) -> bool:
             if not (stopped := has_stopped(ids)):
-                loop.call_soon_threadsafe(follow, ids[-1])
+                loop.call_soon_threadsafe(send, ids[-1])
             return stopped
 
-        return watch
+        return on_token
 
 
 class PairedEngine(SamplingEngine):

@@ -23,16 +23,16 @@ class ChatFormat:
     argument: str | None = None
     """One argument, with `{key}` and `{value}`. Without it, the arguments are a JSON object."""
     quote: str | None = None
-    """Stands on both sides of a string, in a family whose objects have bare keys."""
+    """The token that quotes a string, in a family whose keys are unquoted."""
     around_calls: tuple[str, str] = ("", "")
     """Before the first call, and after the last."""
     head: str | None = None
     """If what precedes `{arguments}` varies: a regular expression with the group `name`."""
     thinking: tuple[str, str] = ("<think>", "</think>")
     answer: str = ""
-    """Precedes the words that are meant for the user."""
+    """The header of the text that is meant for the user."""
     markup: str | None = None
-    """A regular expression for whatever else stands between the words."""
+    """A regular expression for other markup, which is removed from the content."""
     end_tokens: tuple[str, ...] = ()
     """The token after a plain reply, and the one after a call."""
 
@@ -93,7 +93,7 @@ _BUILT_IN = {
 
 
 def known_formats() -> dict[str, ChatFormat]:
-    """Those of plugins come first, so that one can correct ours. A broken one is passed over."""
+    """Plugins' formats come first, so that one can override ours. A broken one is skipped."""
     added = {}
     for name in plugin_names("chat_format"):
         try:

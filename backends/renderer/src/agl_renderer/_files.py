@@ -9,7 +9,7 @@ import transformers
 
 from agl import UsageError
 from agl_renderer._location import ADAPTER_CONFIG, Location
-from agl_renderer._tokenizer import TOKENIZER_FILES, load_tokenizer, overlaid
+from agl_renderer._tokenizer import TOKENIZER_FILES, load_tokenizer, with_overrides
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -23,7 +23,7 @@ class ModelFiles:
         own = self._locate(model, None)
         adapter = self._read(own, ADAPTER_CONFIG)
         self.adapter = _with_weights(own) if adapter else None
-        """Its folder."""
+        """The adapter's folder, if the model is one."""
         if adapter and not (base := base or adapter.get("base_model_name_or_path")):
             raise UsageError(f"{model}: its {ADAPTER_CONFIG} has no base_model_name_or_path")
         found = self._locate(base, adapter.get("revision")) if base else own
@@ -35,7 +35,7 @@ class ModelFiles:
                 self.base, revision=self.revision, trust_remote_code=False
             )
             of_base = load_tokenizer(found, self.config)
-            self.tokenizer: Any = overlaid(of_base, own, self.config) if base else of_base
+            self.tokenizer: Any = with_overrides(of_base, own, self.config) if base else of_base
         except (OSError, ValueError, KeyError) as error:
             raise _unreadable(model, None, error) from None
         if not _writes_text(self.config):
@@ -43,9 +43,9 @@ class ModelFiles:
         self.has_own_files = bool(base) and any(
             map(own.find, (*TOKENIZER_FILES, GENERATION_CONFIG))
         )
-        """Whether it prompts or stops by other files than its base model's."""
+        """Whether it overrides its base model's tokenizer, template or generation config."""
         self.new_ids: set[int] = set()
-        """Of the tokens that its base model's tokenizer lacks, or numbers otherwise."""
+        """The ids of tokens that the base model's tokenizer lacks, or gives another id."""
         if self.tokenizer is not of_base:
             self.new_ids = {
                 id for _, id in self.tokenizer.get_vocab().items() - of_base.get_vocab().items()
@@ -102,7 +102,7 @@ def _unreadable(model: str, revision: str | None, error: Exception) -> UsageErro
 
 
 def _writes_text(config: Any) -> bool:
-    """By itself, or in the text half of a multimodal model."""
+    """True for a causal language model, or a multimodal model that contains one."""
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return type(config) in causal or (
         type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING

@@ -1,4 +1,4 @@
-"""Images in normalised messages. Their content stays one text, with a mark for each image."""
+"""Images in normalised messages. The content is one string, with a marker for each image."""
 
 import re
 import secrets
@@ -43,7 +43,7 @@ def as_parts(message: Message) -> Message:
 def for_template(
     messages: list[Message], takes_parts: Callable[[Message], bool], inline: Callable[[], str]
 ) -> list[Message]:
-    """Where a template reads only text, as most do in a tool's result, an image goes `inline`."""
+    """Where a template takes only a string, as for most tool results, `inline()` is the image."""
 
     def converted(message: Message) -> Message:
         if not MARK.search(message["content"]):

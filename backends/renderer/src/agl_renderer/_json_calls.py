@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from agl_renderer._arguments import after_space, as_arguments, loosely, read_json
+from agl_renderer._arguments import as_arguments, read_json, skip_space, whitespace_tolerant
 from agl_renderer._calls import Call, Parameters
 from agl_renderer._lark import Lark, Schema
 
@@ -32,30 +32,30 @@ class JsonCalls:
         return cls(written[:start].lstrip(), written[end:], key) if key else None
 
     @property
-    def mark(self) -> str:
+    def start_marker(self) -> str:
         return re.split(r"(?<=[>\]])|\s", self.opener)[0]
 
     def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
         if not self.opener:
             return self._read_bare(text, tools)
-        opener, closer = re.compile(loosely(self.opener)), self.closer.strip()
-        words, calls, at = "", [], 0
+        opener, closer = re.compile(whitespace_tolerant(self.opener)), self.closer.strip()
+        content, calls, at = "", [], 0
         while found := opener.search(text, at):
-            words += text[at : found.start()]
+            content += text[at : found.start()]
             more, at = self._read_list(text, found.end())
             calls += more
             if at < len(text) and not text.startswith(closer, at):
                 raise ValueError("the call is not closed")
             at += len(closer)
-        return words + text[at:], calls
+        return content + text[at:], calls
 
     def grammar(self, lark: Lark, name: str, parameters: Schema) -> str:
         before = f'{self.opener}{{"name": {json.dumps(name)}, "{self.arguments_key}": '
         return f"{lark.text(before)} {lark.json(parameters)} {lark.text('}' + self.closer)}"
 
     def _read_bare(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
-        """With no mark, only an offered tool's name tells a call from an answer in JSON."""
-        words, tagged, rest = text.rpartition(_PYTHON_TAG)
+        """With no marker, JSON counts as a call only if it names one of the request's tools."""
+        content, tagged, rest = text.rpartition(_PYTHON_TAG)
         try:
             calls, end = self._read_list(rest, 0)
         except ValueError:
@@ -64,14 +64,14 @@ class JsonCalls:
             return text, []
         if not tagged and (end < len(rest) or any(call.name not in tools for call in calls)):
             return text, []
-        return words + rest[end:], calls
+        return content + rest[end:], calls
 
     def _read_list(self, text: str, at: int) -> tuple[list[Call], int]:
         calls = []
         while True:
             value, at = read_json(text, at)
             calls.append(self._call(value))
-            if not text.startswith((",", ";"), at := after_space(text, at)):
+            if not text.startswith((",", ";"), at := skip_space(text, at)):
                 return calls, at
             at += 1
 

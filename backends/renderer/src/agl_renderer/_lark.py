@@ -42,7 +42,7 @@ class Lark:
         first = next((n for n, piece in enumerate(pieces) if piece in self._tokens), None)
         if first is None:
             return self.rule(f"/(?s:.*){_escaped(closer)}/", "[lazy]")
-        # The reader goes by text, so the closer may not be spelt out in other tokens either.
+        # The parser matches text, so also forbid writing the closer with ordinary tokens.
         name = f"T{len(self._rules)}"
         self._rules.append(f"{name}: /(?s:.*)/ & ~/(?s:.*){_escaped(pieces[first])}(?s:.*)/")
         return f"{name} {self.text(''.join(pieces[first:]))}"

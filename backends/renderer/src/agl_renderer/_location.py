@@ -29,7 +29,7 @@ class Location:
         return cls(model, Path(str(path)).parent.name)  # the cache has a folder for each commit
 
     def find(self, file: str) -> str | None:
-        """Its path. The hub's is downloaded."""
+        """The file's local path, after downloading it if need be. None if there is no such file."""
         try:
             return cached_file(self.name, file, revision=self.revision)
         except OSError:

@@ -8,7 +8,7 @@ from typing import Any
 
 from agl.plugin import RequestError
 from agl_renderer import _images
-from agl_renderer._arguments import check_portable
+from agl_renderer._arguments import check_serializable
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]]
@@ -54,16 +54,16 @@ def _text(content: str | list[dict[str, Any]] | None) -> str:
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     arguments = call["function"].get("arguments") or {}
     if isinstance(arguments, str):
-        # If it is no usable JSON, the history is shown as the agent wrote it.
+        # Arguments that are not valid JSON stay as the agent wrote them.
         with contextlib.suppress(ValueError, RecursionError):
-            check_portable(parsed := json.loads(arguments))
+            check_serializable(parsed := json.loads(arguments))
             arguments = parsed
     function = {"name": call["function"]["name"], "arguments": arguments}
     return {"id": call.get("id"), "type": "function", "function": function}
 
 
 def with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Those at the start become one. A later one keeps its place, as the user's words."""
+    """Merges the leading system messages. A later one stays in place, as a user message."""
     merged: list[Message] = []
     for index, message in enumerate(messages):
         roles = {message["role"], messages[index - 1]["role"]}
@@ -110,8 +110,8 @@ def with_plain_ids(message: Message) -> Message:
     return message | {"tool_calls": calls} if calls else message
 
 
-def without_words_beside_calls(message: Message) -> Message:
-    """They join the thought, which is where gpt-oss's own template would put them."""
+def with_content_in_thought(message: Message) -> Message:
+    """Moves text beside tool calls into the thought, where gpt-oss's template expects it."""
     if not (message.get("tool_calls") and message["content"]):
         return message
     thought = "\n".join(filter(None, (message.get("reasoning_content"), message["content"])))

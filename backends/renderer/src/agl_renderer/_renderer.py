@@ -11,22 +11,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agl.plugin import ChatRequest, Choice, RequestError
-from agl_renderer import _fields, _images
+from agl_renderer import _extra_fields, _images
 from agl_renderer._delimiters import Delimiters
 from agl_renderer._json_calls import JsonCalls
 from agl_renderer._messages import Message, normalise
 from agl_renderer._replies import Reply, read_reply
+from agl_renderer._reply_cache import CachedReply, ReplyCache, history_keys
 from agl_renderer._schemas import LARK, forces_call, reply_schema
-from agl_renderer._streaming import Follower, Splitter
+from agl_renderer._streaming import StreamParser, ThinkingSplitter
 from agl_renderer._template import Template
-from agl_renderer._thinking import State
-from agl_renderer._turns import Turn, Turns, history_keys
+from agl_renderer._thinking import ThinkingState
 from agl_renderer._vision import Vision
 
 logger = logging.getLogger("agl")
 
 # Llama 3 ends a call with the first, and its template writes the second.
-_SAME_ENDS = {("<|eom_id|>", "<|eot_id|>")}
+_EQUIVALENT_ENDS = {("<|eom_id|>", "<|eot_id|>")}
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Prompt:
     request: ChatRequest
     ids: list[int]
     escaped: str = field(repr=False)
-    """Its text, in which the delimiters that a user or a tool spelt are marked."""
+    """Its text, with `Delimiters`' marker inside any delimiter that a user or a tool wrote."""
     schema: dict[str, Any] | None
-    """What the sampler must hold the reply to. `structured_outputs` says what kind it is."""
-    thought: State = "off"
+    """The JSON schema or grammar that constrains the reply. See `structured_outputs`."""
+    thought: ThinkingState = "off"
     images: list[str] = field(default_factory=list, repr=False)
-    """The URLs of those whose places the ids hold, in that order."""
+    """The URL of each image that has placeholder tokens in `ids`, in order."""
 
     @property
     def text(self) -> str:
@@ -56,33 +56,33 @@ class Renderer:
     def __init__(self, tokenizer: Any, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self.vision: Vision | None = None
-        self.why_blind = "this model takes only text"
+        self.text_only_reason = "this model takes only text"
         template = self._template = Template(tokenizer, end_ids)
         self.end_ids = {*end_ids, *template.end_tokens.values()}
-        """With those that the model's format adds."""
+        """The given ones, and those of the model's chat format."""
         self.turn_end = template.turn_end
-        """The one of them that ends a plain reply."""
-        self.chat_template = template.source if template.is_amended else tokenizer.chat_template
-        """The one that is applied, which may be the tokenizer's own with tools added."""
+        """The end token of a reply with no tool call."""
+        self.chat_template = template.source if template.is_patched else tokenizer.chat_template
+        """The template in use: the tokenizer's own, with any patches."""
         added = tokenizer.added_tokens_decoder
         self._special = {id: token.content for id, token in added.items() if token.special}
         self._delimiters = Delimiters(tokenizer, template.delimiters)
-        self._turns = Turns()
-        self._told_of_hermes = False
+        self._reply_cache = ReplyCache()
+        self._logged_hermes = False
 
     def render(self, request: ChatRequest) -> Prompt:
-        _fields.check(request)
+        _extra_fields.check(request)
         template, messages = self._template, [normalise(each) for each in request.messages]
-        if request.tools and not template.is_native and not self._told_of_hermes:
-            self._told_of_hermes = True
+        if request.tools and not template.is_native and not self._logged_hermes:
+            self._logged_hermes = True
             logger.info("The chat template has no tools that AGL reads: using the Hermes format.")
         text, images = self._text(request, messages)
         ids = self._spliced(request, messages, text)
-        if not (ids and self._has_places_for(ids, images)):  # a reply may hold an image's token
+        if not (ids and self._placeholders_match(ids, images)):  # a reply may hold an image's token
             ids = self._encode(text)
-            if not self._has_places_for(ids, images):
+            if not self._placeholders_match(ids, images):
                 assert self.vision
-                raise _stray(self._decode([self.vision.token]))
+                raise _placeholder_in_text(self._decode([self.vision.token]))
         thought = template.thinking.state_after(text) if template.thinking else "off"
         schema = reply_schema(request, template, thought)
         prompt = Prompt(request, ids, text, schema, thought, images)
@@ -93,7 +93,7 @@ class Renderer:
     def ignored(self, prompt: Prompt) -> list[str]:
         """The fields of the request that have no effect."""
         held = prompt.schema is not None
-        return _fields.ignored(prompt.request, self._template.source, is_constrained=held)
+        return _extra_fields.ignored(prompt.request, self._template.source, is_constrained=held)
 
     def stopped(self, prompt: Prompt, ids: Sequence[int]) -> bool:
         """Whether the reply ends with the last of these tokens."""
@@ -101,17 +101,17 @@ class Renderer:
             return True
         if not (stops := prompt.request.stop):
             return False
-        # A token is a byte at least, so this many hold any stop string that has just appeared.
+        # A token is at least one byte, so this tail holds any stop string that has just ended.
         tail = self._decode(ids[-max(len(stop.encode()) for stop in stops) - 1 :])
         if not any(stop in tail for stop in stops):
             return False
         return not prompt.may_think or self._has_stop(prompt, ids)
 
-    def stop_watcher(self, prompt: Prompt) -> Callable[[list[int]], bool]:
-        """`stopped`, to be asked after each token of one reply. It reads a thought only once."""
+    def stop_checker(self, prompt: Prompt) -> Callable[[list[int]], bool]:
+        """An incremental `stopped` for one reply, which does not parse a long thought again."""
         if not (prompt.request.stop and prompt.may_think):
             return functools.partial(self.stopped, prompt)
-        splitter = Splitter(self._template.thinking, prompt.thought, self._tokenizer)
+        splitter = ThinkingSplitter(self._template.thinking, prompt.thought, self._tokenizer)
 
         def stopped(ids: list[int]) -> bool:
             if not splitter.is_answering:
@@ -120,9 +120,9 @@ class Renderer:
 
         return stopped
 
-    def follower(self, prompt: Prompt) -> Follower:
+    def stream_parser(self, prompt: Prompt) -> StreamParser:
         about = (prompt.request, prompt.thought, self._template, self._tokenizer, self._special)
-        return Follower(*about, has_grammar=prompt.schema is not None)
+        return StreamParser(*about, has_grammar=prompt.schema is not None)
 
     def length_until_stop(self, prompt: Prompt, ids: list[int]) -> int:
         """A server may run on past a stop string, and the agent never sees those tokens."""
@@ -137,10 +137,10 @@ class Renderer:
         if len(reply.get("tool_calls", ())) > 1 and not template.takes_parallel_calls:
             raise RequestError("the reply makes several calls, and this model makes one at a time")
         if template.thinking:  # datasets often hold the thought in the content
-            thought, words = template.thinking.split(reply["content"], "optional")
-            if thought and words is not None:
-                reply |= {"reasoning_content": thought, "content": words}
-        ids = self._encode(self._written(prompt, reply))
+            thought, content = template.thinking.split(reply["content"], "optional")
+            if thought and content is not None:
+                reply |= {"reasoning_content": thought, "content": content}
+        ids = self._encode(self._reply_text(prompt, reply))
         if ends := [n for n, token in enumerate(ids, 1) if token in self.end_ids]:
             return prompt.ids, ids[: ends[-1]]
         if not template.reply_ends:
@@ -158,13 +158,18 @@ class Renderer:
         written = read_reply(text, request, self._template, prompt.thought, syntax)
         reply = written if written.unparsed else self._without_special_tokens(written, body)
         message = reply.message(request.messages)
-        in_full = not (json_calls and (reply.calls or forces_call(request)))
-        if in_full and reply == written and not (reply.stop or reply.is_thinking):
+        is_verbatim = not (json_calls and (reply.calls or forces_call(request)))
+        if is_verbatim and reply == written and not (reply.stop or reply.is_thinking):
             history = [normalise(each) for each in (*request.messages, message)]
             key = history_keys(request.conversation, request.tools, history)[-1]
-            seen, spelt_ends = array("i", prompt.ids + ids), [*self._template.find_ends(text)]
-            turn = Turn(prompt.escaped, prompt.thought, reply, seen, ended, len(spelt_ends))
-            self._turns.put(key, turn)
+            seen, quoted_end_tokens = (
+                array("i", prompt.ids + ids),
+                [*self._template.find_ends(text)],
+            )
+            cached = CachedReply(
+                prompt.escaped, prompt.thought, reply, seen, ended, len(quoted_end_tokens)
+            )
+            self._reply_cache.put(key, cached)
         finish = "length" if not (ended or reply.stop) else "tool_calls" if reply.calls else "stop"
         thinking = self._thinking_tokens(body) if reply.thought else 0
         entries = None
@@ -175,22 +180,22 @@ class Renderer:
     def _text(
         self, request: ChatRequest, messages: list[Message], *, open_reply: bool = True
     ) -> tuple[str, list[str]]:
-        """With each image as the model's processor would write it, and the images' URLs."""
+        """The prompt's text, with images expanded to their placeholders, and the images' URLs."""
         template, vision, variables = (
             self._template,
             self.vision,
-            _fields.template_variables(request.extra),
+            _extra_fields.template_variables(request.extra),
         )
         messages = list(map(self._delimiters.escape, messages))
         render = functools.partial(template.render, messages, request.tools, variables)
         if not (images := _images.urls_in(request.messages)):
             return render(open_reply=open_reply), []
         if not vision:
-            problem = f"a message holds an image (image_url), and {self.why_blind}"
+            problem = f"a message holds an image (image_url), and {self.text_only_reason}"
             raise RequestError(problem, "unsupported_content")
         contents = [message["content"] for message in template.arranged(messages)]
         if any(vision.placeholder in content for content in contents):
-            raise _stray(vision.placeholder)
+            raise _placeholder_in_text(vision.placeholder)
         marks = _images.MARK.findall
         if marks("".join(contents)) != marks("".join(each["content"] for each in messages)):
             problem = "this model takes one call at a time, so its images would change places"
@@ -203,40 +208,42 @@ class Renderer:
         pairs = zip(images, rest, strict=True)
         return first + "".join(vision.expansion(url).text + after for url, after in pairs), images
 
-    def _has_places_for(self, ids: list[int], images: list[str]) -> bool:
+    def _placeholders_match(self, ids: list[int], images: list[str]) -> bool:
         if not (vision := self.vision):
             return True
         return ids.count(vision.token) == sum(vision.expansion(url).slots for url in images)
 
     def _bare_json(self, prompt: Prompt) -> JsonCalls | None:
-        """The model's syntax, if a JSON schema holds the reply, and so leaves no room for tags."""
+        """The call syntax, if a JSON schema constrains the reply and so rules out its tags."""
         calls, is_json = self._template.calls, prompt.schema and LARK not in prompt.schema
         return calls if is_json and isinstance(calls, JsonCalls) else None
 
     def _spliced(
         self, request: ChatRequest, messages: list[Message], text: str
     ) -> list[int] | None:
-        """The sampled tokens of the latest reply that is repeated, and then what follows it."""
+        """The prompt's ids, reusing the sampled ids of the latest cached reply in its history."""
         template = self._template
         for key in reversed(history_keys(request.conversation, request.tools, messages)):
-            turn = self._turns.get(key)
-            if turn is None or not text.startswith(turn.prompt_text):
+            cached = self._reply_cache.get(key)
+            if cached is None or not text.startswith(cached.prompt_text):
                 continue
-            ends = template.find_ends(text, len(turn.prompt_text))
-            if not (end := next(itertools.islice(ends, turn.spelt_ends, None), None)):
+            ends = template.find_ends(text, len(cached.prompt_text))
+            if not (end := next(itertools.islice(ends, cached.quoted_end_tokens, None), None)):
                 continue
-            # A template may drop an earlier thought. The model must see what it would in service.
-            shown = text[len(turn.prompt_text) : end.start()]
+            # If the template drops an earlier thought, follow it, as a deployed model would.
+            shown = text[len(cached.prompt_text) : end.start()]
             asked = dataclasses.replace(request, stop=[], tool_choice="auto")
-            if not read_reply(shown, asked, template, turn.thought).says_the_same(turn.reply):
+            if not read_reply(shown, asked, template, cached.thought).has_same_content(
+                cached.reply
+            ):
                 continue
-            ids, rest = turn.ids.tolist(), self._encode(text[end.start() :])
-            if turn.ended and (self._decode(ids[-1:]), end[0]) in _SAME_ENDS:
+            ids, rest = cached.ids.tolist(), self._encode(text[end.start() :])
+            if cached.ended and (self._decode(ids[-1:]), end[0]) in _EQUIVALENT_ENDS:
                 return ids + rest[1:]
-            return ids[: -1 if turn.ended else None] + rest
+            return ids[: -1 if cached.ended else None] + rest
         return None
 
-    def _written(self, prompt: Prompt, reply: Message) -> str:
+    def _reply_text(self, prompt: Prompt, reply: Message) -> str:
         """The reply's text, as the model would have to write it after this prompt."""
         request, template, thinking = prompt.request, self._template, self._template.thinking
         if _images.MARK.search(reply["content"]):
@@ -251,7 +258,7 @@ class Renderer:
         )
         if text != whole and not lost:
             return text
-        # The template writes a past turn unlike a new one.
+        # The template writes a past turn differently from a new one.
         text = template.reply_alone(reply, request.tools)
         if not (thinking and (thought or prompt.thought == "open")):
             return text
@@ -270,10 +277,10 @@ class Renderer:
         return bisect.bisect(range(len(ids)), False, key=lambda n: closer in self._decode(ids[:n]))
 
     def _without_special_tokens(self, reply: Reply, ids: list[int]) -> Reply:
-        words = reply.words
+        content = reply.content
         for id in self._special.keys() & ids:
-            words = words.replace(self._special[id], "")
-        return dataclasses.replace(reply, words=words)
+            content = content.replace(self._special[id], "")
+        return dataclasses.replace(reply, content=content)
 
     def _logprob_entry(self, id: int, logprob: float) -> dict[str, Any]:
         token = self._decode([id])
@@ -286,6 +293,6 @@ class Renderer:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-def _stray(token: str) -> RequestError:
+def _placeholder_in_text(token: str) -> RequestError:
     problem = f"a message's text holds {token!r}, which this model keeps for an image's place"
     return RequestError(f"{problem}: take it out, and send images as parts", "invalid_image")

@@ -1,4 +1,4 @@
-"""Reads a reply's text as a thought, words and tool calls."""
+"""Reads a reply's text as reasoning, content and tool calls."""
 
 import json
 import re
@@ -10,25 +10,25 @@ from agl.plugin import ChatRequest
 from agl_renderer._calls import Call, CallSyntax
 from agl_renderer._messages import PLAIN_ID, Message
 from agl_renderer._template import Template
-from agl_renderer._thinking import State
+from agl_renderer._thinking import ThinkingState
 
 
 @dataclass(frozen=True)
 class Reply:
     thought: str
-    words: str
+    content: str
     calls: list[Call] = field(default_factory=list)
     unparsed: bool = False
     stop: str | None = None
     is_thinking: bool = False
-    """Whether it ended before its thought did."""
+    """Whether it was cut off inside its thought."""
 
-    def says_the_same(self, other: "Reply") -> bool:
-        ours, theirs = ((r.thought, r.words.strip(), r.calls) for r in (self, other))
+    def has_same_content(self, other: "Reply") -> bool:
+        ours, theirs = ((r.thought, r.content.strip(), r.calls) for r in (self, other))
         return ours == theirs
 
     def message(self, history: Sequence[Message]) -> Message:
-        message: Message = {"role": "assistant", "content": self.words}
+        message: Message = {"role": "assistant", "content": self.content}
         if self.thought:
             message["reasoning_content"] = self.thought
         if not self.calls:
@@ -43,14 +43,14 @@ class Reply:
                 "arguments": json.dumps(call.arguments, ensure_ascii=False),
             }
             calls.append({"id": id, "type": "function", "function": function})
-        return message | {"content": self.words or None, "tool_calls": calls}
+        return message | {"content": self.content or None, "tool_calls": calls}
 
 
 def read_reply(
     text: str,
     request: ChatRequest,
     template: Template,
-    state: State,
+    state: ThinkingState,
     syntax: CallSyntax | None = None,
 ) -> Reply:
     """Nothing inside the thought is a call or a stop string."""
@@ -67,12 +67,12 @@ def read_reply(
         }
         for each in (syntax or template.calls, *template.other_calls):
             try:
-                words, calls = each.read(answer, tools)
+                content, calls = each.read(answer, tools)
             except (ValueError, RecursionError):
                 unparsed = True  # all of it stays text
                 continue
             if calls:
-                answer, unparsed = words, False
+                answer, unparsed = content, False
                 break
     if thinking and thinking.format.markup:
         answer = re.sub(thinking.format.markup, "", answer)

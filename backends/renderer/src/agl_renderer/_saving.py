@@ -1,4 +1,4 @@
-"""Writes the files by which other programs prompt a model and stop it, transformers 4 included."""
+"""Writes a model's tokenizer and generation config, for other programs and transformers 4 too."""
 
 import contextlib
 import copy
@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from agl_renderer import _fields, _preludes
+from agl_renderer import _extra_fields, _template_patches
 from agl_renderer._files import GENERATION_CONFIG
 
 # AGL applies neither, and they would change even a greedy reply.
@@ -17,11 +17,11 @@ _PENALTIES = ("repetition_penalty", "no_repeat_ngram_size")
 
 
 def save_tokenizer(tokenizer: Any, folder: Path, request_defaults: Mapping[str, Any]) -> None:
-    variables = _fields.template_variables(request_defaults)
+    variables = _extra_fields.template_variables(request_defaults)
 
     def with_defaults(template: str) -> str:
         used = {k: v for k, v in variables.items() if k.isidentifier() and k in template}
-        return _preludes.defaults(used) + template
+        return _template_patches.defaults(used) + template
 
     saved, own = copy.copy(tokenizer), tokenizer.chat_template
     saved.chat_template = (
@@ -67,7 +67,7 @@ def _add_older_rope_fields(folder: Path) -> None:
     with contextlib.suppress(Exception):  # a config's checks raise many kinds
         if as_read() == wanted:
             return
-    path.write_bytes(text)  # a model that came after transformers 4, whose config misreads them
+    path.write_bytes(text)  # this newer architecture misreads the older fields, so undo them
 
 
 def _older_rope_fields(config: dict[str, Any]) -> dict[str, Any]:

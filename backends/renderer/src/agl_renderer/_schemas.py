@@ -1,17 +1,17 @@
-"""What a reply is held to, when the request asks for a form or forces a call."""
+"""The JSON schema or grammar for a request with structured output or a forced tool call."""
 
 import json
 from typing import Any
 
 from agl.plugin import ChatRequest, RequestError
-from agl_renderer import _fields
+from agl_renderer import _extra_fields
 from agl_renderer._json_calls import JsonCalls
 from agl_renderer._lark import JSON_LAYOUT, Lark, Schema, either
 from agl_renderer._template import Template
-from agl_renderer._thinking import State
+from agl_renderer._thinking import ThinkingState
 
 LARK = "x-lark"
-"""A schema with this key is a grammar in llguidance's Lark, since it covers more than JSON."""
+"""A schema with this key holds a Lark grammar, for replies that JSON Schema cannot describe."""
 
 
 def structured_outputs(schema: Schema) -> dict[str, Any]:
@@ -25,10 +25,10 @@ def forces_call(request: ChatRequest) -> bool:
     return request.tool_choice not in ("auto", "none")
 
 
-def reply_schema(request: ChatRequest, template: Template, thought: State) -> Schema | None:
+def reply_schema(request: ChatRequest, template: Template, thought: ThinkingState) -> Schema | None:
     """A JSON schema where one will do, and otherwise a grammar."""
     tools = _allowed_tools(request)
-    kind, form = (None, None) if forces_call(request) else _wanted_form(request)
+    kind, form = (None, None) if forces_call(request) else _requested_format(request)
     if not (kind or forces_call(request)):
         return None
     calls = template.calls
@@ -37,11 +37,11 @@ def reply_schema(request: ChatRequest, template: Template, thought: State) -> Sc
         choices = [_call_schema(name, parameters, key) for name, parameters in tools.items()]
         return _any_of([form, *choices] if form else choices)
     lark, thinking = Lark(template.added_tokens), template.thinking
-    # Asking for a form must not rule out the tools.
+    # A response format must not rule out a tool call.
     choices = [calls.grammar(lark, name, parameters) for name, parameters in tools.items()]
     if kind:
         mark = lark.text(thinking.format.answer) if thinking else ""
-        choices.append(f"{mark} {_form_grammar(lark, kind, form)}")
+        choices.append(f"{mark} {_format_grammar(lark, kind, form)}")
     before = ""
     if thinking and thought != "off":
         before = rf"{lark.until(thinking.closer)} /\n\n?/?"
@@ -65,11 +65,11 @@ def _allowed_tools(request: ChatRequest) -> dict[str, Schema]:
     return tools
 
 
-def _wanted_form(request: ChatRequest) -> tuple[str | None, Any]:
+def _requested_format(request: ChatRequest) -> tuple[str | None, Any]:
     wanted = request.response_format or {"type": "text"}
     if wanted["type"] != "text":
         return "json", (wanted.get("json_schema") or {}).get("schema") or {"type": "object"}
-    kind, form = _fields.constraint(request) or (None, None)
+    kind, form = _extra_fields.constraint(request) or (None, None)
     if kind == "json" and isinstance(form, str):
         try:
             form = json.loads(form)
@@ -80,7 +80,7 @@ def _wanted_form(request: ChatRequest) -> tuple[str | None, Any]:
     return kind, form
 
 
-def _form_grammar(lark: Lark, kind: str, form: Any) -> str:
+def _format_grammar(lark: Lark, kind: str, form: Any) -> str:
     if kind == "choice":
         return either([json.dumps(str(choice)) for choice in form])
     return lark.regex(form) if kind == "regex" else lark.json(form)
@@ -89,7 +89,7 @@ def _form_grammar(lark: Lark, kind: str, form: Any) -> str:
 def _call_schema(name: str, parameters: Schema, key: str) -> Schema:
     return {
         "type": "object",
-        "properties": {"name": {"const": name}, key: _moved(parameters, f"/properties/{key}")},
+        "properties": {"name": {"const": name}, key: _relocated(parameters, f"/properties/{key}")},
         "required": ["name", key],
         "additionalProperties": False,
     }
@@ -98,16 +98,16 @@ def _call_schema(name: str, parameters: Schema, key: str) -> Schema:
 def _any_of(schemas: list[Schema]) -> Schema:
     if len(schemas) == 1:
         return schemas[0]
-    return {"anyOf": [_moved(schema, f"/anyOf/{i}") for i, schema in enumerate(schemas)]}
+    return {"anyOf": [_relocated(schema, f"/anyOf/{i}") for i, schema in enumerate(schemas)]}
 
 
-def _moved(node: Any, pointer: str) -> Any:
-    """The schema with its references mended for a place at `pointer` inside another."""
+def _relocated(node: Any, pointer: str) -> Any:
+    """Rewrites each `$ref`, so that the schema can be nested at `pointer` inside another."""
     if isinstance(node, list):
-        return [_moved(item, pointer) for item in node]
+        return [_relocated(item, pointer) for item in node]
     if not isinstance(node, dict):
         return node
-    moved = {key: _moved(value, pointer) for key, value in node.items()}
+    moved = {key: _relocated(value, pointer) for key, value in node.items()}
     if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
         moved["$ref"] = f"#{pointer}{reference[1:]}"
     return moved

@@ -1,4 +1,4 @@
-"""A model's chat template. What it writes, and what it refuses, is found by trying it."""
+"""A model's chat template, whose syntax and limits are found by rendering probe messages."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import jinja2
 
 from agl import UsageError
 from agl.plugin import RequestError
-from agl_renderer import _images, _messages, _preludes
+from agl_renderer import _images, _messages, _template_patches
 from agl_renderer._calls import Call, CallSyntax, PatternCalls
 from agl_renderer._families import known_formats
 from agl_renderer._json_calls import HERMES, JsonCalls
@@ -22,8 +22,8 @@ _FUNCTION = {"name": _PROBE.name, "description": "probe_purpose", "parameters": 
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _QUESTION = {"role": "user", "content": "probe_question"}
 _PARTS = [{"type": "text", "text": "probe_one"}, {"type": "image"}]
-_SHOWING = {"role": "user", "content": [*_PARTS, {"type": "text", "text": "probe_two"}]}
-_WORDS = {"role": "assistant", "content": "probe_words"}
+_WITH_IMAGE = {"role": "user", "content": [*_PARTS, {"type": "text", "text": "probe_two"}]}
+_ANSWER = {"role": "assistant", "content": "probe_words"}
 _RESULT = {
     "role": "tool",
     "name": _PROBE.name,
@@ -49,18 +49,18 @@ class Template:
             raise UsageError(f"{name} has no chat template: choose a chat or instruct model")
         self._tokenizer = tokenizer
         self.source: str = tokenizer.get_chat_template(tools=_TOOLS)
-        """With whatever had to be added. It is what an exported model must carry."""
-        self.is_amended = False
+        """With any patches. An exported model must carry this one."""
+        self.is_patched = False
         self.added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self.end_tokens: dict[str, int] = {tokenizer.decode([id]): id for id in end_ids}
-        if "probe_question" not in self._try([_QUESTION], True, []) and self._try([_SHOWING]):
-            self.source, self.is_amended = _preludes.TEXT_AS_PARTS + self.source, True
+        if "probe_question" not in self._try([_QUESTION], True, []) and self._try([_WITH_IMAGE]):
+            self.source, self.is_patched = _template_patches.TEXT_AS_PARTS + self.source, True
         formats = known_formats().values()
         used = (f for f in formats if any(mark.strip() in self.source for mark in f.thinking))
         self.thinking = next(map(Thinking, used), None)
         own_delimiters = self._find_delimiters()
         self._choose_syntax([PatternCalls(each) for each in formats])
-        self._find_limits()
+        self._probe_features()
         self.turn_end = self._find_turn_end()
         self.delimiters = own_delimiters | self._find_delimiters()
         """The added tokens that begin or end a turn, or a tool's result."""
@@ -84,8 +84,8 @@ class Template:
             )
         if not self._takes_any_id:
             messages = list(map(_messages.with_plain_ids, messages))
-        if not self._takes_words_beside_calls:
-            messages = list(map(_messages.without_words_beside_calls, messages))
+        if not self._takes_content_with_calls:
+            messages = list(map(_messages.with_content_in_thought, messages))
         if (key := self._thought_key) != "reasoning_content":
             messages = [
                 {key if k == "reasoning_content" else k: v for k, v in message.items()}
@@ -100,18 +100,18 @@ class Template:
             raise RequestError(f"the model's chat template refuses the messages: {error}") from None
 
     def arranged(self, messages: list[Message]) -> list[Message]:
-        """In the order that this template takes them."""
+        """Merges or splits messages where this template cannot take them as they are."""
         if not self._takes_many_systems:
             messages = _messages.with_one_system_message(messages)
         return messages if self.takes_parallel_calls else _messages.with_single_calls(messages)
 
     def _inline_image(self, placeholder: str) -> str:
-        """With whatever the template writes around it."""
-        found = re.search("(?s)probe_one(.*)probe_two", self._try([_SHOWING], True, []))
+        """The placeholder, with whatever the template writes around an image."""
+        found = re.search("(?s)probe_one(.*)probe_two", self._try([_WITH_IMAGE], True, []))
         return found[1] if found and placeholder in found[1] else placeholder
 
     def reply_alone(self, reply: Message, tools: Tools) -> str:
-        """A reply's words and calls as the template writes them, with no thought before them."""
+        """A reply's content and calls as the template writes them, with no thought before them."""
         wordless = {key: value for key, value in reply.items() if key != "reasoning_content"}
         asked = self.render([_QUESTION], tools, {})
         return self._after(asked, self.render([_QUESTION, wordless], tools, {}, open_reply=False))
@@ -121,7 +121,7 @@ class Template:
 
     def _after(self, prompt: str, whole: str) -> str:
         trim = self.thinking.without_empty_thought if self.thinking else str
-        shared = os.path.commonprefix([trim(prompt), whole])  # noqa: RUF071 (they are no paths)
+        shared = os.path.commonprefix([trim(prompt), whole])  # noqa: RUF071 (strings, not paths)
         return trim(whole.removeprefix(shared))
 
     def _choose_syntax(self, candidates: list[PatternCalls]) -> None:
@@ -129,15 +129,17 @@ class Template:
         self.is_native = native is not None
         self.calls: CallSyntax = native or HERMES
         # DeepSeek's templates list no tools, yet the models may write calls in their own way.
-        self.other_calls = [] if native else [c for c in candidates if c.mark in self.source]
+        self.other_calls = (
+            [] if native else [c for c in candidates if c.start_marker in self.source]
+        )
         self.reply_ends = native.format.end_tokens if isinstance(native, PatternCalls) else ()
         known = self.added_tokens
         self.end_tokens |= {token: known[token] for token in self.reply_ends if token in known}
         ruled = self._try([_system("probe_rule"), _QUESTION], True, [])
         self._takes_system = "probe_rule" in ruled
-        prelude = "" if native else _preludes.HERMES_TOOLS
-        prelude += "" if self._takes_system else _preludes.SYSTEM_AS_USER
-        self.source, self.is_amended = prelude + self.source, self.is_amended or bool(prelude)
+        prelude = "" if native else _template_patches.HERMES_TOOLS
+        prelude += "" if self._takes_system else _template_patches.SYSTEM_AS_USER
+        self.source, self.is_patched = prelude + self.source, self.is_patched or bool(prelude)
 
     def _native_syntax(self, candidates: list[PatternCalls]) -> CallSyntax | None:
         asked, called = (
@@ -146,7 +148,7 @@ class Template:
         )
         if "probe_purpose" not in asked:
             return None
-        ending = self._try([_QUESTION, _WORDS]).partition("probe_words")[2]
+        ending = self._try([_QUESTION, _ANSWER]).partition("probe_words")[2]
         written = self._after(asked, called).removesuffix(ending)
         end = next(self.find_ends(written), None)
         written = written[: end.start()] if end else written
@@ -156,8 +158,8 @@ class Template:
             return None
         return next(iter(exact or fitting), None) or JsonCalls.like(written, _PROBE)
 
-    def _find_limits(self) -> None:
-        rules = [_system("probe_one"), _system("probe_two"), _QUESTION, _WORDS]
+    def _probe_features(self) -> None:
+        rules = [_system("probe_one"), _system("probe_two"), _QUESTION, _ANSWER]
         shown = self._try([*rules, _system("probe_three"), _QUESTION], True, [])
         in_place = re.search("(?s)probe_one.*probe_two.*probe_words.*probe_three", shown)
         self._takes_many_systems = bool(in_place)
@@ -172,42 +174,44 @@ class Template:
             ),
             "reasoning_content",
         )
-        both = _calling("x") | _WORDS | {self._thought_key: "probe_idea"}
-        self._takes_words_beside_calls = bool(self._try([_QUESTION, both]))
+        both = _calling("x") | _ANSWER | {self._thought_key: "probe_idea"}
+        self._takes_content_with_calls = bool(self._try([_QUESTION, both]))
         bare = [{"type": "function", "function": {"name": _PROBE.name}}]
         self._takes_bare_tools = bool(self._try([_QUESTION], True, bare))
 
     def _find_turn_end(self) -> int | None:
-        """It joins the end tokens: a tuned model's configs often name only its base model's."""
+        """Adds it to `end_tokens`: a chat model's config often lists only its base model's."""
         last, earlier = (
-            self._try([_QUESTION, _WORDS, *more], False, []).partition("probe_words")[2]
+            self._try([_QUESTION, _ANSWER, *more], False, []).partition("probe_words")[2]
             for more in ([], [_QUESTION])
         )
         if self.end_tokens and (end := next(self.find_ends(earlier.split("probe_")[0]), None)):
             return self.end_tokens[end[0]]
-        if not (marks := [mark for mark in self._marks() if last.lstrip().startswith(mark)]):
+        if not (
+            marks := [mark for mark in self._special_strings() if last.lstrip().startswith(mark)]
+        ):
             return None
         mark = max(marks, key=len)
         return self.end_tokens.setdefault(mark, self.added_tokens[mark])
 
-    def _marks(self) -> list[str]:
-        """Some tokenizers add words and line breaks too."""
+    def _special_strings(self) -> list[str]:
+        """The added tokens that look like markup. Some tokenizers add words and line breaks too."""
         return [t for t in self.added_tokens if len(t) > 2 and re.search(r"[^\w\s▁]", t)]
 
     def _find_delimiters(self) -> set[str]:
-        turns = [_system("x"), _QUESTION, _WORDS, _QUESTION]
+        turns = [_system("x"), _QUESTION, _ANSWER, _QUESTION]
         written = "".join(self._try(each, True, []) for each in (turns, turns[1:]))
         written += self._try(turns[1:3], False, [])
-        replies = [[_QUESTION, _calling("x")], [_QUESTION, _WORDS]]
+        replies = [[_QUESTION, _calling("x")], [_QUESTION, _ANSWER]]
         results = [(self._try(each), self._try([*each, _RESULT], True)) for each in replies]
         found = {
             token
-            for token in self._marks()
+            for token in self._special_strings()
             if token in written
             or token in self.end_tokens
             or any(after.count(token) > before.count(token) for before, after in results if before)
         }
-        # A prompt may ask for a thought by its marks. Harmony's are those of a message, though.
+        # A prompt may quote <think> tags. Harmony's thinking markers do delimit messages.
         if self.thinking and not self.thinking.format.answer:
             found = {
                 token for token in found if token not in "".join(self.thinking.format.thinking)
@@ -227,7 +231,7 @@ class Template:
         return self._tokenizer.apply_chat_template(
             messages,
             tools or None,
-            chat_template=self.source if self.is_amended else None,
+            chat_template=self.source if self.is_patched else None,
             add_generation_prompt=open_reply,
             tokenize=False,
             **variables,

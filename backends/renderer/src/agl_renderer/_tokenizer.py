@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer and chat template, with whatever of them an adapter has replaced."""
+"""Loads a model's tokenizer and chat template, with any files that an adapter overrides."""
 
 import importlib
 import json
@@ -29,14 +29,14 @@ def load_tokenizer(model: Location, config: Any) -> Any:
     return tokenizer
 
 
-def overlaid(base: Any, folder: Location, config: Any) -> Any:
+def with_overrides(base: Any, folder: Location, config: Any) -> Any:
     """The folder may hold a whole tokenizer, or only its settings or its template."""
     if any(map(folder.find, _VOCABULARIES)):
         tokenizer = load_tokenizer(folder, config)
     elif files := list(filter(None, map(folder.find, (*_SETTINGS, *_TEMPLATES)))):
         with tempfile.TemporaryDirectory() as both:
             base.save_pretrained(both)
-            Path(both, "chat_template.jinja").unlink(missing_ok=True)  # it would come first
+            Path(both, "chat_template.jinja").unlink(missing_ok=True)  # or it would win
             for file in files:
                 shutil.copy(file, both)
             tokenizer = load_tokenizer(Location(both), config)

@@ -1,4 +1,4 @@
-"""A vision-language model's own processor, which says what tokens and pixels an image becomes."""
+"""A vision-language model's own processor, which turns an image into tokens and pixels."""
 
 import base64
 import functools
@@ -24,7 +24,7 @@ from agl_renderer._location import Location
 FORMAT = 1
 _SETTINGS_FILE = "image_processor.json"
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_MOST_REMEMBERED = 4096
+_MAX_CACHED = 4096
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Vision:
     def __init__(self, files: ModelFiles, settings: Mapping[str, Any]) -> None:
         self._files = files
         self._location = _with_processor(files)[0]
-        self.is_adapters_own = self._location != files.locations[-1]
+        self.comes_with_adapter = self._location != files.locations[-1]
         self.token: int = files.config.image_token_id
         self._settings = dict(settings) or _saved_settings(Path(files.adapter or files.base))
         self._expansions: OrderedDict[str, Expansion] = OrderedDict()
@@ -51,7 +51,7 @@ class Vision:
             self._check_settings()
 
     @staticmethod
-    def fits(files: ModelFiles) -> bool:
+    def supports(files: ModelFiles) -> bool:
         has_slot = getattr(files.config, "image_token_id", None) is not None
         return has_slot and bool(_with_processor(files))
 
@@ -87,13 +87,13 @@ class Vision:
             if key not in self._expansions:
                 ids, tokenizer = self.inputs(url)["input_ids"][0].tolist(), self._files.tokenizer
                 text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-                if len(self._expansions) >= _MOST_REMEMBERED:
+                if len(self._expansions) >= _MAX_CACHED:
                     self._expansions.popitem(last=False)
                 self._expansions[key] = Expansion(text, ids.count(self.token))
             return self._expansions[key]
 
     def save_settings(self, folder: Path) -> None:
-        """Beside weights, which must go on seeing images as they did in training."""
+        """Saved with the weights, so that images are later processed as they were in training."""
         if self._settings:
             text = json.dumps({"format": FORMAT, "settings": self._settings}, indent=2)
             (folder / _SETTINGS_FILE).write_text(text, encoding="utf-8")
@@ -103,9 +103,9 @@ class Vision:
         for name in (*_PROCESSOR_FILES, "video_preprocessor_config.json"):
             if path := self._files.locations[-1].find(name):
                 shutil.copyfile(path, folder / name)
-        if self._settings or self.is_adapters_own:
+        if self._settings or self.comes_with_adapter:
             self._processor.image_processor.save_pretrained(folder)
-            if (path := folder / "processor_config.json").is_file():  # which would come first
+            if (path := folder / "processor_config.json").is_file():  # its copy would win
                 config = json.loads(path.read_text(encoding="utf-8"))
                 config.pop("image_processor", None)
                 path.write_text(json.dumps(config, indent=2), encoding="utf-8")
@@ -116,7 +116,7 @@ class Vision:
         try:
             kind: Any = transformers.PROCESSOR_MAPPING[type(self._files.config)]
             processor = _without_video(kind).from_pretrained(base, revision=self._files.revision)
-            if self._settings or self.is_adapters_own:
+            if self._settings or self.comes_with_adapter:
                 processor.image_processor = type(processor.image_processor).from_pretrained(
                     self._location.name, revision=self._location.revision, **self._settings
                 )
@@ -127,7 +127,7 @@ class Vision:
         return processor
 
     def _check_settings(self) -> None:
-        """Transformers would pass over a misspelt one."""
+        """Transformers would silently ignore a misspelt one."""
         try:
             known = self._processor.image_processor.valid_kwargs.__annotations__
             if unknown := self._settings.keys() - known.keys():

@@ -27,7 +27,7 @@ class Policies:
 
     @property
     def adapters(self) -> dict[str, str]:
-        """For each policy, its adapter's name, which is its folder's too."""
+        """For each policy, the name of its adapter and of that adapter's folder."""
         return {pattern: f"policy-{n}" for n, pattern in enumerate(self.patterns, 1)}
 
     def of(self, agent: str | None) -> str | None:

@@ -104,7 +104,9 @@ class ModelSource:
         model.save_pretrained(str(folder), save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
         self.policies.save(folder)
-        stands_alone = self.chat.has_own_files or bool(self.vision and self.vision.is_adapters_own)
+        stands_alone = self.chat.has_own_files or bool(
+            self.vision and self.vision.comes_with_adapter
+        )
         for name in model.peft_config:
             if adapter := self.saved.get(name):
                 adapter.add_frozen_weights(_folder_of(name, folder))
@@ -239,11 +241,13 @@ class ModelSource:
 def _vision(chat: Chat, options: LearnerOptions) -> Vision | None:
     kind = type(chat.config)
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(kind, None)
-    if Vision.fits(chat) and whole:
+    if Vision.supports(chat) and whole:
         loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole)
         if loaded is whole or kind.model_type in _LOADED_AS_TEXT:
             return Vision(chat, options.image_processor)
-        chat.renderer.why_blind = f"the torch engine loads only the text half of {kind.model_type}"
+        chat.renderer.text_only_reason = (
+            f"the torch engine loads only the text half of {kind.model_type}"
+        )
     return None
 
 

@@ -1,10 +1,10 @@
-// Attention over a tree. Queries lie across a vector's lanes, so keys are read where they are.
+// Flash attention over a prefix tree. Each SIMD lane holds one query, so keys are read in place.
 #include <utility>
 
 #include "vectors.h"
 
 constexpr long CHUNK = 48;
-constexpr float HIDDEN = -1e30f;
+constexpr float MASKED = -1e30f;
 
 struct Heads {  // [token][head][width]
   float *data;
@@ -28,9 +28,9 @@ struct Tile {
     for (long lane = 0; lane < used(); lane++) bits[lane] = 1u << lane / group;
     return bits;
   }
-  // [lane][width], or [width][lane] if `across`.
-  Table gather(Heads heads, float scale, bool across) const {
-    long n = lanes(), lane_step = across ? 1 : width, step = across ? n : 1;
+  // [lane][width], or [width][lane] if `transposed`.
+  Table gather(Heads heads, float scale, bool transposed) const {
+    long n = lanes(), lane_step = transposed ? 1 : width, step = transposed ? n : 1;
     Table table(n * width);
     for (long lane = 0; lane < used(); lane++) {
       const float *own = of(heads, lane);
@@ -38,9 +38,9 @@ struct Tile {
     }
     return table;
   }
-  void scatter(const Table &across, Heads heads, long lane, float scale) const {
+  void scatter(const Table &transposed, Heads heads, long lane, float scale) const {
     float *own = of(heads, lane);
-    for (long i = 0, n = lanes(); i < width; i++) own[i] = across[i * n + lane] * scale;
+    for (long i = 0, n = lanes(); i < width; i++) own[i] = transposed[i * n + lane] * scale;
   }
   template <typename Work>
   void each_chunk(Work work) const {
@@ -55,15 +55,15 @@ struct Tile {
 };
 
 static Floats masked(Floats scores, uint32_t seen, const uint32_t *bits) {
-  return (*(const Words *)bits & seen) != 0 ? scores : all(HIDDEN);
+  return (*(const Words *)bits & seen) != 0 ? scores : all(MASKED);
 }
 
 static void forward(const Tile &tile, Heads query, const float *keys, long key_row,
-                    const float *values, long value_row, Heads out, Heads log, float scale) {
+                    const float *values, long value_row, Heads out, Heads lse, float scale) {
   long n = tile.lanes(), width = tile.width;
   auto bits = tile.bits();
   auto queries = tile.gather(query, scale, true);
-  Table scores(CHUNK * n), sums(width * n), highest(n, HIDDEN / 2), totals(n);
+  Table scores(CHUNK * n), sums(width * n), highest(n, MASKED / 2), totals(n);
   tile.each_chunk([&](long start, long count) {
     multiply({keys + start * key_row, key_row, 1}, &queries[0], &scores[0], n, count, width, n, 0);
     for (long lane = 0; lane < n; lane += LANES) {
@@ -89,19 +89,19 @@ static void forward(const Tile &tile, Heads query, const float *keys, long key_r
   });
   for (long lane = 0; lane < tile.used(); lane++) {
     tile.scatter(sums, out, lane, totals[lane] ? 1 / totals[lane] : 0);
-    *tile.of(log, lane) = totals[lane] ? highest[lane] + std::log(totals[lane]) : HIDDEN;
+    *tile.of(lse, lane) = totals[lane] ? highest[lane] + std::log(totals[lane]) : MASKED;
   }
 }
 
-// Goes on from `forward`, over keys that only this token sees, which would leave most lanes idle.
+// Continues `forward` over the keys that only one token sees, where most lanes would be idle.
 // `pairs` holds each key and then its value. The other pointers are to the token's first head.
 static void add_own_keys(const std::vector<long> &columns, const float *pairs, const float *query,
-                         float *out, const float *log, long group, long width, float scale) {
+                         float *out, const float *lse, long group, long width, float scale) {
   Table scores(group * CHUNK), values(CHUNK * width), totals(group, 1);
-  Table highest(log, log + group);
+  Table highest(lse, lse + group);
   for (size_t start = 0; start < columns.size(); start += CHUNK) {
     long count = std::min<long>(CHUNK, columns.size() - start);
-    std::fill(scores.begin(), scores.end(), HIDDEN);
+    std::fill(scores.begin(), scores.end(), MASKED);
     for (long j = 0; j < count; j++) {
       const float *key = pairs + columns[start + j] * 2 * width;
       const float *ahead = pairs + columns[std::min(start + j + 6, columns.size() - 1)] * 2 * width;
@@ -127,7 +127,7 @@ static void add_own_keys(const std::vector<long> &columns, const float *pairs, c
   for (long i = 0; i < group * width; i += LANES) at(out + i) /= totals[i / width];
 }
 
-// The layout of _layout.py: query i sees key j if first[j] <= i < end[j], within the window.
+// The table of tree_layout.py: query i sees key j if first[j] <= i < end[j], within the window.
 struct Tree {
   const long *table;
   long queries, keys, heads, key_heads, width, window;
@@ -137,14 +137,14 @@ struct Tree {
   Tile tile(long number, long key_head) const {
     const long *first = table, *end = table + keys, *positions = table + 2 * keys;
     long start = number * tile_tokens(), count = std::min(tile_tokens(), queries - start);
-    long earlier = keys - queries, group = heads / key_heads;
-    Tile tile{{}, std::vector<uint32_t>(earlier + start + count), key_head * group, group, width};
+    long prefix_length = keys - queries, group = heads / key_heads;
+    Tile tile{{}, std::vector<uint32_t>(prefix_length + start + count), key_head * group, group, width};
     for (long i = 0; i < count; i++) tile.tokens.push_back(start + i);
     auto below = [&](long query) { return (1ull << std::clamp(query - start, 0L, count)) - 1; };
-    for (long j = 0; j < earlier + start + count; j++) {
+    for (long j = 0; j < prefix_length + start + count; j++) {
       tile.seen[j] = below(end[j]) & ~below(first[j]);
       for (long i = 0; window && tile.seen[j] && i < count; i++)
-        if (positions[earlier + start + i] - positions[j] >= window) tile.seen[j] &= ~(1u << i);
+        if (positions[prefix_length + start + i] - positions[j] >= window) tile.seen[j] &= ~(1u << i);
     }
     return tile;
   }
@@ -153,25 +153,25 @@ struct Tree {
 #define TREE_PARAMETERS                                                                            \
   long threads, const long *table, long queries, long keys, long heads, long key_heads,            \
       long width, long window, double scale, float *q, long q_row, float *k, long k_row, float *v, \
-      long v_row, float *output, float *logs
+      long v_row, float *output, float *lses
 #define TREE_VIEWS                                                  \
   Tree tree{table, queries, keys, heads, key_heads, width, window}; \
-  Heads query{q, q_row, width}, out{output, heads * width, width}, log{logs, heads, 1}
+  Heads query{q, q_row, width}, out{output, heads * width, width}, lse{lses, heads, 1}
 
 extern "C" void tree_forward(TREE_PARAMETERS) {
   TREE_VIEWS;
 #pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic) if (queries > 32)
   for (long h = 0; h < key_heads; h++)
     for (long number = 0; number < tree.tiles(); number++)
-      forward(tree.tile(number, h), query, k + h * width, k_row, v + h * width, v_row, out, log,
+      forward(tree.tile(number, h), query, k + h * width, k_row, v + h * width, v_row, out, lse,
               scale);
 }
 
-// Each stripe of tiles adds to its own [key head][key][width] of `of_k` and `of_v`.
-extern "C" void tree_backward(TREE_PARAMETERS, float *of_output, float *of_q, float *of_k,
-                              float *of_v, long stripes) {
+// Each stripe of tiles adds to its own [key head][key][width] of `grad_k` and `grad_v`.
+extern "C" void tree_backward(TREE_PARAMETERS, float *grad_output, float *grad_q, float *grad_k,
+                              float *grad_v, long stripes) {
   TREE_VIEWS;
-  Heads gradient{of_output, out.token, width}, of_query{of_q, out.token, width};
+  Heads gradient{grad_output, out.token, width}, grad_query{grad_q, out.token, width};
 #pragma omp parallel for num_threads(threads) collapse(2) if (queries > 32)
   for (long stripe = 0; stripe < stripes; stripe++)
     for (long h = 0; h < key_heads; h++)
@@ -179,43 +179,43 @@ extern "C" void tree_backward(TREE_PARAMETERS, float *of_output, float *of_q, fl
         Tile tile = tree.tile(number, h);
         long n = tile.lanes(), used = tile.used();
         auto bits = tile.bits();
-        auto q_rows = tile.gather(query, scale, false), q_across = tile.gather(query, scale, true);
-        auto g_rows = tile.gather(gradient, 1, false), g_across = tile.gather(gradient, 1, true);
-        auto out_across = tile.gather(out, 1, true);
-        Table weights(CHUNK * n), pulls(CHUNK * n), sums(width * n), drift(n), own_log(n);
-        for (long lane = 0; lane < used; lane++) own_log[lane] = *tile.of(log, lane);
+        auto q_rows = tile.gather(query, scale, false), q_transposed = tile.gather(query, scale, true);
+        auto g_rows = tile.gather(gradient, 1, false), g_transposed = tile.gather(gradient, 1, true);
+        auto out_transposed = tile.gather(out, 1, true);
+        Table weights(CHUNK * n), grad_scores(CHUNK * n), sums(width * n), delta(n), own_lse(n);
+        for (long lane = 0; lane < used; lane++) own_lse[lane] = *tile.of(lse, lane);
         for (long i = 0; i < width * n; i += LANES)
-          at(&drift[i % n]) += at(&g_across[i]) * at(&out_across[i]);
+          at(&delta[i % n]) += at(&g_transposed[i]) * at(&out_transposed[i]);
         tile.each_chunk([&](long start, long count) {
           const float *own_k = k + start * k_row + h * width,
                       *own_v = v + start * v_row + h * width;
-          multiply({own_k, k_row, 1}, &q_across[0], &weights[0], n, count, width, n, 0);
-          multiply({own_v, v_row, 1}, &g_across[0], &pulls[0], n, count, width, n, 0);
+          multiply({own_k, k_row, 1}, &q_transposed[0], &weights[0], n, count, width, n, 0);
+          multiply({own_v, v_row, 1}, &g_transposed[0], &grad_scores[0], n, count, width, n, 0);
           for (long j = 0; j < count; j++)
             for (long lane = 0; lane < n; lane += LANES) {
-              Floats &weight = at(&weights[j * n + lane]), &pull = at(&pulls[j * n + lane]);
+              Floats &weight = at(&weights[j * n + lane]), &grad_score = at(&grad_scores[j * n + lane]);
               weight = exponential(masked(weight, tile.seen[start + j], &bits[lane]) -
-                                   at(&own_log[lane]));
-              pull = weight * (pull - at(&drift[lane]));
+                                   at(&own_lse[lane]));
+              grad_score = weight * (grad_score - at(&delta[lane]));
             }
           long place = ((stripe * key_heads + h) * keys + start) * width;
-          multiply({&weights[0], n, 1}, &g_rows[0], of_v + place, width, count, used, width, 1);
-          multiply({&pulls[0], n, 1}, &q_rows[0], of_k + place, width, count, used, width, 1);
-          multiply({own_k, 1, k_row}, &pulls[0], &sums[0], n, width, count, n, 1);
+          multiply({&weights[0], n, 1}, &g_rows[0], grad_v + place, width, count, used, width, 1);
+          multiply({&grad_scores[0], n, 1}, &q_rows[0], grad_k + place, width, count, used, width, 1);
+          multiply({own_k, 1, k_row}, &grad_scores[0], &sums[0], n, width, count, n, 1);
         });
-        for (long lane = 0; lane < used; lane++) tile.scatter(sums, of_query, lane, scale);
+        for (long lane = 0; lane < used; lane++) tile.scatter(sums, grad_query, lane, scale);
       }
 }
 
-// A decoding step's tables, as _decoding.py writes them.
+// A decoding step's tables, as decode_step.py writes them.
 struct Query {
   long token, position, slot, block, rank;
 };
 struct Write {
-  long query, block, seat, column;
+  long query, block, row, column;
 };
 struct Cell {
-  long query, seat;
+  long query, row;
 };
 
 // Stores the new keys and values, in the prefix cache and in the blocks, and then attends.
@@ -227,8 +227,8 @@ extern "C" void decode(long threads, const Query *queries, long query_count, lon
   auto writes = (const Write *)(queries + query_count);
   auto cells = (const Cell *)(writes + write_count);
   long pair = 2 * width, group = heads / key_heads;
-  Table logs(query_count * heads);
-  Heads query{q, q_row, width}, out{output, heads * width, width}, log{&logs[0], heads, 1};
+  Table lses(query_count * heads);
+  Heads query{q, q_row, width}, out{output, heads * width, width}, lse{&lses[0], heads, 1};
   for (auto write = writes; write < writes + write_count; write++)
     for (long h = 0, i = write->query; h < key_heads; h++)
       for (float *place :
@@ -246,7 +246,7 @@ extern "C" void decode(long threads, const Query *queries, long query_count, lon
         Query own = queries[cell.query];
         if (own.block != block || own.rank != rank) break;  // padding
         tile.tokens.push_back(cell.query);
-        auto sees = (const uint8_t *)visible + cell.seat * capacity;
+        auto sees = (const uint8_t *)visible + cell.row * capacity;
         const long *position = positions + block * capacity;
         long oldest = window ? own.position - window : -1;
 #pragma omp simd
@@ -259,9 +259,9 @@ extern "C" void decode(long threads, const Query *queries, long query_count, lon
         if (__builtin_popcount(tile.seen[j]) == 1)
           own_columns[__builtin_ctz(std::exchange(tile.seen[j], 0))].push_back(j);
       const float *pairs = stored + (block * key_heads + h) * capacity * pair;
-      forward(tile, query, pairs, pair, pairs + width, pair, out, log, scale);
+      forward(tile, query, pairs, pair, pairs + width, pair, out, lse, scale);
       for (size_t rank = 0; rank < tile.tokens.size(); rank++)
         add_own_keys(own_columns[rank], pairs, tile.of(query, rank * group),
-                     tile.of(out, rank * group), tile.of(log, rank * group), group, width, scale);
+                     tile.of(out, rank * group), tile.of(lse, rank * group), group, width, scale);
     }
 }

@@ -1,7 +1,7 @@
 // x W^T + (x A^T) B^T, for a float32 weight that bfloat16 holds exactly: half as much to read.
 #include "vectors.h"
 
-constexpr long PANEL = 2 * LANES, MOST_ROWS = REGISTERS * 3 / 8, BLOCK_ROWS = 8 * MOST_ROWS;
+constexpr long PANEL = 2 * LANES, MAX_ROWS = REGISTERS * 3 / 8, BLOCK_ROWS = 8 * MAX_ROWS;
 
 struct Panel {
   const uint32_t *weights;  // [depth][LANES], with column j + LANES above column j in each word
@@ -12,7 +12,7 @@ struct Panel {
 };
 
 // `x` is [depth][rows].
-template <int ROWS = MOST_ROWS>
+template <int ROWS = MAX_ROWS>
 void panel_tile(long rows, const Panel &p, const float *x, const float *inner, float *out) {
   if constexpr (ROWS > 1)
     if (rows < ROWS) return panel_tile<ROWS - 1>(rows, p, x, inner, out);
@@ -41,17 +41,17 @@ extern "C" void linear(long threads, const float *x, float *out, long m, long de
                         const float *ups, long rank, const long *offsets) {
   static thread_local std::vector<float> memory;
   memory.resize(std::max<size_t>(memory.size(), BLOCK_ROWS * depth));
-  float *turned = memory.data();
+  float *transposed = memory.data();
   long blocks = round_up(m, BLOCK_ROWS) / BLOCK_ROWS, bytes = depth * LANES * 4;
 #pragma omp parallel num_threads(threads) if (m * depth * n > 1 << 17)
   for (long block = 0; block < blocks; block++) {
     long first = m * block / blocks, rows = m * (block + 1) / blocks - first;
-    long tiles = round_up(rows, MOST_ROWS) / MOST_ROWS, starts[BLOCK_ROWS / MOST_ROWS + 1];
+    long tiles = round_up(rows, MAX_ROWS) / MAX_ROWS, starts[BLOCK_ROWS / MAX_ROWS + 1];
     for (long tile = 0; tile <= tiles; tile++) starts[tile] = rows * tile / tiles;
 #pragma omp for
     for (long tile = 0; tile < tiles; tile++) {
       long row = first + starts[tile], count = starts[tile + 1] - starts[tile];
-      float *own = turned + starts[tile] * depth;
+      float *own = transposed + starts[tile] * depth;
       for (long k = 0; k < depth; k++)
         for (long i = 0; i < count; i++) own[k * count + i] = x[(row + i) * depth + k];
       if (downs)
@@ -67,7 +67,7 @@ extern "C" void linear(long threads, const float *x, float *out, long m, long de
         const char *ahead = (const char *)own + bytes + tile * depth * stride;
         panel_tile(starts[tile + 1] - starts[tile],
                    {own, ahead, stride, depth, own_ups, rank, ranks, n},
-                   turned + starts[tile] * depth, inner + row * ranks + (rank ? offsets[panel] : 0),
+                   transposed + starts[tile] * depth, inner + row * ranks + (rank ? offsets[panel] : 0),
                    out + row * n + panel * PANEL);
       }
     }

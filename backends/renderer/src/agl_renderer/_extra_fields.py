@@ -1,4 +1,4 @@
-"""What becomes of a request's `extra` fields on a model that AGL samples itself."""
+"""Which of a request's `extra` fields are applied, refused or ignored when AGL samples."""
 
 import inspect
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from agl_renderer import _images, _messages
 CONSTRAINTS = ("json", "choice", "regex")
 _HONOURED = {"chat_template_kwargs", "reasoning_effort", "logprobs", "max_completion_tokens"}
 _HONOURED |= {"parallel_tool_calls", "structured_outputs", *(f"guided_{c}" for c in CONSTRAINTS)}
-# Without these, the reply would be to another question than the agent asked.
+# Ignoring one of these would change the question, so each is refused, with its remedy.
 _REFUSED = {
     "audio": "the model writes only text",
     "chat_template": "put the template in the model's folder",
@@ -21,7 +21,7 @@ _REFUSED = {
     "guided_grammar": "use a JSON schema, a regex or a choice",
     "web_search_options": "give the model a tool that searches",
 }
-_USUAL = {"modalities": ["text"], "repetition_penalty": 1, "length_penalty": 1, "top_k": -1}
+_DEFAULTS = {"modalities": ["text"], "repetition_penalty": 1, "length_penalty": 1, "top_k": -1}
 _ON_BY_DEFAULT = ("add_generation_prompt", "skip_special_tokens", "include_reasoning")
 _ARGUMENTS = inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters
 
@@ -56,7 +56,7 @@ def ignored(request: ChatRequest, template: str, *, is_constrained: bool) -> lis
         name
         for name, value in request.extra.items()
         if name not in _HONOURED
-        and (value is False if name in _ON_BY_DEFAULT else value and value != _USUAL.get(name))
+        and (value is False if name in _ON_BY_DEFAULT else value and value != _DEFAULTS.get(name))
     ]
     variables = request.extra.get("chat_template_kwargs") or ()
     names += [f"chat_template_kwargs.{key}" for key in variables if key not in template]

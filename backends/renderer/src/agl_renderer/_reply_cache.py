@@ -9,22 +9,22 @@ from typing import Any
 
 from agl_renderer._messages import Message
 from agl_renderer._replies import Reply
-from agl_renderer._thinking import State
+from agl_renderer._thinking import ThinkingState
 
 _MAX_TOKENS = 2_000_000
 
 
 @dataclass(frozen=True)
-class Turn:
+class CachedReply:
     prompt_text: str
-    thought: State
+    thought: ThinkingState
     reply: Reply
     ids: "array[int]"
     """The prompt and the reply."""
     ended: bool
-    """Whether the last of them is an end token."""
-    spelt_ends: int
-    """How often the reply spells an end token in other tokens, as when it quotes one."""
+    """Whether `ids` ends with an end token."""
+    quoted_end_tokens: int
+    """How often the reply writes an end token's text using ordinary tokens."""
 
 
 def history_keys(conversation: str, tools: list[Any], messages: list[Message]) -> list[bytes]:
@@ -39,20 +39,20 @@ def history_keys(conversation: str, tools: list[Any], messages: list[Message]) -
     return keys
 
 
-class Turns:
-    """Bounded: a forgotten turn is merely rendered afresh."""
+class ReplyCache:
+    """Drops the oldest beyond 2 million tokens. Such a reply is then tokenized from its text."""
 
     def __init__(self) -> None:
-        self._turns: OrderedDict[bytes, Turn] = OrderedDict()
+        self._entries: OrderedDict[bytes, CachedReply] = OrderedDict()
         self._tokens = 0
 
-    def get(self, key: bytes) -> Turn | None:
-        return self._turns.get(key)
+    def get(self, key: bytes) -> CachedReply | None:
+        return self._entries.get(key)
 
-    def put(self, key: bytes, turn: Turn) -> None:
-        if replaced := self._turns.pop(key, None):
+    def put(self, key: bytes, entry: CachedReply) -> None:
+        if replaced := self._entries.pop(key, None):
             self._tokens -= len(replaced.ids)
-        self._turns[key] = turn
-        self._tokens += len(turn.ids)
+        self._entries[key] = entry
+        self._tokens += len(entry.ids)
         while self._tokens > _MAX_TOKENS:
-            self._tokens -= len(self._turns.popitem(last=False)[1].ids)
+            self._tokens -= len(self._entries.popitem(last=False)[1].ids)

@@ -1,4 +1,4 @@
-"""Jinja that goes before a chat template, to give it what it lacks.
+"""Jinja to prepend to a chat template that lacks tools, a system role or plain-string content.
 
 It is Jinja, and not Python, so that an exported model carries the template that it was trained on.
 """
@@ -67,8 +67,8 @@ TEXT_AS_PARTS = r"""
 
 
 def defaults(variables: Mapping[str, Any]) -> str:
-    """Each variable has this value, unless the caller gives another."""
-    # Transformers' Jinja drops the line break after a block, and leaves the template's own start.
+    """Jinja that gives each variable this value, unless the caller passes another."""
+    # Jinja drops one line break after a block. Ours takes that, so the template keeps its own.
     return "".join(
         f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n"
         for name, value in variables.items()
