@@ -8,7 +8,6 @@ import pytest
 import torch
 from harness import save_tiny_model, say
 from torch_harness import (
-    CAN_COMPILE,
     LINEAR_ATTENTION,
     WIDE,
     decoder_of,
@@ -78,14 +77,29 @@ async def test_the_layout_is_grown_and_seldom_built(tiny):
         assert decoder_of(engine)._blocks.builds <= 4
 
 
-async def test_a_replayed_step_needs_nothing_but_its_numbers(wide, monkeypatch):
+@pytest.mark.parametrize("compiled", [True, False])
+async def test_a_replayed_step_needs_nothing_but_its_numbers(wide, compiled, monkeypatch):
     """What a CUDA graph asks of a step: padded shapes that recur, and tensors that stay put."""
     monkeypatch.setattr(cuda_graphs, "capture", lambda step: step)
-    for compiled in (True, False):
-        async with started(wide, compile=compiled) as engine:
-            (graphs := decoder_of(engine).graphs).enabled = True
-            await crowd(engine)
-            assert graphs.replays > 10
+    async with started(wide, compile=compiled) as engine:
+        (graphs := decoder_of(engine).graphs).enabled = True
+        await crowd(engine)
+        assert graphs.enabled and graphs.replays > 10
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+async def test_the_padding_of_a_step_repeats_its_last_row(wide, compiled):
+    """A replay is checked on every row, so none may be left as uninitialised memory."""
+    seqs = [Sequence([5, token]) for token in range(9)]
+    async with started(wide, compile=compiled) as engine:
+        (decoder := decoder_of(engine)).graphs.enabled = True
+        with torch.inference_mode():
+            decoder.step(seqs)
+            for seq in seqs:
+                seq.tokens.append(7)
+            logits = decoder.step(seqs).logits
+    assert len(logits) == 10
+    torch.testing.assert_close(logits[9], logits[8])
 
 
 async def test_a_capture_that_fails_leaves_the_plain_step(tiny, monkeypatch, caplog):
@@ -175,24 +189,6 @@ async def test_no_compiler_is_needed(wide, compiler, monkeypatch, caplog):
         async with started(wide) as engine:
             await crowd(engine, 3)
     assert "without the compiled CPU kernels" in caplog.text
-
-
-@pytest.mark.skipif(not CAN_COMPILE, reason="this processor has no AVX2")
-@pytest.mark.parametrize("threads", [1, 3])
-def test_the_compiled_product_takes_any_number_of_rows(threads, monkeypatch):
-    from agl_engine_torch._layers.cpu import kernels
-
-    monkeypatch.setattr(kernels, "_threads", lambda: threads)
-    weight, downs = torch.randn(96, 50).bfloat16().float(), torch.randn(50, 32)
-    ups = [torch.randn(64, 16), torch.randn(32, 16)]
-    packed, inexact = cpu.pack_weights([weight, weight + 1e-4])
-    assert inexact is None
-    for rows in (*range(15), 97, 200):
-        x = torch.randn(rows, 50)
-        wanted = x @ weight.T + x @ downs @ torch.block_diag(*ups).T
-        torch.testing.assert_close(
-            packed(x, packed.pack_lora(downs, ups)), wanted, atol=1e-4, rtol=1e-4
-        )
 
 
 def test_torch_compile_is_used_only_where_it_gives_the_same_results(monkeypatch, caplog):

@@ -137,14 +137,14 @@ struct Tree {
   Tile tile(long number, long key_head) const {
     const long *first = table, *end = table + keys, *positions = table + 2 * keys;
     long start = number * tile_tokens(), count = std::min(tile_tokens(), queries - start);
-    long prefix_length = keys - queries, group = heads / key_heads;
-    Tile tile{{}, std::vector<uint32_t>(prefix_length + start + count), key_head * group, group, width};
+    long cached = keys - queries, group = heads / key_heads;
+    Tile tile{{}, std::vector<uint32_t>(cached + start + count), key_head * group, group, width};
     for (long i = 0; i < count; i++) tile.tokens.push_back(start + i);
     auto below = [&](long query) { return (1ull << std::clamp(query - start, 0L, count)) - 1; };
-    for (long j = 0; j < prefix_length + start + count; j++) {
+    for (long j = 0; j < cached + start + count; j++) {
       tile.seen[j] = below(end[j]) & ~below(first[j]);
       for (long i = 0; window && tile.seen[j] && i < count; i++)
-        if (positions[prefix_length + start + i] - positions[j] >= window) tile.seen[j] &= ~(1u << i);
+        if (positions[cached + start + i] - positions[j] >= window) tile.seen[j] &= ~(1u << i);
     }
     return tile;
   }
@@ -179,29 +179,29 @@ extern "C" void tree_backward(TREE_PARAMETERS, float *grad_output, float *grad_q
         Tile tile = tree.tile(number, h);
         long n = tile.lanes(), used = tile.used();
         auto bits = tile.bits();
-        auto q_rows = tile.gather(query, scale, false), q_transposed = tile.gather(query, scale, true);
-        auto g_rows = tile.gather(gradient, 1, false), g_transposed = tile.gather(gradient, 1, true);
-        auto out_transposed = tile.gather(out, 1, true);
-        Table weights(CHUNK * n), grad_scores(CHUNK * n), sums(width * n), delta(n), own_lse(n);
+        auto q_rows = tile.gather(query, scale, false), q_t = tile.gather(query, scale, true);
+        auto g_rows = tile.gather(gradient, 1, false), g_t = tile.gather(gradient, 1, true);
+        auto out_t = tile.gather(out, 1, true);
+        Table weights(CHUNK * n), d_scores(CHUNK * n), sums(width * n), delta(n), own_lse(n);
         for (long lane = 0; lane < used; lane++) own_lse[lane] = *tile.of(lse, lane);
         for (long i = 0; i < width * n; i += LANES)
-          at(&delta[i % n]) += at(&g_transposed[i]) * at(&out_transposed[i]);
+          at(&delta[i % n]) += at(&g_t[i]) * at(&out_t[i]);
         tile.each_chunk([&](long start, long count) {
           const float *own_k = k + start * k_row + h * width,
                       *own_v = v + start * v_row + h * width;
-          multiply({own_k, k_row, 1}, &q_transposed[0], &weights[0], n, count, width, n, 0);
-          multiply({own_v, v_row, 1}, &g_transposed[0], &grad_scores[0], n, count, width, n, 0);
+          multiply({own_k, k_row, 1}, &q_t[0], &weights[0], n, count, width, n, 0);
+          multiply({own_v, v_row, 1}, &g_t[0], &d_scores[0], n, count, width, n, 0);
           for (long j = 0; j < count; j++)
             for (long lane = 0; lane < n; lane += LANES) {
-              Floats &weight = at(&weights[j * n + lane]), &grad_score = at(&grad_scores[j * n + lane]);
+              Floats &weight = at(&weights[j * n + lane]), &d_score = at(&d_scores[j * n + lane]);
               weight = exponential(masked(weight, tile.seen[start + j], &bits[lane]) -
                                    at(&own_lse[lane]));
-              grad_score = weight * (grad_score - at(&delta[lane]));
+              d_score = weight * (d_score - at(&delta[lane]));
             }
           long place = ((stripe * key_heads + h) * keys + start) * width;
           multiply({&weights[0], n, 1}, &g_rows[0], grad_v + place, width, count, used, width, 1);
-          multiply({&grad_scores[0], n, 1}, &q_rows[0], grad_k + place, width, count, used, width, 1);
-          multiply({own_k, 1, k_row}, &grad_scores[0], &sums[0], n, width, count, n, 1);
+          multiply({&d_scores[0], n, 1}, &q_rows[0], grad_k + place, width, count, used, width, 1);
+          multiply({own_k, 1, k_row}, &d_scores[0], &sums[0], n, width, count, n, 1);
         });
         for (long lane = 0; lane < used; lane++) tile.scatter(sums, grad_query, lane, scale);
       }
@@ -264,4 +264,8 @@ extern "C" void decode(long threads, const Query *queries, long query_count, lon
         add_own_keys(own_columns[rank], pairs, tile.of(query, rank * group),
                      tile.of(out, rank * group), tile.of(lse, rank * group), group, width, scale);
     }
+  for (long i = 0; i < query_count; i++) {  // a padding query repeats a real one, and its output
+    long real = cells[queries[i].block * block_queries + queries[i].rank].query;
+    if (real != i) std::copy_n(out.of(real, 0), heads * width, out.of(i, 0));
+  }
 }

@@ -6,8 +6,8 @@
                                                                        row++)
 
 // Given the output's `gradient`, it writes x's.
-extern "C" void rms_norm(long threads, const float *x, const float *gradient, float *out, long rows,
-                     long width, const float *weight, double epsilon) {
+extern "C" void rms_norm(long threads, const float *x, const float *gradient, float *out,
+                         long rows, long width, const float *weight, double epsilon) {
   EACH_ROW {
     long start = row * width;
     Floats squares = {}, dots = {};
@@ -17,19 +17,20 @@ extern "C" void rms_norm(long threads, const float *x, const float *gradient, fl
       if (gradient) dots += own * at(gradient + start + i) * at(weight + i);
     }
     float scale = 1 / std::sqrt(total(squares) / width + (float)epsilon);
-    float correction = total(dots) * scale * scale / width;
+    float shift = total(dots) * scale * scale / width;
     for (long i = 0; i < width; i += LANES) {
       Floats own = at(x + start + i);
       at(out + start + i) = gradient
-                                ? (at(gradient + start + i) * at(weight + i) - own * correction) * scale
+                                ? (at(gradient + start + i) * at(weight + i) - own * shift) * scale
                                 : own * scale * at(weight + i);
     }
   }
 }
 
 // The backward pass is the inverse rotation: a `direction` of -1.
-extern "C" void apply_rope(long threads, const float *x, long x_row, float *out, long rows, long heads,
-                       long width, const float *cos, const float *signed_sin, double direction) {
+extern "C" void apply_rope(long threads, const float *x, long x_row, float *out, long rows,
+                           long heads, long width, const float *cos, const float *signed_sin,
+                           double direction) {
   EACH_ROW for (long head = 0; head < heads; head++) {
     const float *own = x + row * x_row + head * width;
     for (long i = 0; i < width; i += LANES) {
@@ -41,8 +42,8 @@ extern "C" void apply_rope(long threads, const float *x, long x_row, float *out,
 }
 
 // A row of x is `width` gates, then `width` values. Given the output's `gradient`, it writes x's.
-extern "C" void silu_and_mul(long threads, const float *x, const float *gradient, float *out, long rows,
-                     long width) {
+extern "C" void silu_and_mul(long threads, const float *x, const float *gradient, float *out,
+                             long rows, long width) {
   EACH_ROW for (long i = 0; i < width; i += LANES) {
     long place = 2 * row * width + i;
     Floats gates = at(x + place), values = at(x + place + width);

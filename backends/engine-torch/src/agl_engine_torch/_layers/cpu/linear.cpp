@@ -37,11 +37,11 @@ extern "C" long lanes() { return LANES; }
 // `inner` is x A^T, as [m][ranks]. It is filled in here if `downs`, [depth][ranks], is given.
 // A panel's adapter reads `rank` of its columns, from `offsets[panel]`.
 extern "C" void linear(long threads, const float *x, float *out, long m, long depth, long n,
-                        const uint32_t *weights, float *inner, const float *downs, long ranks,
-                        const float *ups, long rank, const long *offsets) {
+                       const uint32_t *weights, float *inner, const float *downs, long ranks,
+                       const float *ups, long rank, const long *offsets) {
   static thread_local std::vector<float> memory;
   memory.resize(std::max<size_t>(memory.size(), BLOCK_ROWS * depth));
-  float *transposed = memory.data();
+  float *x_t = memory.data();
   long blocks = round_up(m, BLOCK_ROWS) / BLOCK_ROWS, bytes = depth * LANES * 4;
 #pragma omp parallel num_threads(threads) if (m * depth * n > 1 << 17)
   for (long block = 0; block < blocks; block++) {
@@ -51,7 +51,7 @@ extern "C" void linear(long threads, const float *x, float *out, long m, long de
 #pragma omp for
     for (long tile = 0; tile < tiles; tile++) {
       long row = first + starts[tile], count = starts[tile + 1] - starts[tile];
-      float *own = transposed + starts[tile] * depth;
+      float *own = x_t + starts[tile] * depth;
       for (long k = 0; k < depth; k++)
         for (long i = 0; i < count; i++) own[k * count + i] = x[(row + i) * depth + k];
       if (downs)
@@ -67,7 +67,7 @@ extern "C" void linear(long threads, const float *x, float *out, long m, long de
         const char *ahead = (const char *)own + bytes + tile * depth * stride;
         panel_tile(starts[tile + 1] - starts[tile],
                    {own, ahead, stride, depth, own_ups, rank, ranks, n},
-                   transposed + starts[tile] * depth, inner + row * ranks + (rank ? offsets[panel] : 0),
+                   x_t + starts[tile] * depth, inner + row * ranks + (rank ? offsets[panel] : 0),
                    out + row * n + panel * PANEL);
       }
     }
