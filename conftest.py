@@ -34,6 +34,24 @@ def server():
         yield running
 
 
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a distribution for this test, with these entry points and this module."""
+    from agl._contracts.registry import registry
+
+    def add(name, entry_points="", source=None):
+        (info := tmp_path / f"site/{name}-1.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[agl]\n{entry_points}")
+        if source:
+            (info.parent / f"{name}.py").write_text(source)
+        monkeypatch.syspath_prepend(info.parent)
+        registry.cache_clear()
+
+    yield add
+    registry.cache_clear()
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     from transformers import AutoTokenizer

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import inspect
 import io
 import json
@@ -12,12 +13,16 @@ import threading
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psutil
+import services
 
 import agl
+from agl._cli import main
+from agl._cli.arguments import parse_arguments
 from agl._contracts.triplets import read_trajectory, to_trajectory
 from agl._storage.opening import make_store
 from agl._storage.run_folder import RunFolder
@@ -201,9 +206,35 @@ def has_ended(pid):
         return True
 
 
-def run_agl(*args, cwd=None, env=None):
+def run_agl(*args, cwd="."):
+    """The `agl` command, in this process: a new one takes seconds to import torch."""
+    args, out, err = list(map(str, args)), io.StringIO(), io.StringIO()
+    with contextlib.chdir(cwd), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        code = main(args)
+    return subprocess.CompletedProcess(args, code, out.getvalue(), err.getvalue())
+
+
+def spawn_agl(*args, cwd=None, env=None):
+    """The `agl` command, as a program."""
     command = [*AGL, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=280, cwd=cwd, env=env)
+
+
+@contextlib.contextmanager
+def agl_in_thread(*args):
+    """A command that serves HTTP, such as `agl host`, in this process. Yields its URL."""
+    parsed = parse_arguments([*map(str, args), "--port", str(port := services.free_port())])
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    with ThreadPoolExecutor(1) as pool:
+        task = (loop := runner.get_loop()).create_task(parsed.plugin.run(parsed))
+        running = pool.submit(loop.run_until_complete, asyncio.wait([task]))
+        try:
+            wait_until(lambda: task.result() if task.done() else services.listens(port))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
+            running.result()
+            pool.submit(runner.close).result()  # this thread may run a browser's event loop
 
 
 def python_of(adapter):

@@ -36,6 +36,11 @@ def free_port():
     raise OSError("no port is free")
 
 
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Process:
     def __init__(self, command, log, port=None, **options):
         self.command, self.log, self.port, self.options = (
@@ -63,8 +68,7 @@ class Process:
             time.sleep(0.05)
 
     def ready(self):
-        with socket.socket() as probe:
-            return not self.port or probe.connect_ex(("127.0.0.1", self.port)) == 0
+        return not self.port or listens(self.port)
 
     def family(self):
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -11,6 +11,7 @@ from frameworks_table import PAGE, REPORTS, row_start
 from harness import APART, ROOT, python_of
 
 from agl._contracts.registry import load_plugin, registry
+from agl_conformance._cli import main
 
 ADAPTERS = sorted(path.parent.name for path in ROOT.glob("adapters/*/pyproject.toml"))
 OTHERS = [
@@ -24,12 +25,15 @@ OTHERS = [
 
 
 def conform(kind, name, *flags, env=None):
+    """In this process, which has the libraries loaded, unless it needs another environment."""
     REPORTS.mkdir(parents=True, exist_ok=True)
-    program = Path(python_of(name)).with_name("agl-conformance")
     report = REPORTS / f"{kind}-{name}.json"
-    command = [program, kind, name, "--report", report, *flags]
-    done = subprocess.run(command, capture_output=True, text=True, env=env)
-    assert done.returncode == 0, done.stdout + done.stderr
+    arguments = [kind, name, "--report", str(report), *flags]
+    if env or name in APART:
+        program = Path(python_of(name)).with_name("agl-conformance")
+        subprocess.run([program, *arguments], env=env, check=True)
+    else:
+        assert main(arguments) == 0
     return json.loads(report.read_text())
 
 

@@ -20,6 +20,7 @@ from agl._cli.commands import _settings
 from agl._contracts.options import options_of
 from agl._contracts.registry import load_plugin, registry
 from agl._training.options import CoreOptions
+from agl_conformance._cli import _parser as conformance_parser
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 RECOMMENDED = "Qwen/Qwen2.5-0.5B-Instruct"
@@ -33,11 +34,17 @@ def name_of(code):
     return found[1] if (found := re.match(r"# (\w+\.py)\n", code)) else None
 
 
-def commands(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").replace("$MODEL", RECOMMENDED)
-    return [
-        shlex.split(line, comments=True)[1:] for line in lines.splitlines() if line[:4] == "agl "
-    ]
+def commands(text):
+    """Each `agl` and `agl-conformance` command. Fails if the page shows one that it missed."""
+    text = text.replace("\\\n", " ").replace("$MODEL", RECOMMENDED)
+    shell = "".join(re.findall(r"(?ms)^```(?:sh|console)\n(.*?)^```", text))
+    found = re.findall(r"(?m)^(?:\$ )?(agl(?:-conformance)? .*)", shell)
+    # In any kind of block, however it is indented, and after a path, a variable or `&&`.
+    code = "".join(re.findall(r"(?ms)^ *```[^\n]*\n(.*?)^ *```", text))
+    code += "".join(re.findall(r"(?m)^ {4}.*\n", re.sub(r"(?ms)^ *```.*?^ *```", "", text)))
+    shown = re.findall(r"(?m)(?:^|[$&|;]|=\S*) *(?:\S*/)?(agl(?:-conformance)? +[a-z].*)", code)
+    assert shown == found, "start each command on its own line, in a sh or console block"
+    return [shlex.split(line, comments=True) for line in found]
 
 
 def adapter_of(code):
@@ -69,7 +76,7 @@ def folder(tmp_path, tiny, monkeypatch):
 
     def shrunk(self, **settings):
         model = tiny if settings["model"] == RECOMMENDED else settings["model"]
-        start(self, **settings | {"model": model, "steps": 1, "max_tokens": 8, "adapters": []})
+        start(self, **{"adapters": []} | settings | {"model": model, "steps": 1, "max_tokens": 8})
 
     monkeypatch.setattr(agl.Trainer, "__init__", shrunk)
     return tmp_path
@@ -140,18 +147,38 @@ def test_the_tutorial_goes_as_it_is_written(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_its_commands_and_configs_are_accepted(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    for command in commands(page):
-        args = parse_arguments(command)
-        if command[0] in ("train", "eval") and args.__dict__.get("algorithm") != "verl":
-            agl.Trainer(**{"model": "remembered"} | _settings(args))
     monkeypatch.chdir(tmp_path)
-    for text in blocks(page, "python"):
-        if named := re.match(r"# (\w+\.py)\n", text):  # a config may name it
-            (tmp_path / named[1]).write_text(text)
+    for folder in ("algorithms", "examples"):  # whose configs a command may name
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    for code in filter(name_of, blocks(page, "python")):
+        (tmp_path / name_of(code)).write_text(code)
+    for program, *arguments in commands(page.read_text()):
+        if program == "agl-conformance":
+            conformance_parser().parse_args(arguments)
+            continue
+        args = parse_arguments(arguments)
+        if args.subcommand in ("train", "eval") and vars(args).get("algorithm") != "verl":
+            agl.Trainer(**{"model": "remembered"} | _settings(args))
     for text in blocks(page, "yaml"):
         (tmp_path / "config.yaml").write_text(text)
         agl.Trainer(config=tmp_path / "config.yaml", model="m")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```bash\nagl status run\n```\n",
+        "```\nagl status run\n```\n",
+        "- Then:\n  ```sh\n  agl status run\n  ```\n",
+        "Then:\n\n    agl status run\n",
+        "```sh\ncd runs && agl status run\n```\n",
+        "```sh\nAGL_TOKEN=x .venv/bin/agl status run\n```\n",
+    ],
+)
+def test_a_command_that_would_go_unchecked_fails_its_page(text):
+    assert commands("```console\n$ agl status run\n```\n") == [["agl", "status", "run"]]
+    with pytest.raises(AssertionError, match="start each command"):
+        commands(text)
 
 
 def test_the_tables_of_settings_are_current_and_name_every_one():

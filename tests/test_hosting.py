@@ -11,7 +11,7 @@ import anthropic
 import openai
 import pytest
 import services
-from harness import AGL, BANDIT, Stored, fit_bandit, post, say, wants_b, write_jsonl
+from harness import AGL, BANDIT, Stored, agl_in_thread, fit_bandit, post, say, wants_b, write_jsonl
 
 import agl
 from agl._cli import main
@@ -38,21 +38,26 @@ def trained(tiny, tmp_path_factory):
 
 
 @contextlib.contextmanager
-def hosted(folder, *arguments, token=None):
+def hosted(*arguments, token="any"):
+    with agl_in_thread("host", *arguments) as url:
+        yield agl.LLM(f"{url}/v1", token, "m")
+
+
+@contextlib.contextmanager
+def hosted_until_killed(folder, *arguments):
     command = [*AGL, "host", *arguments, "--port", port := services.free_port()]
-    with services.Process(
-        command, folder / "host.log", port, env=services.with_token(token)
-    ) as host:
-        yield agl.LLM(f"{host.url}/v1", token or "any", "m")
+    with services.Process(command, folder / "host.log", port) as host:
+        yield agl.LLM(f"{host.url}/v1", "any", "m")
 
 
 def client(llm):
     return openai.OpenAI(base_url=llm.base_url, api_key=llm.api_key, max_retries=0)
 
 
-def test_a_hosted_run_answers_as_in_validation_on_each_api(trained, tmp_path):
+def test_a_hosted_run_answers_as_in_validation_on_each_api(trained, monkeypatch):
+    monkeypatch.setenv("AGL_TOKEN", "s3cret")
     assert trained.validated != trained.first
-    with hosted(tmp_path, trained.run, token="s3cret") as llm:
+    with hosted(trained.run, token="s3cret") as llm:
         create = client(llm).chat.completions.create
         assert create(model="m", messages=say("c")).choices[0].message.content == trained.validated
         first = client(llm).responses.create(model="m", input="c")
@@ -67,12 +72,11 @@ def test_a_hosted_run_answers_as_in_validation_on_each_api(trained, tmp_path):
         assert max(each.usage.completion_tokens for each in own) > 6
         assert post(agl.LLM(llm.base_url, "wrong", "m"), {"messages": say("c")})[0] == 401
         assert post(llm, {"id": first.id, "reward": 1}, path="/rewards")[0] == 409
-    assert "vllm serve" in (tmp_path / "host.log").read_text()
 
 
 def test_use_is_recorded_rewarded_later_and_imitated(tmp_path):
     arguments = ["bandit", "--set", f"engine={BANDIT}", "--record", tmp_path / "use"]
-    with hosted(tmp_path, *arguments) as llm:
+    with hosted_until_killed(tmp_path, *arguments) as llm:
         create, conversations = client(llm).chat.completions.create, []
         for seed in range(12):
             first = create(model="m", messages=say("Pick."), seed=seed)
@@ -80,7 +84,7 @@ def test_use_is_recorded_rewarded_later_and_imitated(tmp_path):
             conversations.append(create(model="m", messages=history, seed=seed))
         for _ in range(2):
             create(model="m", messages=say("?"), extra_headers={"AGL-Conversation": "ticket 7"})
-    with hosted(tmp_path, *arguments) as llm:  # after a kill
+    with hosted_until_killed(tmp_path, *arguments) as llm:  # after a kill
 
         def reward(**body):
             return post(llm, body, path="/rewards")[0]
@@ -89,6 +93,7 @@ def test_use_is_recorded_rewarded_later_and_imitated(tmp_path):
             assert reward(id=last.id, reward=float(last.choices[0].message.content == "c")) == 200
         assert [reward(conversation="ticket 7", reward=r) for r in (0, 0, 1)] == [200, 200, 409]
         assert [reward(id="none", reward=1), reward(id=last.id, reward="1")] == [404, 400]
+    assert "vllm serve" in (tmp_path / "host.log").read_text()
     recorded = asyncio.run(read_run(tmp_path / "use"))
     assert [len(each.calls) for each in recorded] == [2] * 13
     assert [each.rollout.reward is None for each in recorded] == [True] + [False] * 12
@@ -99,9 +104,7 @@ def test_use_is_recorded_rewarded_later_and_imitated(tmp_path):
 
 
 def test_each_policy_is_a_model_name_and_tuned_prompts_can_be_fetched(tiny, tmp_path):
-    with hosted(
-        tmp_path, tiny, "--set", "policies=^writer$,critic", "--record", tmp_path / "use"
-    ) as llm:
+    with hosted(tiny, "--set", "policies=^writer$,critic", "--record", tmp_path / "use") as llm:
         assert [each.id for each in client(llm).models.list()] == ["^writer$", "critic", tiny]
         for model in ("^writer$", "writer", tiny):
             client(llm).responses.create(model=model, input="?", max_output_tokens=1)
@@ -114,7 +117,7 @@ def test_each_policy_is_a_model_name_and_tuned_prompts_can_be_fetched(tiny, tmp_
     stored = fit_bandit(
         lambda task, llm, prompt=template: wants_b(task, llm), tmp_path, algorithm="apo"
     )
-    with hosted(tmp_path, tmp_path / "run") as llm:
+    with hosted(tmp_path / "run") as llm:
         assert post(llm, None, path="/prompts")[1] == stored.result.prompts != {}
 
 

@@ -12,7 +12,7 @@ import psycopg
 import pymongo
 import pytest
 import services
-from harness import ROOT, SMOL, Stored, run_agl, text_of, wait_until, write_jsonl
+from harness import ROOT, SMOL, Stored, run_agl, spawn_agl, text_of, wait_until, write_jsonl
 
 import agl
 
@@ -59,9 +59,9 @@ def test_a_runner_with_no_torch_trains_a_real_model_through_a_server(tmp_path):
         train = (
             f"train --server {server.url} --train tasks.jsonl --model {SMOL} --steps 2 --run run"
         )
-        done = run_agl(*train.split(), **where)
+        done = spawn_agl(*train.split(), **where)
         assert done.returncode == 0, done.stderr
-        status = json.loads(run_agl("status", "run", "--json", **where).stdout)
+        status = json.loads(spawn_agl("status", "run", "--json", **where).stdout)
     assert (status["step"], status["rollouts"]["succeeded"]) == (2, 32)
     assert status["metrics"]["grad_norm"] > 0 and status["metrics"]["logprob_gap"] < 0.05
 
@@ -112,7 +112,7 @@ def test_a_ray_cluster_runs_the_sql_examples_rollouts(tmp_path, through_a_server
             "adapters=langgraph",
         ]
         command += ["--server", server.url] * through_a_server
-        done = run_agl(*command, cwd=ROOT / "examples/sql", env=env)
+        done = spawn_agl(*command, cwd=ROOT / "examples/sql", env=env)
         assert done.returncode == 0, done.stderr
         stored = Stored(tmp_path / "run")
     assert json.loads(done.stdout)["succeeded"] == 6
@@ -152,6 +152,6 @@ def test_a_database_serves_a_run_directly_and_refuses_a_later_format(
 
 def test_a_wrong_password_is_named_at_once_and_not_shown(database):
     url = database("postgresql")[0].replace("pg%40secret", "hunter2")
-    refused = run_agl("serve", "--store", url, "--port", 0)
+    refused = spawn_agl("serve", "--store", url, "--port", 0)
     assert (refused.returncode, "Waiting" in refused.stderr) == (2, False)
     assert "authentication failed" in refused.stderr and "hunter2" not in refused.stderr

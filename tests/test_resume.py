@@ -7,15 +7,12 @@ import subprocess
 import psutil
 import pytest
 import torch
-from harness import AGL, Stored, run_agl, wait_until, write_jsonl
+from harness import AGL, Stored, agent_file, run_agl, wait_until, write_jsonl
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.slow
 
 AGENT = """
-import os, time
-from pathlib import Path
-from harness import ask
 
 def solve(task, llm):
     reply = ask(llm, task["q"])
@@ -48,12 +45,11 @@ main(sys.argv[3:])
 @pytest.fixture(scope="module")
 def command(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
-    harness = os.path.dirname(__file__)
-    (folder / "agent.py").write_text(f"import sys\nsys.path.append({harness!r})\n{AGENT}")
     tasks = write_jsonl(folder / "tasks.jsonl", [{"q": word} for word in ("a", "b", "c", "d")])
     settings = "tasks_per_step=2 group_size=4 max_tokens=4 val_every=2 precision=float32"
+    settings += " adapters="
     return [
-        *f"train {folder}/agent.py:solve --train {tasks} --val {tasks} --model {tiny}".split(),
+        *f"train {agent_file(folder, AGENT)} --train {tasks} --val {tasks} --model {tiny}".split(),
         *["--run", "run", "--steps", "4"],
         *(word for setting in settings.split() for word in ("--set", setting)),
     ]

@@ -1,11 +1,10 @@
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import run_agl, vllm_reply, write_jsonl
+from harness import run_agl, spawn_agl, vllm_reply, write_jsonl
 
 from agl._cli import main
 from agl._storage.run_folder import RunFolder
@@ -36,7 +35,7 @@ def project(tmp_path, monkeypatch):
 
 def test_eval_status_and_triplets_print_their_fixed_keys(project, server):
     command = ["eval", "agent:solve", "--data", "tasks.jsonl", "--model", "m", "--run", "run"]
-    evaluated = run_agl(*command, "--endpoint", server.url, "--json")
+    evaluated = spawn_agl(*command, "--endpoint", server.url, "--json")
     wanted = {"tasks": 3, "succeeded": 2, "failed": 1, "mean_reward": 1.0}
     assert (evaluated.returncode, json.loads(evaluated.stdout).items() >= wanted.items()) == (
         0,
@@ -55,7 +54,7 @@ def test_eval_status_and_triplets_print_their_fixed_keys(project, server):
 
 def test_eval_exits_1_if_none_succeeded(project, server, capsys):
     write_jsonl(Path("tasks.jsonl"), [{}])
-    command = "eval agent.py:solve --data tasks.jsonl --model m --json --endpoint"
+    command = "eval agent.py:solve --data tasks.jsonl --model m --json --set adapters= --endpoint"
     assert main([*command.split(), server.url]) == 1
     assert json.loads(capsys.readouterr().out)["succeeded"] == 0
 
@@ -63,7 +62,7 @@ def test_eval_exits_1_if_none_succeeded(project, server, capsys):
 def test_eval_compares_with_a_baseline_task_by_task(project, server, capsys):
     server.script = lambda body: vllm_reply(body, "wrong" if body["model"] == "old" else None)
     command = "eval agent.py:solve --data tasks.jsonl --model new --baseline old --json --endpoint"
-    assert main([*command.split(), server.url]) == 0
+    assert main([*command.split(), server.url, "--set=adapters="]) == 0
     change = json.loads(capsys.readouterr().out)["change"]
     assert change == pytest.approx(
         {"pairs": 3, "difference": 1, "low": -1.484, "high": 3.484}, 1e-3
@@ -126,15 +125,14 @@ def test_a_run_folder_from_a_later_release_is_refused(project, capsys):
     assert "format 2" in capsys.readouterr().err
 
 
-def test_a_broken_plugin_is_reported_and_stops_nothing_else(tmp_path):
-    (tmp_path / "extra-1.dist-info").mkdir()
-    (tmp_path / "extra-1.dist-info/METADATA").write_text("Name: extra\nVersion: 1\n")
-    (tmp_path / "extra-1.dist-info/entry_points.txt").write_text("[agl]\nbad = gone\ngood = good\n")
-    (tmp_path / "good.py").write_text(
+def test_a_broken_plugin_is_reported_and_stops_nothing_else(install):
+    install(
+        "good",
+        "bad = gone\ngood = good",
         "from agl.plugin import hookimpl\n"
-        "@hookimpl\ndef agl_stores(): return {'paper': 'pathlib:Path', 'stone': 'gone:Store'}\n"
+        "@hookimpl\ndef agl_stores(): return {'paper': 'pathlib:Path', 'stone': 'gone:Store'}\n",
     )
-    listed = run_agl("plugins", "--json", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    listed = run_agl("plugins", "--json")
     plugins = json.loads(listed.stdout)
     assert list(plugins)[:6] == ["adapter", "store", "engine", "device", "algorithm", "executor"]
     assert {"paper", "sqlite"} <= set(plugins["store"])

@@ -1,6 +1,5 @@
 """Every view, in Chromium, on real runs. AGL_SCREENSHOTS names a folder to keep pictures in."""
 
-import contextlib
 import os
 import re
 import threading
@@ -10,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import services
 from harness import (
-    AGL,
     BANDIT,
+    agl_in_thread,
     ask,
     evaluate,
     fit_bandit,
@@ -57,11 +56,8 @@ def trained(tiny, tmp_path_factory):
         yield stored
 
 
-@contextlib.contextmanager
 def dashboard(folder, *others):
-    command = [*AGL, "ui", folder / "run", *others, "--port", port := services.free_port()]
-    with services.Process(command, folder / "ui.log", port) as process:
-        yield process.url
+    return agl_in_thread("ui", folder / "run", *others)
 
 
 @pytest.fixture

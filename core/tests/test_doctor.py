@@ -1,15 +1,8 @@
 import json
-import os
 import shlex
 import sys
 
 from harness import ROOT, run_agl
-
-
-def install(folder, name, entry_points=""):
-    (info := folder / f"{name}-1.dist-info").mkdir()
-    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[agl]\n{entry_points}")
 
 
 def test_a_whole_installation_has_nothing_to_mend():
@@ -18,16 +11,17 @@ def test_a_whole_installation_has_nothing_to_mend():
     assert "works as cpu" in done.stdout and done.stdout.endswith("Nothing to mend.\n")
 
 
-def test_each_gap_comes_with_its_command(tmp_path):
-    install(tmp_path, "crewai")
-    install(tmp_path, "cracked", "cracked = gone")
-    install(tmp_path, "quantum", "quantum = quantum")
-    (tmp_path / "quantum.py").write_text(
+def test_each_gap_comes_with_its_command(install):
+    install("crewai")
+    install("cracked", "cracked = gone")
+    install(
+        "quantum",
+        "quantum = quantum",
         "from agl.plugin import hookimpl\n"
         "@hookimpl\ndef agl_devices(): return {'qpu': 'quantum:QPU'}\n"
-        "class QPU:\n    def missing(self): return 'install the cryostat driver'\n"
+        "class QPU:\n    def missing(self): return 'install the cryostat driver'\n",
     )
-    done = run_agl("doctor", "--json", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    done = run_agl("doctor", "--json")
     report = json.loads(done.stdout)
     assert done.returncode == 1
     assert report["frameworks"]["crewai"] == "1, no adapter"

@@ -33,7 +33,8 @@ def _project(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("_project")
 def test_a_dry_run_needs_no_model_and_keeps_nothing(capsys):
-    assert main(["train", "rehearsed.py:solve", *TRAIN, "--agent-match", "act", "--json"]) == 0
+    flags = ["--agent-match", "act", "--set", "adapters=", "--json"]
+    assert main(["train", "rehearsed.py:solve", *TRAIN, *flags]) == 0
     rehearsal = json.loads(capsys.readouterr().out)["dry_run"]
     assert (rehearsal["calls"], rehearsal["selected"]) == ({"plan": 8, "act": 8}, ["act"])
     assert not Path("run").exists()

@@ -195,12 +195,6 @@ def test_a_call_from_outside_any_rollout_stops_the_run_unless_it_is_a_judges(
     assert (stored.result.succeeded, len(provider.bodies)) == (1, 1)
 
 
-def test_an_engine_in_the_agents_process_makes_its_own_calls(provider, tmp_path):
-    trainer = agl.Trainer(model="openai/m", engine="litellm", adapters=[], run=tmp_path / "run")
-    assert trainer.evaluate(lambda task: bool(chat(openai.OpenAI(), "hi")), [{}]).mean_reward == 1
-    assert [body["messages"] for body in provider.bodies] == [say("hi")]
-
-
 def test_a_commands_embeddings_reach_its_provider_with_the_users_key(server, provider, tmp_path):
     provider.script = lambda body: {"data": [{"embedding": [0.5]}]}
     source = """

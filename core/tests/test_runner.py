@@ -76,10 +76,9 @@ def test_only_the_last_attempts_calls_and_rewards_count(server, tmp_path):
 )
 def test_an_agent_that_hangs_times_out_and_its_runner_is_replaced(server, tmp_path, hang):
     agent = agent_file(tmp_path, f"{hang}\n return 1")
-    stored = evaluate(
-        agent, server, tmp_path, [{"hang": 1}] * 2, timeout=1.5, concurrency=1, adapters=[]
-    )
-    assert [[a.reason for a in attempts] for attempts in stored.attempts] == [["timeout"] * 3] * 2
+    settings = {"timeout": 0.3, "concurrency": 1, "attempts": 2, "adapters": []}
+    stored = evaluate(agent, server, tmp_path, [{"hang": 1}] * 2, **settings)
+    assert [[a.reason for a in attempts] for attempts in stored.attempts] == [["timeout"] * 2] * 2
     assert len({attempt.runner for attempts in stored.attempts for attempt in attempts}) > 1
     assert stored.result.mean_reward is None
 
@@ -136,9 +135,8 @@ def test_runners_are_spawned_and_inherit_no_state(server, tmp_path, monkeypatch)
     source = (
         "import sys\ndef solve(task):\n time.sleep(1)\n return hasattr(sys, 'only_in_the_parent')"
     )
-    stored = evaluate(
-        agent_file(tmp_path, source), server, tmp_path, [{}] * 4, runners=2, concurrency=1
-    )
+    settings = {"runners": 2, "concurrency": 1, "adapters": []}
+    stored = evaluate(agent_file(tmp_path, source), server, tmp_path, [{}] * 4, **settings)
     assert (stored.result.succeeded, stored.result.mean_reward) == (4, 0)
     assert len({attempts[0].runner for attempts in stored.attempts}) == 2
 
@@ -218,7 +216,8 @@ def test_the_trace_holds_what_was_emitted_and_never_the_key(server, tmp_path):
 
 def test_rewards_flow_when_opentelemetry_is_switched_off(server, tmp_path, monkeypatch):
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
-    stored = evaluate(agent_file(tmp_path, "def solve(task): agl.emit_reward(2)"), server, tmp_path)
+    agent = agent_file(tmp_path, "def solve(task): agl.emit_reward(2)")
+    stored = evaluate(agent, server, tmp_path, adapters=[])
     assert stored.result.mean_reward == 2
     assert [span.kind for span in stored.spans[0]] == ["reward", "rollout"]
 

@@ -3,6 +3,7 @@
 import email.utils
 import time
 
+import openai
 import pytest
 from harness import ask, picture, post, say, showing, vllm_reply
 
@@ -79,3 +80,13 @@ def test_an_agent_cannot_set_litellms_own_options(server):
 def test_an_image_reaches_the_provider(server):
     assert run(server, lambda task, llm: len(ask(llm, showing(picture())))).succeeded == 1
     assert server.bodies[0]["messages"] == say(showing(picture()))
+
+
+def test_in_the_agents_process_its_own_calls_are_not_routed(server, monkeypatch):
+    def agent(task):
+        return bool(openai.OpenAI().chat.completions.create(model="m", messages=say("hi")))
+
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    trainer = agl.Trainer(model="openai/m", engine="litellm", adapters=[])
+    assert trainer.evaluate(agent, [{}]).mean_reward == 1
+    assert [body["messages"] for body in server.bodies] == [say("hi")]

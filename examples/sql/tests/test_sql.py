@@ -1,11 +1,11 @@
 import json
+import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import Stored, evaluate, vllm_reply
+from harness import Stored, evaluate, run_agl, vllm_reply
 from sql_agent import extract_query, solve
 from sql_database import QueryError, execute, same_result
 from sql_tasks import generate, read_spider
@@ -39,7 +39,8 @@ def test_held_out_questions_and_queries_are_unseen(tasks):
         ("SELECT zeroblob(900000000)", "too big"),
     ],
 )
-def test_queries_are_read_only_and_bounded(tasks, tmp_path, query, message):
+def test_queries_are_read_only_and_bounded(tasks, tmp_path, query, message, monkeypatch):
+    monkeypatch.setattr("sql_database.MAX_SECONDS", 0.3)
     database = Path(tasks[0][0]["database"])
     before = database.read_bytes()
     with pytest.raises(QueryError, match=message):
@@ -81,7 +82,7 @@ def test_the_agent_rewrites_a_failed_query_within_its_turns(tasks, server, tmp_p
     assert [(triplet.agent, triplet.reward) for triplet in stored.triplets] == expected
 
 
-def test_spiders_layout_warm_starts_and_trains(tasks, tiny, tmp_path):
+def test_spiders_layout_warm_starts_and_trains(tasks, tiny, tmp_path, monkeypatch):
     spider, example = tmp_path / "spider", Path(__file__).parents[1]
     (spider / "database/shop").mkdir(parents=True)
     shutil.copy(tasks[0][0]["database"], spider / "database/shop")
@@ -92,9 +93,18 @@ def test_spiders_layout_warm_starts_and_trains(tasks, tiny, tmp_path):
     (spider / "dev.json").write_text(json.dumps(rows[4:]))
 
     def run(script, *arguments):
-        command = [sys.executable, example / script, "--data", spider, "--steps", "1", *arguments]
-        return subprocess.check_output(command, cwd=tmp_path, text=True)
+        """The script ends by replacing its process with `python -m agl`, which runs here."""
+        commands = []
+        monkeypatch.setattr("os.execv", lambda _, command: commands.append(command))
+        monkeypatch.setattr(sys, "argv", [script, "--data", "spider", "--steps", "1", *arguments])
+        runpy.run_path(str(example / script), run_name="__main__")
+        ((*program, subcommand),) = (command[:4] for command in commands)
+        assert program == [sys.executable, "-m", "agl"]
+        done = run_agl(subcommand, *commands[0][4:])
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
+    monkeypatch.chdir(tmp_path)
     run("warm_start.py", "--model", tiny, "--out", "warm", "--set", "max_tokens=4")
     result = json.loads(run("train.py", "--model", "warm", "--set", "max_tokens=4", "--json"))
     assert (result["step"], result["after"]["succeeded"]) == (1, 2)
