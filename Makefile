@@ -1,7 +1,8 @@
 PYTHON ?= python3
 SKYRL_PYTHON ?= python3.12
 SEED ?= 0
-WORKERS ?= 2
+# More than two cores' worth, since a test waits for commits, leases and servers half its time.
+WORKERS ?= 4
 RUN ?= runs/demo-$(SEED)
 BIN := .venv/bin
 TORCH := $(shell grep ^torch== requirements-dev.txt)
@@ -74,7 +75,7 @@ REPORT ?= runs/gpu-check.md
 gpu-check:
 	$(CHECK_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --report $(REPORT) $(if $(SMALL),--small)
 
-# One thread each: two workers whose thread pools both spin are slower than one.
+# One thread each: workers whose thread pools both spin are slower than one.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 
 test: setup

@@ -111,6 +111,7 @@ def test_a_python_sample_runs(page, code, folder, server, program, monkeypatch):
 
 
 @pytest.mark.apart  # only for its time: it trains the real model
+@pytest.mark.timeout(900)
 def test_the_tutorial_goes_as_it_is_written(tmp_path):
     page, port = ROOT / "docs/tutorial.md", services.free_port()
     *files, from_python = blocks(page, "python")

@@ -32,34 +32,34 @@ def solve(task):
 """
 
 
-@pytest.mark.parametrize("source", ["wheels", "git"])
-def test_the_packages_install_elsewhere_and_train(source, tmp_path):
+def test_the_packages_install_elsewhere_from_wheels_and_from_git_and_train(tmp_path):
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, text=True)
 
     pip, uv = ([sys.executable, "-m", name, "--quiet"] for name in ("pip", "uv"))
     run(*uv, "venv", "--python", sys.executable, "env")
     agl = tmp_path / "env/bin/agl"
-    requirements = [f"git+{ROOT.as_uri()}#subdirectory={folder}" for folder in FOLDERS.split()]
-    if source == "wheels":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", "wheels", *PACKAGES)
-        requirements = list((tmp_path / "wheels").iterdir())
     (torch,) = re.findall(r"^torch==.*", (ROOT / "requirements-dev.txt").read_text(), re.MULTILINE)
     run(*pip, "--python", "env", "install", "--no-deps", "--no-compile", torch)
-    run(*uv, "pip", "install", "--python", "env", torch, *requirements)
-
+    run(*pip, "wheel", "--no-deps", "--wheel-dir", "wheels", *PACKAGES)
+    wheels = list((tmp_path / "wheels").iterdir())
+    from_git = [f"git+{ROOT.as_uri()}#subdirectory={folder}" for folder in FOLDERS.split()]
     (tmp_path / "agent.py").write_text(AGENT)
     write_jsonl(tmp_path / "tasks.jsonl", [{"q": "Name a colour."}, {"q": "Name a fruit."}])
-    train = f"train agent.py:solve --train tasks.jsonl --model {SMOL} --steps 1 --run run"
-    run(agl, *train.split(), "--agent-match", "answer", "--set", "max_tokens=8")
-    status = json.loads(run(agl, "status", "run", "--json"))
-    assert (status["step"], status["rollouts"]["succeeded"]) == (1, 16)
-    assert status["metrics"]["grad_norm"] > 0
-    command = [agl, "ui", "run", "--port", port := services.free_port()]
-    with services.Process(command, tmp_path / "ui.log", port, cwd=tmp_path) as ui:
-        for name in ("", "app.js", "chart.js"):
-            with urllib.request.urlopen(f"{ui.url}/ui/{name}") as response:
-                assert len(response.read()) > 100
+    # One environment for both, so that torch is installed and compiled to bytecode once.
+    for name, requirements in {"wheel-run": wheels, "git-run": from_git}.items():
+        run(*uv, "pip", "install", "--python", "env", torch, *requirements)
+        train = f"train agent.py:solve --train tasks.jsonl --model {SMOL} --steps 1 --run {name}"
+        run(agl, *train.split(), "--agent-match", "answer", "--set", "max_tokens=8")
+        status = json.loads(run(agl, "status", name, "--json"))
+        assert (status["step"], status["rollouts"]["succeeded"]) == (1, 16)
+        assert status["metrics"]["grad_norm"] > 0
+        command = [agl, "ui", name, "--port", port := services.free_port()]
+        with services.Process(command, tmp_path / "ui.log", port, cwd=tmp_path) as ui:
+            for file in ("", "app.js", "chart.js"):
+                with urllib.request.urlopen(f"{ui.url}/ui/{file}") as response:
+                    assert len(response.read()) > 100
+        run(*uv, "pip", "uninstall", "--python", "env", *(w.name.split("-")[0] for w in wheels))
     shutil.rmtree(tmp_path / "env")  # over a gigabyte
 
 

@@ -7,7 +7,7 @@ import sys
 
 import psycopg
 import pytest
-from harness import AGL, ROOT, Stored, summary, write_jsonl
+from harness import AGL, ROOT, Stored, run_agl, summary, write_jsonl
 
 import agl
 from agl.plugin import Earnings
@@ -53,7 +53,7 @@ def test_its_run_folder_opens_and_trains_on(release, tiny, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     write_jsonl(tmp_path / "train.jsonl", [{"question": f"Count to {n}."} for n in range(4)])
     write_jsonl(tmp_path / "val.jsonl", [{"question": "Go."}, {"question": "Stop."}])
-    train = [*AGL, "train", "agent.py:solve", "--train", "train.jsonl", "--val", "val.jsonl"]
+    train = ["train", "agent.py:solve", "--train", "train.jsonl", "--val", "val.jsonl"]
     train += ["--model", tiny, "--run", "run", "--set", "adapters=[]", "--set", "group_size=4"]
 
     def call(command, *packages):
@@ -61,10 +61,10 @@ def test_its_run_folder_opens_and_trains_on(release, tiny, tmp_path):
 
     where = "import agl, agl_algorithm_rl as rl; print(agl.__file__, rl.__file__)"
     assert call([sys.executable, "-c", where], "core", *PLUGINS).count(str(release)) == 2
-    call([*train, "--steps", 1], "core", *PLUGINS)
+    call([*AGL, *train, "--steps", 1], "core", *PLUGINS)
     then = list(map(json.loads, call([*AGL, "triplets", "run"], "core").splitlines()))
     status = json.loads(call([*AGL, "status", "run", "--json"], "core"))
-    now = list(map(json.loads, call([*AGL, "triplets", "run"]).splitlines()))
+    now = list(map(json.loads, run_agl("triplets", tmp_path / "run").stdout.splitlines()))
     assert len(then) == 2 * (16 + 4)
     assert [{key: row[key] for key in then[0]} for row in now] == then
     read = summary(tmp_path / "run")
@@ -72,7 +72,8 @@ def test_its_run_folder_opens_and_trains_on(release, tiny, tmp_path):
     for name in ("step", "rollouts", "dropped", "validation", "metrics"):
         assert read[name] == status[name]
 
-    call([*train, "--steps", 3])
+    resumed = run_agl(*train, "--steps", 3, cwd=tmp_path)
+    assert resumed.returncode == 0, resumed.stderr
     stored = Stored(tmp_path / "run")
     assert [bool(stored.metrics[step]["trained"]) for step in (1, 2, 3)] == [True] * 3
     versions = {

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +13,17 @@ import psycopg
 import pymongo
 import pytest
 import services
-from harness import ROOT, SMOL, Stored, run_agl, spawn_agl, text_of, wait_until, write_jsonl
+from harness import (
+    ROOT,
+    SMOL,
+    Stored,
+    run_agl,
+    spawn_agl,
+    text_of,
+    vllm_reply,
+    wait_until,
+    write_jsonl,
+)
 
 import agl
 
@@ -45,7 +56,7 @@ def careless(task, llm):
 
 
 @pytest.mark.slow
-def test_a_runner_with_no_torch_trains_a_real_model_through_a_server(tmp_path):
+def test_a_runner_with_no_torch_trains_a_real_model_through_a_server(tmp_path, monkeypatch):
     uv, python = Path(sys.executable).with_name("uv"), tmp_path / "env/bin/python"
     subprocess.check_call([uv, "venv", "-q", "--python", sys.executable, tmp_path / "env"])
     subprocess.check_call([uv, "pip", "install", "-q", "--python", python, "-e", ROOT / "core"])
@@ -55,13 +66,13 @@ def test_a_runner_with_no_torch_trains_a_real_model_through_a_server(tmp_path):
         services.agl_server(tmp_path, token="s3cret") as server,
         services.agl_runner(tmp_path, server, "agent.py:solve", token="s3cret", python=python),
     ):
-        where = {"cwd": tmp_path, "env": services.with_token("s3cret")}
+        monkeypatch.setenv("AGL_TOKEN", "s3cret")
         train = (
             f"train --server {server.url} --train tasks.jsonl --model {SMOL} --steps 2 --run run"
         )
-        done = spawn_agl(*train.split(), **where)
+        done = run_agl(*train.split(), cwd=tmp_path)
         assert done.returncode == 0, done.stderr
-        status = json.loads(spawn_agl("status", "run", "--json", **where).stdout)
+        status = json.loads(run_agl("status", tmp_path / "run", "--json").stdout)
     assert (status["step"], status["rollouts"]["succeeded"]) == (2, 32)
     assert status["metrics"]["grad_norm"] > 0 and status["metrics"]["logprob_gap"] < 0.05
 
@@ -94,25 +105,29 @@ def test_an_agent_never_sees_the_server_restart_nor_a_clock_that_differs(
     assert calls == [("re: first", 0.5), ("re: second", 0)]
 
 
+@pytest.fixture(scope="module")
+def ray():
+    with services.ray_cluster() as env:
+        yield env
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("through_a_server", [False, True])
-def test_a_ray_cluster_runs_the_sql_examples_rollouts(tmp_path, through_a_server):
+def test_a_ray_cluster_runs_the_sql_examples_rollouts(ray, server, tmp_path, through_a_server):
     from sql_tasks import generate
 
+    def answer_all_at_once(body):  # so that both runners must take part
+        everyone.wait()
+        return vllm_reply(body, "SELECT 1")
+
+    everyone, server.script = threading.Barrier(6, timeout=120), answer_all_at_once
     write_jsonl(tmp_path / "tasks.jsonl", generate(tmp_path)[1][:6])
-    with services.ray_cluster() as env, services.agl_server(tmp_path) as server:
+    with services.agl_server(tmp_path) as served:
         command = ["eval", "sql_agent.py:solve", "--data", tmp_path / "tasks.jsonl", "--json"]
-        command += ["--config", "demo.yaml", "--run", tmp_path / "run", "--runners", 2]
-        command += [
-            "--set",
-            "executor=ray",
-            "--set",
-            "concurrency=3",
-            "--set",
-            "adapters=langgraph",
-        ]
-        command += ["--server", server.url] * through_a_server
-        done = spawn_agl(*command, cwd=ROOT / "examples/sql", env=env)
+        command += ["--model=m", "--endpoint", server.url, "--run", tmp_path / "run", "--runners=2"]
+        command += ["--set=executor=ray", "--set=concurrency=3", "--set=adapters=langgraph"]
+        command += ["--server", served.url] * through_a_server
+        done = spawn_agl(*command, cwd=ROOT / "examples/sql", env=ray)
         assert done.returncode == 0, done.stderr
         stored = Stored(tmp_path / "run")
     assert json.loads(done.stdout)["succeeded"] == 6
