@@ -62,10 +62,10 @@ def test_limits_follow_free_memory_unless_they_are_set():
 
     def cache(gigabytes, chosen=None):
         options = TorchOptions(cache_tokens=chosen)
-        return SamplingLimits(options, kv, lambda: gigabytes * 10**9, on_cpu=False).cache_tokens()
+        return SamplingLimits(options, kv, lambda: gigabytes * 10**9, "cuda").cache_tokens()
 
     def training(gigabytes, chosen=None):
-        return TrainingLimits(chosen, activations, lambda: gigabytes * 10**9, on_cpu=False).tokens()
+        return TrainingLimits(chosen, activations, lambda: gigabytes * 10**9, "cuda").tokens()
 
     assert cache(64)[0] > 64 * 4200 > 4 * cache(8)[0]
     assert sum(cache(64)) * kv < 64 * 10**9

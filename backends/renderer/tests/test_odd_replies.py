@@ -9,7 +9,7 @@ import pytest
 from chat_templates import FAMILIES, tokenizer_for
 from harness import say
 
-from agl._gateway.bodies import shallow
+from agl._gateway.bodies import check_json_limits
 from agl.plugin import ChatRequest
 from agl_renderer import Renderer
 from agl_renderer._replies import read_reply
@@ -45,7 +45,7 @@ def test_odd_arguments_can_be_sent_back_or_stay_text(name):
         assert calls or (value in reply["content"] and value != nested[0])
         for call in calls:
             arguments = json.loads(call["function"]["arguments"].encode(), parse_constant=refuse)
-            shallow(json.dumps({"messages": [{"content": [{"input": arguments}]}]}).encode())
+            check_json_limits(json.dumps({"messages": [{"content": [{"input": arguments}]}]}).encode())
             result = {"role": "tool", "tool_call_id": call["id"], "content": "Done."}
             later = ChatRequest([*REQUEST.messages, reply, result], REQUEST.tools)
             assert "Done." in renderer.render(later).text

@@ -12,14 +12,9 @@ import torch
 logger = logging.getLogger("agl")
 
 # verl's default is flash-attn, and only that keeps the rows of an unpadded batch apart.
-_WITHOUT_FLASH = {
-    f"{model}.{key}": value
-    for model in ("actor_rollout_ref.model", "critic.model")
-    for key, value in (
-        ("use_remove_padding", False),
-        ("override_config.attn_implementation", "sdpa"),
-    )
-}
+_PADDED = {"use_remove_padding": False, "override_config.attn_implementation": "sdpa"}
+_MODELS = ("actor_rollout_ref.model", "critic.model")
+_WITHOUT_FLASH = {f"{model}.{key}": value for model in _MODELS for key, value in _PADDED.items()}
 
 
 class CUDA:

@@ -13,6 +13,7 @@ import transformers
 from agl.plugin import EngineError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_DAMAGED = (tarfile.TarError, EOFError, FileNotFoundError, ValueError)
 UNCONVERTED = "tinker-adapter"
 """Where an adapter stays if PEFT would skip some of its weights."""
 
@@ -31,13 +32,7 @@ def unpack(
         config = json.loads((own / CONFIG).read_bytes())
         with safetensors.safe_open(own / WEIGHTS, "pt") as weights:
             keys = list(weights.keys())
-    except (
-        tarfile.TarError,
-        EOFError,
-        FileNotFoundError,
-        ValueError,
-        safetensors.SafetensorError,
-    ) as error:
+    except (*_DAMAGED, safetensors.SafetensorError) as error:
         raise EngineError(f"Tinker sent a damaged adapter ({error}): run again") from None
     layers = {key.removeprefix("base_model.model.").rpartition(".lora_")[0] for key in keys}
     if not (layers and layers <= _linear_layers(model_config)):

@@ -22,12 +22,8 @@ def for_averaging_server(
     grow a billionfold. So the weights here sum to 1, and the advantages undo both divisions.
     """
     tokens = len(gradient)
-    return _datum(
-        triplet,
-        weights=[1 / tokens] * tokens,
-        advantages=[-each * tokens * batch_size for each in gradient],
-        logprobs=logprobs,
-    )
+    advantages = [-each * tokens * batch_size for each in gradient]
+    return _datum(triplet, weights=[1 / tokens] * tokens, advantages=advantages, logprobs=logprobs)
 
 
 def _datum(triplet: Triplet, **per_response_token: Sequence[float]) -> types.Datum:

@@ -18,6 +18,8 @@ from agl_engine_tinker._options import TinkerOptions
 from agl_engine_tinker._service import HOSTED
 from agl_engine_tinker._training_client import SCRATCH_SECONDS, TrainingClient
 
+_UNCONVERTIBLE = "Tinker's adapter names layers that transformers lacks, so it cannot be converted"
+
 
 class TinkerLearner(Learner):
     def __init__(self, spec: EngineSpec, options: TinkerOptions, model: RemoteModel) -> None:
@@ -83,7 +85,7 @@ class TinkerLearner(Learner):
     async def write_weights(self, folder: Path) -> None:
         await self._download(folder)
         if (folder / _adapter.UNCONVERTED).is_dir():
-            raise UsageError(f"{self._unconvertible()}: sample from it on Tinker")
+            raise UsageError(f"{_UNCONVERTIBLE}: sample from it on Tinker")
 
     async def save(self, folder: Path) -> None:
         """The adapter is downloaded too, so that the weights outlive the server's copy."""
@@ -109,7 +111,7 @@ class TinkerLearner(Learner):
         if (unconverted := Path(self._spec.model, _adapter.UNCONVERTED)).is_dir():
             if dtype or not adapter:
                 fix = "--adapter with no --dtype exports it as it is"
-                raise UsageError(f"{self._unconvertible()}: {fix}")
+                raise UsageError(f"{_UNCONVERTIBLE}: {fix}")
             shutil.copytree(unconverted, folder, dirs_exist_ok=True)
             self._model.chat.save(folder, self._spec.request_defaults)
         else:
@@ -137,12 +139,6 @@ class TinkerLearner(Learner):
             await asyncio.to_thread(_adapter.unpack, archive, folder, *base)
         if chat.has_own_files:
             chat.save(folder)
-
-    def _unconvertible(self) -> str:
-        return (
-            f"Tinker's adapter names layers that {self._model.chat.base} lacks in transformers, "
-            "so it cannot be converted here"
-        )
 
     def _policy(self) -> TrainingClient:
         if not self._model.adapter:

@@ -72,10 +72,6 @@ class RemoteModel:
                 f"{self._spec.model} was trained on a Tinker server of your own: name it with "
                 "--endpoint or TINKER_BASE_URL, or use the torch engine"
             )
-        try:
-            chat.context = min(chat.context, await service.open(chat.base) or chat.context)
-            if origin:
-                self.adapter = await TrainingClient.restored(service, origin.state, optimizer=False)
-        except BaseException:
-            service.close()
-            raise
+        chat.context = min(chat.context, await service.open(chat.base) or chat.context)
+        if origin:
+            self.adapter = await TrainingClient.restored(service, origin.state, optimizer=False)

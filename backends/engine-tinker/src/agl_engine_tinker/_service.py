@@ -78,10 +78,8 @@ class Service:
         """Writes the archive of the sampler's weights at this tinker:// path."""
         # The client's own parser refuses the shorter paths that SkyRL gives.
         run, _, checkpoint = path.removeprefix("tinker://").partition("/")
-        archive = await self.result(
-            f"pack {path}",
-            self.client.create_rest_client().get_checkpoint_archive_url_async(run, checkpoint),
-        )
+        call = self.client.create_rest_client().get_checkpoint_archive_url_async(run, checkpoint)
+        archive = await self.result(f"pack {path}", call)
         try:
             await retrying(_NETWORK_ERRORS, retries=3)(_fetch, archive.url, file)
         except _NETWORK_ERRORS as error:  # its text would show the signed address

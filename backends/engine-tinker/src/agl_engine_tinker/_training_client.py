@@ -36,13 +36,12 @@ class TrainingClient:
     @classmethod
     async def restored(cls, service: Service, state: str, *, optimizer: bool) -> Self:
         """A new adapter, since Tinker loads weights only into one that has done nothing."""
-        create = (
-            service.client.create_training_client_from_state_with_optimizer_async
-            if optimizer
-            else service.client.create_training_client_from_state_async
-        )
+        if optimizer:
+            call = service.client.create_training_client_from_state_with_optimizer_async(state)
+        else:
+            call = service.client.create_training_client_from_state_async(state)
         action = f"load {state}, which needs the server and the account that saved it"
-        return cls(service, await service.result(action, create(state)))
+        return cls(service, await service.result(action, call))
 
     async def logprobs(self, triplets: Sequence[Triplet]) -> list[list[float]]:
         if not triplets:

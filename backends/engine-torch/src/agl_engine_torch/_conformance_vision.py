@@ -42,14 +42,8 @@ def add_encoder(folder: Path) -> str:
     """Turns the Llama in this folder into an Idefics3, which is SmolVLM's architecture."""
     marks = {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
     tokenizer, text = add_tokens(folder, "<image>", **marks, end_token="<end_of_utterance>")
-    save_weights(
-        folder,
-        "idefics3",
-        text_config=text,
-        vision_config=dict(ENCODER),
-        image_token_id=tokenizer.image_token_id,
-        pad_token_id=None,
-    )
+    ids = {"image_token_id": tokenizer.image_token_id, "pad_token_id": None}
+    save_weights(folder, "idefics3", text_config=text, vision_config=dict(ENCODER), **ids)
     sizes: Any = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
     pixels = transformers.Idefics3ImageProcessorPil(**sizes)
     template = tokenizer.chat_template

@@ -18,24 +18,12 @@ _VERL = {
     "actor_rollout_ref.actor.strategy": "fsdp2",
     "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": 2048,
     "critic.strategy": "fsdp2",
-    **{
-        f"{model}.{key}": value
-        for model in ("actor_rollout_ref.model", "critic.model")
-        for key, value in (
-            ("use_remove_padding", False),
-            ("override_config.attn_implementation", "sdpa"),
-        )
-    },
-    **{
-        f"{part}.{key}": value
-        for part in (
-            "actor_rollout_ref.actor.fsdp_config",
-            "actor_rollout_ref.ref.fsdp_config",
-            "critic.fsdp",
-        )
-        for key, value in (("use_torch_compile", False), ("mixed_precision", _FLOAT32))
-    },
 }
+for _model in ("actor_rollout_ref.model", "critic.model"):
+    _VERL[f"{_model}.use_remove_padding"] = False
+    _VERL[f"{_model}.override_config.attn_implementation"] = "sdpa"
+for _part in (*(f"actor_rollout_ref.{x}.fsdp_config" for x in ("actor", "ref")), "critic.fsdp"):
+    _VERL |= {f"{_part}.use_torch_compile": False, f"{_part}.mixed_precision": _FLOAT32}
 
 
 class CPU:

@@ -29,7 +29,7 @@ def _refuse(constant: str) -> NoReturn:
 _DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse)
 
 
-def whitespace_tolerant(text: str) -> str:
+def loose_regex(text: str) -> str:
     """A regular expression for this text, with any white space around its tags."""
     return r"\s*".join(map(re.escape, re.sub(r"(?<=[>\]])(?=[<\[])", " ", text).split()))
 
@@ -81,8 +81,8 @@ class TaggedArguments:
         opening, _, closing = self._before.partition("{key}")
         line_break = r"\n?" if self._before.endswith("\n") else ""
         self._pattern = re.compile(
-            rf"\s*+{whitespace_tolerant(opening)}(?>(?P<key>[^<>]{{1,256}}?){whitespace_tolerant(closing)}){line_break}"
-            rf"(?P<value>.*?){line_break}{whitespace_tolerant(self._after)}",
+            rf"\s*+{loose_regex(opening)}(?>(?P<key>[^<>]{{1,256}}?){loose_regex(closing)}){line_break}"
+            rf"(?P<value>.*?){line_break}{loose_regex(self._after)}",
             re.DOTALL,
         )
 
@@ -167,9 +167,7 @@ class QuotedArguments:
             if not (properties := _properties(schema)):
                 return '"{}"' if schema.get("additionalProperties") is False else any_object
             required = schema.get("required", ())
-            pairs = {
-                key: f"{lark.text(f'{key}:')} {value(each)}" for key, each in properties.items()
-            }
+            pairs = {k: f"{lark.text(f'{k}:')} {value(v)}" for k, v in properties.items()}
             needed = [pair for key, pair in pairs.items() if key in required]
             others = [lark.rule(pair) for key, pair in pairs.items() if key not in required]
 
@@ -182,6 +180,14 @@ class QuotedArguments:
             return f'"{{" {either(firsts)}? "}}"'
 
         return of_type("object", parameters)
+
+
+def parser_for(
+    pattern: str | None, quote: str | None, closer: str
+) -> JsonArguments | TaggedArguments | QuotedArguments:
+    if pattern:
+        return TaggedArguments(pattern)
+    return QuotedArguments(quote, closer) if quote else JsonArguments()
 
 
 def _listed(opener: str, item: str, closer: str) -> str:

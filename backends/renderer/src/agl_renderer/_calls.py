@@ -5,15 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from agl_renderer._arguments import (
-    NAME,
-    Arguments,
-    JsonArguments,
-    QuotedArguments,
-    TaggedArguments,
-    check_serializable,
-    whitespace_tolerant,
-)
+from agl_renderer._arguments import NAME, Arguments, check_serializable, loose_regex, parser_for
 from agl_renderer._families import ChatFormat
 from agl_renderer._lark import Lark, Schema
 
@@ -60,16 +52,10 @@ class PatternCalls:
         places = {"{name}": rf"\s*+(?P<name>{NAME})\s*+", "{id}": r"(?P<id>\w{1,256})"}
         pieces = re.split(r"(\{name\}|\{id\})", self._before)
         self._head = re.compile(
-            format.head or "".join(places.get(p) or whitespace_tolerant(p) for p in pieces)
+            format.head or "".join(places.get(p) or loose_regex(p) for p in pieces)
         )
-        self._tail = re.compile(rf"\s*{whitespace_tolerant(self._after)}")
-        self._arguments = (
-            TaggedArguments(format.argument)
-            if format.argument
-            else QuotedArguments(format.quote, self._after)
-            if format.quote
-            else JsonArguments()
-        )
+        self._tail = re.compile(rf"\s*{loose_regex(self._after)}")
+        self._arguments = parser_for(format.argument, format.quote, self._after)
 
     def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
         content, calls, at = "", [], 0

@@ -12,7 +12,7 @@ from typing import Any
 
 import tokenizers
 
-from agl_renderer._messages import Message
+from agl.plugin import Message
 
 # No agent can write it. It is plain ASCII, so a template's `tojson` leaves it alone.
 _MARK = secrets.token_hex(16)

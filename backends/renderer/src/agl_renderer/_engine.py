@@ -19,18 +19,14 @@ from agl_renderer._chat import Chat
 from agl_renderer._renderer import Prompt
 
 OnDelta = Callable[[Delta], None]
+OnToken = Callable[[list[int]], bool]
 
 
 class SamplingEngine:
     """An engine with only a sampler, for a model that something else trains."""
 
     def __init__(self, chat: Chat, sampler: Sampler) -> None:
-        self.chat = chat
-        self._sampler = sampler
-
-    @property
-    def sampler(self) -> Sampler:
-        return self._sampler
+        self.chat, self.sampler = chat, sampler
 
     async def start(self) -> None:
         await self.sampler.start()
@@ -106,9 +102,7 @@ class SamplingEngine:
             on_token=lambda index, ids: callbacks[index](ids),
         )
 
-    def _on_token(
-        self, prompt: Prompt, index: int, on_delta: OnDelta | None
-    ) -> Callable[[list[int]], bool]:
+    def _on_token(self, prompt: Prompt, index: int, on_delta: OnDelta | None) -> OnToken:
         has_stopped = self.chat.renderer.stop_checker(prompt)
         if not on_delta:
             return has_stopped
@@ -131,12 +125,7 @@ class PairedEngine(SamplingEngine):
 
     def __init__(self, spec: EngineSpec, chat: Chat, sampler: Sampler, learner: Learner) -> None:
         super().__init__(chat, sampler)
-        self.spec = spec
-        self._learner = learner
-
-    @property
-    def learner(self) -> Learner:
-        return self._learner
+        self.spec, self.learner = spec, learner
 
     async def start(self) -> None:
         # The sampler first: a server that shares the GPU measures the memory that is free.

@@ -12,6 +12,7 @@ from agl_renderer._location import ADAPTER_CONFIG, Location
 from agl_renderer._tokenizer import TOKENIZER_FILES, load_tokenizer, with_overrides
 
 GENERATION_CONFIG = "generation_config.json"
+_OVERRIDES = (*TOKENIZER_FILES, GENERATION_CONFIG)
 
 
 class ModelFiles:
@@ -40,16 +41,13 @@ class ModelFiles:
             raise _unreadable(model, None, error) from None
         if not _writes_text(self.config):
             raise UsageError(f"model {model!r} is not a causal language model")
-        self.has_own_files = bool(base) and any(
-            map(own.find, (*TOKENIZER_FILES, GENERATION_CONFIG))
-        )
+        self.has_own_files = bool(base) and any(map(own.find, _OVERRIDES))
         """Whether it overrides its base model's tokenizer, template or generation config."""
         self.new_ids: set[int] = set()
         """The ids of tokens that the base model's tokenizer lacks, or gives another id."""
         if self.tokenizer is not of_base:
-            self.new_ids = {
-                id for _, id in self.tokenizer.get_vocab().items() - of_base.get_vocab().items()
-            }
+            added = self.tokenizer.get_vocab().items() - of_base.get_vocab().items()
+            self.new_ids = {id for _, id in added}
         configs = [self._read(each, GENERATION_CONFIG) for each in self.locations]
         self.generation_config = next(filter(None, configs), {})
         text_config = self.config.get_text_config()

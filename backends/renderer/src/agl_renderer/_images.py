@@ -5,9 +5,8 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
+from agl.plugin import Message
 from agl_renderer._vision import Vision
-
-Message = dict[str, Any]
 
 # No agent can write one by accident, or on purpose.
 _SECRET = secrets.token_hex(8)

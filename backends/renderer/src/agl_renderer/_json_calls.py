@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from agl_renderer._arguments import as_arguments, read_json, skip_space, whitespace_tolerant
+from agl_renderer._arguments import as_arguments, loose_regex, read_json, skip_space
 from agl_renderer._calls import Call, Parameters
 from agl_renderer._lark import Lark, Schema
 
@@ -38,7 +38,7 @@ class JsonCalls:
     def read(self, text: str, tools: Parameters) -> tuple[str, list[Call]]:
         if not self.opener:
             return self._read_bare(text, tools)
-        opener, closer = re.compile(whitespace_tolerant(self.opener)), self.closer.strip()
+        opener, closer = re.compile(loose_regex(self.opener)), self.closer.strip()
         content, calls, at = "", [], 0
         while found := opener.search(text, at):
             content += text[at : found.start()]

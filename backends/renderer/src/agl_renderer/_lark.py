@@ -57,9 +57,7 @@ class Lark:
         return "/" + re.sub(r"\\.|[/\n]", escape, pattern) + "/"
 
     def _pieces(self, text: str) -> list[str]:
-        inside = sorted(
-            (token for token in self._tokens if token.strip() and token in text), key=len
-        )
+        inside = sorted((t for t in self._tokens if t.strip() and t in text), key=len)
         pattern = "|".join(map(re.escape, reversed(inside)))
         return list(filter(None, re.split(f"({pattern})", text) if inside else [text]))
 

@@ -6,11 +6,10 @@ import json
 import re
 from typing import Any
 
-from agl.plugin import RequestError
+from agl.plugin import Message, RequestError
 from agl_renderer import _images
 from agl_renderer._arguments import check_serializable
 
-Message = dict[str, Any]
 Tools = list[dict[str, Any]]
 
 KEYS = {"role", "content", "name", "tool_call_id", "tool_calls", "reasoning_content", "reasoning"}
@@ -19,10 +18,8 @@ PLAIN_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
 def normalise(message: Message) -> Message:
-    plain = {
-        "role": "system" if message["role"] == "developer" else message["role"],
-        "content": _text(message.get("content")),
-    }
+    role = "system" if message["role"] == "developer" else message["role"]
+    plain: Message = {"role": role, "content": _text(message.get("content"))}
     for key in ("name", "tool_call_id"):
         if message.get(key):
             plain[key] = message[key]
@@ -43,10 +40,8 @@ def _text(content: str | list[dict[str, Any]] | None) -> str:
         elif part["type"] == "text":
             text += "\n" * after_text + (part.get("text") or "")
         else:
-            message = (
-                f"a message holds a part of type {part['type']!r}, which this model cannot read"
-            )
-            raise RequestError(message, "unsupported_content")
+            problem = f"a message holds a part of type {part['type']!r}"
+            raise RequestError(f"{problem}, which this model cannot read", "unsupported_content")
         after_text = part["type"] == "text"
     return text
 
@@ -98,11 +93,8 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
 
 def with_plain_ids(message: Message) -> Message:
     def plain(id: str | None) -> str:
-        return (
-            id
-            if id and PLAIN_ID.fullmatch(id)
-            else hashlib.sha256(f"{id}".encode()).hexdigest()[:9]
-        )
+        is_plain = id and PLAIN_ID.fullmatch(id)
+        return f"{id}" if is_plain else hashlib.sha256(f"{id}".encode()).hexdigest()[:9]
 
     if message["role"] == "tool":
         return message | {"tool_call_id": plain(message.get("tool_call_id"))}

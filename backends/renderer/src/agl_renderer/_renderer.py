@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from agl.plugin import ChatRequest, Choice, RequestError
+from agl.plugin import ChatRequest, Choice, Message, RequestError
 from agl_renderer import _extra_fields, _images
 from agl_renderer._delimiters import Delimiters
 from agl_renderer._json_calls import JsonCalls
-from agl_renderer._messages import Message, normalise
+from agl_renderer._messages import normalise
 from agl_renderer._replies import Reply, read_reply
 from agl_renderer._reply_cache import CachedReply, ReplyCache, history_keys
 from agl_renderer._schemas import LARK, forces_call, reply_schema
@@ -162,13 +162,8 @@ class Renderer:
         if is_verbatim and reply == written and not (reply.stop or reply.is_thinking):
             history = [normalise(each) for each in (*request.messages, message)]
             key = history_keys(request.conversation, request.tools, history)[-1]
-            seen, quoted_end_tokens = (
-                array("i", prompt.ids + ids),
-                [*self._template.find_ends(text)],
-            )
-            cached = CachedReply(
-                prompt.escaped, prompt.thought, reply, seen, ended, len(quoted_end_tokens)
-            )
+            seen, quoted = array("i", prompt.ids + ids), len([*self._template.find_ends(text)])
+            cached = CachedReply(prompt.escaped, prompt.thought, reply, seen, ended, quoted)
             self._reply_cache.put(key, cached)
         finish = "length" if not (ended or reply.stop) else "tool_calls" if reply.calls else "stop"
         thinking = self._thinking_tokens(body) if reply.thought else 0
@@ -181,11 +176,8 @@ class Renderer:
         self, request: ChatRequest, messages: list[Message], *, open_reply: bool = True
     ) -> tuple[str, list[str]]:
         """The prompt's text, with images expanded to their placeholders, and the images' URLs."""
-        template, vision, variables = (
-            self._template,
-            self.vision,
-            _extra_fields.template_variables(request.extra),
-        )
+        template, vision = self._template, self.vision
+        variables = _extra_fields.template_variables(request.extra)
         messages = list(map(self._delimiters.escape, messages))
         render = functools.partial(template.render, messages, request.tools, variables)
         if not (images := _images.urls_in(request.messages)):
@@ -218,10 +210,8 @@ class Renderer:
         calls, is_json = self._template.calls, prompt.schema and LARK not in prompt.schema
         return calls if is_json and isinstance(calls, JsonCalls) else None
 
-    def _spliced(
-        self, request: ChatRequest, messages: list[Message], text: str
-    ) -> list[int] | None:
-        """The prompt's ids, reusing the sampled ids of the latest cached reply in its history."""
+    def _spliced(self, request: ChatRequest, messages: list[Message], text: str) -> list[int]:
+        """The prompt's ids, reusing those of the latest cached reply. Empty if there is none."""
         template = self._template
         for key in reversed(history_keys(request.conversation, request.tools, messages)):
             cached = self._reply_cache.get(key)
@@ -233,15 +223,13 @@ class Renderer:
             # If the template drops an earlier thought, follow it, as a deployed model would.
             shown = text[len(cached.prompt_text) : end.start()]
             asked = dataclasses.replace(request, stop=[], tool_choice="auto")
-            if not read_reply(shown, asked, template, cached.thought).has_same_content(
-                cached.reply
-            ):
+            if not cached.reply.matches(read_reply(shown, asked, template, cached.thought)):
                 continue
             ids, rest = cached.ids.tolist(), self._encode(text[end.start() :])
             if cached.ended and (self._decode(ids[-1:]), end[0]) in _EQUIVALENT_ENDS:
                 return ids + rest[1:]
             return ids[: -1 if cached.ended else None] + rest
-        return None
+        return []
 
     def _reply_text(self, prompt: Prompt, reply: Message) -> str:
         """The reply's text, as the model would have to write it after this prompt."""
@@ -251,11 +239,9 @@ class Renderer:
         whole, _ = self._text(request, [*map(normalise, request.messages), reply], open_reply=False)
         text = whole.removeprefix(prompt.escaped)
         thought = reply.get("reasoning_content", "") if prompt.may_think else ""
-        lost = (
-            thinking
-            and prompt.may_think
-            and (thought.strip() not in text or thinking.split(text, prompt.thought)[1] is None)
-        )
+        lost = False
+        if thinking and prompt.may_think:
+            lost = thought.strip() not in text or thinking.split(text, prompt.thought)[1] is None
         if text != whole and not lost:
             return text
         # The template writes a past turn differently from a new one.

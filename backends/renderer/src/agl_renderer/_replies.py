@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import ChatRequest
+from agl.plugin import ChatRequest, Message
 from agl_renderer._calls import Call, CallSyntax
-from agl_renderer._messages import PLAIN_ID, Message
+from agl_renderer._messages import PLAIN_ID
 from agl_renderer._template import Template
 from agl_renderer._thinking import ThinkingState
 
@@ -23,7 +23,7 @@ class Reply:
     is_thinking: bool = False
     """Whether it was cut off inside its thought."""
 
-    def has_same_content(self, other: "Reply") -> bool:
+    def matches(self, other: "Reply") -> bool:
         ours, theirs = ((r.thought, r.content.strip(), r.calls) for r in (self, other))
         return ours == theirs
 
@@ -38,10 +38,8 @@ class Reply:
         for call in self.calls:
             own = isinstance(call.id, str) and PLAIN_ID.fullmatch(call.id) and call.id not in used
             used.add(id := call.id if own else secrets.token_hex(5)[:9])
-            function = {
-                "name": call.name,
-                "arguments": json.dumps(call.arguments, ensure_ascii=False),
-            }
+            arguments = json.dumps(call.arguments, ensure_ascii=False)
+            function = {"name": call.name, "arguments": arguments}
             calls.append({"id": id, "type": "function", "function": function})
         return message | {"content": self.content or None, "tool_calls": calls}
 
@@ -62,9 +60,8 @@ def read_reply(
     answer = answer.partition(stop)[0] if stop else answer
     calls, unparsed = [], False
     if request.tools and request.tool_choice != "none":
-        tools = {
-            t["function"]["name"]: t["function"].get("parameters") or {} for t in request.tools
-        }
+        functions = (tool["function"] for tool in request.tools)
+        tools = {each["name"]: each.get("parameters") or {} for each in functions}
         for each in (syntax or template.calls, *template.other_calls):
             try:
                 content, calls = each.read(answer, tools)

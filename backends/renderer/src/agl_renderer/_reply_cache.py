@@ -7,7 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
-from agl_renderer._messages import Message
+from agl.plugin import Message
 from agl_renderer._replies import Reply
 from agl_renderer._thinking import ThinkingState
 

@@ -8,12 +8,12 @@ from typing import Any
 import jinja2
 
 from agl import UsageError
-from agl.plugin import RequestError
+from agl.plugin import Message, RequestError
 from agl_renderer import _images, _messages, _template_patches
 from agl_renderer._calls import Call, CallSyntax, PatternCalls
 from agl_renderer._families import known_formats
 from agl_renderer._json_calls import HERMES, JsonCalls
-from agl_renderer._messages import Message, Tools
+from agl_renderer._messages import Tools
 from agl_renderer._thinking import Thinking
 
 _PROBE = Call("probe_tool", {"x": "probe_value"}, "probe0000")
@@ -24,12 +24,7 @@ _QUESTION = {"role": "user", "content": "probe_question"}
 _PARTS = [{"type": "text", "text": "probe_one"}, {"type": "image"}]
 _WITH_IMAGE = {"role": "user", "content": [*_PARTS, {"type": "text", "text": "probe_two"}]}
 _ANSWER = {"role": "assistant", "content": "probe_words"}
-_RESULT = {
-    "role": "tool",
-    "name": _PROBE.name,
-    "tool_call_id": _PROBE.id,
-    "content": "probe_result",
-}
+_RESULT = dict(role="tool", name=_PROBE.name, tool_call_id=_PROBE.id, content="probe_result")
 
 
 def _calling(*values: str, id: str | None = _PROBE.id) -> Message:
@@ -129,9 +124,7 @@ class Template:
         self.is_native = native is not None
         self.calls: CallSyntax = native or HERMES
         # DeepSeek's templates list no tools, yet the models may write calls in their own way.
-        self.other_calls = (
-            [] if native else [c for c in candidates if c.start_marker in self.source]
-        )
+        self.other_calls = [c for c in candidates if not native and c.start_marker in self.source]
         self.reply_ends = native.format.end_tokens if isinstance(native, PatternCalls) else ()
         known = self.added_tokens
         self.end_tokens |= {token: known[token] for token in self.reply_ends if token in known}
@@ -142,10 +135,8 @@ class Template:
         self.source, self.is_patched = prelude + self.source, self.is_patched or bool(prelude)
 
     def _native_syntax(self, candidates: list[PatternCalls]) -> CallSyntax | None:
-        asked, called = (
-            self._try([_QUESTION], True),
-            self._try([_QUESTION, _calling("probe_value")]),
-        )
+        asked = self._try([_QUESTION], True)
+        called = self._try([_QUESTION, _calling("probe_value")])
         if "probe_purpose" not in asked:
             return None
         ending = self._try([_QUESTION, _ANSWER]).partition("probe_words")[2]
@@ -166,14 +157,9 @@ class Template:
         two_calls = _calling("probe_one", "probe_two")
         self.takes_parallel_calls = "probe_two" in self._try([_QUESTION, two_calls])
         self._takes_any_id = bool(self._try([_QUESTION, _calling("x", id="call_1")]))
-        self._thought_key = next(
-            (
-                key
-                for key in ("reasoning_content", "thinking", "reasoning")
-                if "probe_idea" in self._try([_QUESTION, _calling("x") | {key: "probe_idea"}])
-            ),
-            "reasoning_content",
-        )
+        keys = ("reasoning_content", "thinking", "reasoning")
+        texts = {key: self._try([_QUESTION, _calling("x") | {key: "probe_idea"}]) for key in keys}
+        self._thought_key = next((key for key in keys if "probe_idea" in texts[key]), keys[0])
         both = _calling("x") | _ANSWER | {self._thought_key: "probe_idea"}
         self._takes_content_with_calls = bool(self._try([_QUESTION, both]))
         bare = [{"type": "function", "function": {"name": _PROBE.name}}]
@@ -187,9 +173,7 @@ class Template:
         )
         if self.end_tokens and (end := next(self.find_ends(earlier.split("probe_")[0]), None)):
             return self.end_tokens[end[0]]
-        if not (
-            marks := [mark for mark in self._special_strings() if last.lstrip().startswith(mark)]
-        ):
+        if not (marks := list(filter(last.lstrip().startswith, self._special_strings()))):
             return None
         mark = max(marks, key=len)
         return self.end_tokens.setdefault(mark, self.added_tokens[mark])
@@ -213,9 +197,7 @@ class Template:
         }
         # A prompt may quote <think> tags. Harmony's thinking markers do delimit messages.
         if self.thinking and not self.thinking.format.answer:
-            found = {
-                token for token in found if token not in "".join(self.thinking.format.thinking)
-            }
+            return {each for each in found if each not in "".join(self.thinking.format.thinking)}
         return found
 
     def _try(self, messages: list[Message], open_reply: bool = False, tools: Tools = _TOOLS) -> str:

@@ -32,50 +32,38 @@ def tree_attention(
 ) -> Attend:
     """Causal along each branch. Within a `bidirectional` span, tokens see later ones too."""
 
-    def attend(
-        layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> Any:
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Any:
         if join_kv:
-            key, value = join_kv(layer, key, value)
-        dtype = query.dtype
-        if query.is_cpu:  # the CPU's backward kernel is several times slower in bfloat16
-            query, key, value = query.float(), key.float(), value.float()
+            k, v = join_kv(layer, k, v)
+        dtype = q.dtype
+        if q.is_cpu:  # the CPU's backward kernel is several times slower in bfloat16
+            q, k, v = q.float(), k.float(), v.float()
         output: Any = None
         if use_cpu and params.is_standard:
-            output = cpu.tree_attention(
-                query, key, value, params.scale, params.window, layout.table
-            )
+            output = cpu.tree_attention(q, k, v, params.scale, params.window, layout.table)
         if output is None:
-            with torch.autocast(query.device.type, enabled=False):
-                output = _TreeAttention.apply(query, key, value, params.sinks, layout, params)
+            with torch.autocast(q.device.type, enabled=False):
+                output = _TreeAttention.apply(q, k, v, params.sinks, layout, params)
         if bidirectional:
-            rows = torch.tensor([row for run in bidirectional for row in run], device=query.device)
-            own = [
-                _bidirectional_attention(query, key, value, layout, params, run)
-                for run in bidirectional
-            ]
+            rows = torch.tensor([row for run in bidirectional for row in run], device=q.device)
+            own = [_attend_both_ways(q, k, v, layout, params, run) for run in bidirectional]
             output = output.index_copy(0, rows, torch.cat(own).to(output.dtype))
         return output.to(dtype)
 
     return attend
 
 
-def _bidirectional_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: TreeLayout,
-    params: AttentionParams,
-    run: range,
+def _attend_both_ways(
+    q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, params: AttentionParams, run: range
 ) -> Tensor:
     """Every query in `run` sees the keys that the last one sees, within its own window."""
     first, end, positions = layout.table
     keys = ((first <= run[-1]) & (run[-1] < end)).nonzero()[:, 0]
     own, visible = slice(run.start, run.stop), None
     if params.window:
-        visible = positions[layout.prefix_length :][own, None] - positions[keys] < params.window
-    tensors = (each.transpose(0, 1) for each in (query[own], key[keys], value[keys]))
-    with torch.autocast(query.device.type, enabled=False):
+        visible = positions[layout.cached :][own, None] - positions[keys] < params.window
+    tensors = (each.transpose(0, 1) for each in (q[own], k[keys], v[keys]))
+    with torch.autocast(q.device.type, enabled=False):
         return torch.nn.functional.scaled_dot_product_attention(
             *tensors, attn_mask=visible, scale=params.scale, enable_gqa=True
         ).transpose(0, 1)
@@ -86,14 +74,14 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        query, key, value, sinks, layout, params = arguments
-        blocks = _blocks(query, key, value, layout, params)
+        q, k, v, sinks, layout, params = arguments
+        blocks = _blocks(q, k, v, layout, params)
         if sinks is None and len(layout.blocks(params.window)) == 1:
             ((_, inputs),) = blocks
             output, lse = backend_for(inputs).forward(inputs)
         else:
-            output = query.new_zeros(*query.shape[:2], value.shape[-1], dtype=torch.float32)
-            lse = output.new_full(query.shape[:2], -torch.inf)
+            output = q.new_zeros(*q.shape[:2], v.shape[-1], dtype=torch.float32)
+            lse = output.new_full(q.shape[:2], -torch.inf)
             if sinks is not None:
                 lse[:] = sinks
             for block, inputs in blocks:
@@ -101,44 +89,42 @@ class _TreeAttention(torch.autograd.Function):
                 joined = lse[block.queries]
                 torch.logaddexp(joined, own_lse, out=joined)
                 output[block.queries].lerp_(own.float(), (own_lse - joined).exp_()[..., None])
-            output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, lse)
+            output = output.to(q.dtype)
+        ctx.save_for_backward(q, k, v, output, lse)
         ctx.layout, ctx.params = layout, params
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         *qkv, output, lse = ctx.saved_tensors
-        (query, key, value), gradient = qkv, gradients[0].contiguous()
+        (q, k, v), gradient = qkv, gradients[0].contiguous()
         totals = [each.new_zeros(each.shape, dtype=torch.float32) for each in qkv]
-        for block, inputs in _blocks(query, key, value, ctx.layout, ctx.params):
+        for block, inputs in _blocks(q, k, v, ctx.layout, ctx.params):
             rows = block.queries
             found = backend_for(inputs).backward(inputs, gradient[rows], output[rows], lse[rows])
-            for total, where, each in zip(
-                totals, (rows, block.keys, block.keys), found, strict=True
-            ):
-                total[where].add_(each)
+            for total, at, each in zip(totals, (rows, block.keys, block.keys), found, strict=True):
+                total[at].add_(each)
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             delta = (gradient.float() * output).sum(-1)
             grad_sinks = -((ctx.params.sinks - lse).exp() * delta).sum(0)
-        return *(total.to(query.dtype) for total in totals), grad_sinks, None, None
+        return *(total.to(q.dtype) for total in totals), grad_sinks, None, None
 
 
 def _blocks(
-    query: Tensor, key: Tensor, value: Tensor, layout: TreeLayout, params: AttentionParams
+    q: Tensor, k: Tensor, v: Tensor, layout: TreeLayout, params: AttentionParams
 ) -> Iterator[tuple[MaskBlock, BlockInputs]]:
     for block in layout.blocks(params.window):
         masked = layout.masked(block, params.window) if block.kind == "masked" else None
-        tensors = query[block.queries], key[block.keys], value[block.keys]
+        tensors = q[block.queries], k[block.keys], v[block.keys]
         yield block, BlockInputs(*tensors, params, block.kind == "causal", masked)
 
 
 def _hook(
     module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     attention_mask: Tensor | None,
     *,
     agl_attend: Attend | None = None,
@@ -153,12 +139,10 @@ def _hook(
         raise UnsupportedError("it builds its own attention mask")
     if position_bias is not None:
         raise UnsupportedError("its attention takes `position_bias`")
-    params = AttentionParams(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
+    params = AttentionParams(scaling or q.shape[-1] ** -0.5, sliding_window, softcap, s_aux)
     # Under autocast, rotary positions leave queries and keys in float32, and values not.
-    query, key, value = (
-        t[0].transpose(0, 1).to(value.dtype).contiguous() for t in (query, key, value)
-    )
-    return agl_attend(module.layer_idx, query, key, value, params)[None], None
+    q, k, v = (t[0].transpose(0, 1).to(v.dtype).contiguous() for t in (q, k, v))
+    return agl_attend(module.layer_idx, q, k, v, params)[None], None
 
 
 AttentionInterface.register(NAME, _hook)

@@ -17,6 +17,7 @@ logger = logging.getLogger("agl")
 MASKED = -1e30  # not -inf: a query may see nothing in one of its blocks
 _MAX_SCORES = 2**24
 _aten: Any = torch.ops.aten
+Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -53,30 +54,21 @@ class MathBackend:
             outputs.append(torch.einsum("hqgk,khd->qhgd", weights, block.value[keys]))
         return torch.cat(outputs).flatten(1, 2), torch.cat(lses, 1).transpose(0, 1).flatten(1)
 
-    def backward(
-        self, block: BlockInputs, gradient: Tensor, output: Tensor, lse: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        delta = (gradient.float() * output).sum(-1)
-        query, gradient, delta, lse = (
-            each.unflatten(1, (block.key.shape[1], -1))
-            for each in (block.query, gradient, delta, lse)
+    def backward(self, block: BlockInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+        delta = (grad.float() * output).sum(-1)
+        query, grad, delta, lse = (
+            each.unflatten(1, (block.key.shape[1], -1)) for each in (block.query, grad, delta, lse)
         )
-        grad_query = torch.empty_like(query)
-        grad_key, grad_value = (
-            torch.zeros_like(t, dtype=lse.dtype) for t in (block.key, block.value)
-        )
+        grad_q = torch.empty_like(query)
+        grad_k, grad_v = (torch.zeros_like(t, dtype=lse.dtype) for t in (block.key, block.value))
         for rows, keys, scores, slope in self._scores(block):
             weights = scores.sub_(lse[rows].transpose(0, 1)[..., None]).exp_()
-            grad_value[keys] += torch.einsum("hqgk,qhgd->khd", weights.to(query), gradient[rows])
-            grad_scores = torch.einsum("qhgd,khd->hqgk", gradient[rows], block.value[keys]).float()
-            grad_scores = (
-                grad_scores.sub_(delta[rows].transpose(0, 1)[..., None]).mul_(weights).mul_(slope)
-            )
-            grad_query[rows] = torch.einsum(
-                "hqgk,khd->qhgd", grad_scores.to(query), block.key[keys]
-            )
-            grad_key[keys] += torch.einsum("hqgk,qhgd->khd", grad_scores.to(query), query[rows])
-        return grad_query.flatten(1, 2), grad_key, grad_value
+            grad_v[keys] += torch.einsum("hqgk,qhgd->khd", weights.to(query), grad[rows])
+            grad_scores = torch.einsum("qhgd,khd->hqgk", grad[rows], block.value[keys]).float()
+            grad_scores.sub_(delta[rows].transpose(0, 1)[..., None]).mul_(weights).mul_(slope)
+            grad_q[rows] = torch.einsum("hqgk,khd->qhgd", grad_scores.to(query), block.key[keys])
+            grad_k[keys] += torch.einsum("hqgk,qhgd->khd", grad_scores.to(query), query[rows])
+        return grad_q.flatten(1, 2), grad_k, grad_v
 
     def _scores(self, block: BlockInputs) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
         """Scores as [key head, query, head in its group, key], and their derivative by q·k."""
@@ -101,26 +93,18 @@ class MathBackend:
 
 class FlashCPUBackend:
     def forward(self, block: BlockInputs) -> tuple[Tensor, Tensor]:
-        found = _aten._scaled_dot_product_flash_attention_for_cpu(
-            *_by_head(block.query, block.key, block.value),
-            0.0,
-            block.causal,
-            **self._options(block),
-        )
+        tensors = _by_head(block.query, block.key, block.value)
+        found = _aten._scaled_dot_product_flash_attention_for_cpu(*tensors, **self._options(block))
         return _by_token(*found)
 
-    def backward(
-        self, block: BlockInputs, gradient: Tensor, output: Tensor, lse: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors = _by_head(gradient, block.query, block.key, block.value, output, lse)
-        found = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *tensors, 0.0, block.causal, **self._options(block)
-        )
-        return _by_token(*found)
+    def backward(self, block: BlockInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+        tensors = _by_head(grad, block.query, block.key, block.value, output, lse)
+        backward = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return _by_token(*backward(*tensors, **self._options(block)))
 
     def _options(self, block: BlockInputs) -> dict[str, Any]:
         mask = None if block.masked is None else block.masked.to(block.query.dtype) * MASKED
-        return {"attn_mask": mask, "scale": block.params.scale}
+        return dict(dropout_p=0.0, is_causal=block.causal, attn_mask=mask, scale=block.params.scale)
 
 
 class FlashCUDABackend:
@@ -134,10 +118,8 @@ class FlashCUDABackend:
         self._unused = found[2:4], found[6:8]  # for ragged batches and dropout
         return _by_token(*found[:2])
 
-    def backward(
-        self, block: BlockInputs, gradient: Tensor, output: Tensor, lse: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        *tensors, lse = _by_head(gradient, block.query, block.key, block.value, output, lse)
+    def backward(self, block: BlockInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
+        *tensors, lse = _by_head(grad, block.query, block.key, block.value, output, lse)
         (ragged, dropout), sizes = self._unused, (len(block.query), len(block.key))
         found = _aten._scaled_dot_product_flash_attention_backward(
             *(*tensors, lse.contiguous(), *ragged, *sizes, 0.0, block.causal, *dropout),
@@ -168,15 +150,11 @@ def _flash(device: torch.device, dtype: torch.dtype, heads: int, keys: int, widt
     rng, on_cpu = torch.Generator().manual_seed(0), device.type == "cpu"
     try:
         for causal, queries in ((True, 40 if on_cpu else 24), (False, 40)):
-            shapes = [(queries, heads), (queries, heads), (24, keys), (24, keys)]
-            gradient, *tensors = (
-                torch.randn(*shape, width, generator=rng).to(device, dtype) for shape in shapes
-            )
-            block = BlockInputs(
-                tensors[0], tensors[1], tensors[2], AttentionParams(width**-0.5), causal
-            )
+            shapes = 2 * [(queries, heads, width)] + 2 * [(24, keys, width)]
+            grad, q, k, v = (torch.randn(s, generator=rng).to(device, dtype) for s in shapes)
+            block = BlockInputs(q, k, v, AttentionParams(width**-0.5), causal)
             output, lse = _MATH.forward(block)
-            joined = (gradient, output / 2, lse + 1)
+            joined = (grad, output / 2, lse + 1)
             wanted = (output, lse, *_MATH.backward(block, *joined))
             found = (*flash.forward(block), *flash.backward(block, *joined))
             for ours, theirs in zip(wanted, found, strict=True):

@@ -62,11 +62,7 @@ class LoRALinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
-            return (
-                self(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
-                if x.ndim > 2
-                else self(x[None])[0]
-            )
+            return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], len(self.weight))
         if x.dtype != self.weight.dtype:
             x = x.to(self.weight.dtype)
         name = self._switch.adapter
@@ -110,7 +106,7 @@ class LoRALinear:
 
 
 def _prefers_cpu_kernel(x: Tensor) -> bool:
-    """With many rows, MKL is faster on Intel's processors, for which it is tuned."""
+    """On Intel's processors a large batch is left to MKL, which is tuned for them."""
     return x.shape[0] <= FEW_ROWS or is_amd()
 
 

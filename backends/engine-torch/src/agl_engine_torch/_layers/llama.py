@@ -1,6 +1,5 @@
 """Llama-style decoder layers with merged QKV and gate/up projections, on the loaded weights."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ class FusedLlama:
         ]
 
     def __call__(
-        self, x: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None, recompute: int
+        self, x: Any, positions: Tensor, attend: Attend, wanted: Tensor | None, recompute: int
     ) -> Tensor:
         """`x` are embeddings. The first `recompute` layers run again in the backward pass."""
         decoder = self._decoder
@@ -48,12 +47,9 @@ class FusedLlama:
         first, second = sin.chunk(2, -1)
         rope = cos, torch.cat([-first, second], -1)
         for index, layer in enumerate(self._layers):
-            run = (
-                functools.partial(checkpoint, layer, use_reentrant=False)
-                if index < recompute
-                else layer
-            )
-            x = run(x, rope, attend, wanted if layer is self._layers[-1] else None)
+            inputs = x, rope, attend, wanted if layer is self._layers[-1] else None
+            is_recomputed = index < recompute
+            x = checkpoint(layer, *inputs, use_reentrant=False) if is_recomputed else layer(*inputs)
         return self.ops.rms_norm(x, decoder.norm.weight, decoder.norm.variance_epsilon)
 
     def _merged(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
@@ -81,12 +77,9 @@ class _DecoderLayer:
         self._heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
         self._residual_scale = getattr(layer, "residual_multiplier", 1)
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
-        norms += [
-            getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)
-        ]
-        self._input_norm, self._mlp_norm, *self._qk_norms = (
-            (norm.weight, norm.variance_epsilon) for norm in norms
-        )
+        norms += [getattr(attention, n) for n in ("q_norm", "k_norm") if hasattr(attention, n)]
+        pairs = ((norm.weight, norm.variance_epsilon) for norm in norms)
+        self._input_norm, self._mlp_norm, *self._qk_norms = pairs
 
     def __call__(
         self, x: Tensor, rope: tuple[Tensor, Tensor], attend: Attend, wanted: Tensor | None
@@ -102,8 +95,5 @@ class _DecoderLayer:
         if wanted is not None:  # nothing reads the last layer's output at the other tokens
             x, attended = x[wanted], attended[wanted]
         x = torch.add(x, self._out(attended), alpha=self._residual_scale)
-        return torch.add(
-            x,
-            self._down(ops.silu_and_mul(self._up(ops.rms_norm(x, *self._mlp_norm)))),
-            alpha=self._residual_scale,
-        )
+        mlp = self._down(ops.silu_and_mul(self._up(ops.rms_norm(x, *self._mlp_norm))))
+        return torch.add(x, mlp, alpha=self._residual_scale)

@@ -19,6 +19,9 @@ _WINDOW_QUERIES = 512
 # The CPU's kernel skips masked work only in steps of 512 keys, so it gets shorter chunks.
 _CPU_CHUNK = 128
 
+Run = tuple[Sequence[int] | np.ndarray, int]
+"""One sequence: the index of each of its keys, and how many at its end are new queries."""
+
 
 @dataclass(frozen=True)
 class MaskBlock:
@@ -28,31 +31,18 @@ class MaskBlock:
 
 
 class TreeLayout:
-    """Each run is one sequence: (the index of each of its keys, how many at its end are new).
+    """`runs` are in sorted order. The first `cached` keys come from earlier passes."""
 
-    Runs are in sorted order. The first `prefix_length` keys come from earlier passes.
-    """
-
-    def __init__(
-        self,
-        runs: Sequence[tuple[Sequence[int] | np.ndarray, int]],
-        prefix_length: int,
-        device: torch.device,
-    ) -> None:
-        self.prefix_length, self._device = prefix_length, device
-        self._on_cpu = device.type == "cpu"
-        size = prefix_length + sum(count for _, count in runs)
-        self._first = np.concatenate(
-            [np.full(prefix_length, size), np.arange(size - prefix_length)]
-        )
+    def __init__(self, runs: Sequence[Run], cached: int, device: torch.device) -> None:
+        self.cached, self._on_cpu = cached, device.type == "cpu"
+        size = cached + sum(count for _, count in runs)
+        self._first = np.concatenate([np.full(cached, size), np.arange(size - cached)])
         self._end, self._positions = np.zeros((2, size), np.int64)
         done = 0
         for places, count in runs:
             if count:
                 path = np.asarray(places)
-                self._first[path] = np.minimum(
-                    self._first[path], np.maximum(path - prefix_length, done)
-                )
+                self._first[path] = np.minimum(self._first[path], np.maximum(path - cached, done))
                 self._end[path] = done = done + count
                 self._positions[path] = np.arange(len(path))
         self.table = torch.from_numpy(np.stack([self._first, self._end, self._positions]))
@@ -62,29 +52,25 @@ class TreeLayout:
 
     def blocks(self, window: int | None) -> list[MaskBlock]:
         if window not in self._blocks:
-            blocks = self._merged()
-            self._blocks[window] = [
-                cut for block in blocks for cut in self._cut_to_window(block, window)
-            ]
+            cuts = (self._cut_to_window(block, window) for block in self._merged())
+            self._blocks[window] = [block for cut in cuts for block in cut]
         return self._blocks[window]
 
     def masked(self, block: MaskBlock, window: int | None) -> torch.Tensor:
         """[query, key]: True where the query does not see the key."""
         first, end, positions = self.table[:, block.keys]
-        queries = torch.arange(block.queries.start, block.queries.stop, device=self._device)[
-            :, None
-        ]
+        queries = torch.arange(block.queries.start, block.queries.stop, device=end.device)[:, None]
         masked = (queries < first) | (queries >= end)
         if window:
-            masked |= self.table[2, queries + self.prefix_length] - positions >= window
+            masked |= self.table[2, queries + self.cached] - positions >= window
         return masked
 
     def _chains(self) -> Iterator[tuple[int, int]]:
         """Ranges of keys with no branch among them."""
-        prefix_length = self.prefix_length
+        cached = self.cached
         breaks = np.diff(self._end) != 0
-        breaks[:prefix_length] |= np.diff(self._first)[:prefix_length] != 0
-        bounds = sorted({0, prefix_length, len(self._end), *(np.flatnonzero(breaks) + 1).tolist()})
+        breaks[:cached] |= np.diff(self._first)[:cached] != 0
+        bounds = sorted({0, cached, len(self._end), *(np.flatnonzero(breaks) + 1).tolist()})
         return zip(bounds, bounds[1:], strict=False)  # noqa: RUF007
 
     def _merged(self) -> Iterator[MaskBlock]:
@@ -92,16 +78,14 @@ class TreeLayout:
         blocks: list[MaskBlock] = []
         for start, stop in self._chains():
             queries = slice(int(self._first[start]), int(self._end[start]))
-            block = MaskBlock(
-                queries, slice(start, stop), "full" if start < self.prefix_length else "causal"
-            )
+            kind = "full" if start < self.cached else "causal"
+            block = MaskBlock(queries, slice(start, stop), kind)
             if blocks:
                 last = blocks[-1].queries
                 span = slice(min(last.start, queries.start), max(last.stop, queries.stop))
                 both = MaskBlock(span, slice(blocks[-1].keys.start, stop), "masked")
-                if _pairs(both) <= min(
-                    _pairs(blocks[-1]) + _pairs(block) + spare, _MAX_MASKED_PAIRS
-                ):
+                apart = _pairs(blocks[-1]) + _pairs(block) + spare
+                if _pairs(both) <= min(apart, _MAX_MASKED_PAIRS):
                     blocks[-1] = both
                     continue
             blocks.append(block)
@@ -122,7 +106,7 @@ class TreeLayout:
             yield MaskBlock(slice(queries.start + length, queries.stop), keys, "full")
 
     def _cut_to_window(self, block: MaskBlock, window: int | None) -> Iterator[MaskBlock]:
-        at, keys = self._positions[self.prefix_length :], self._positions[block.keys]
+        at, keys = self._positions[self.cached :], self._positions[block.keys]
         if not window or at[block.queries].max() - keys.min() < window:
             yield block
             return

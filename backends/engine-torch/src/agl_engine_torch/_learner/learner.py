@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +16,7 @@ from agl_engine_torch._model.memory import release_memory
 from agl_engine_torch._model.shared import SharedModel
 from agl_engine_torch._options import LearnerOptions
 
+T = TypeVar("T")
 FORMAT = 1
 _STATE_FILE = "optimizer.pt"
 
@@ -48,21 +49,14 @@ class TorchLearner:
     async def logprobs(
         self, triplets: Sequence[Triplet], *, reference: bool = False
     ) -> list[list[float]]:
-        def score() -> list[list[float]]:
-            with (
-                self._model.vision.encoding(triplets) as encoded,
-                self._optimizer.using_reference() if reference else contextlib.nullcontext(),
-            ):
+        def score(encoded: list[Triplet]) -> list[list[float]]:
+            with self._optimizer.using_reference() if reference else contextlib.nullcontext():
                 return self._batcher.logprobs(encoded)
 
-        return await self._model.thread.run(score)
+        return await self._run(score, triplets)
 
     async def hidden_states(self, triplets: Sequence[Triplet]) -> list[Any]:
-        def read() -> list[Any]:
-            with self._model.vision.encoding(triplets) as encoded:
-                return self._batcher.hidden_states(encoded)
-
-        return await self._model.thread.run(read)
+        return await self._run(self._batcher.hidden_states, triplets)
 
     async def step(
         self,
@@ -72,16 +66,15 @@ class TorchLearner:
         rate_factor: float = 1.0,
         undoable: bool = False,
     ) -> dict[str, float]:
-        def step() -> dict[str, float]:
-            with self._model.vision.encoding(triplets) as encoded:
-                self._model.clear_caches()
-                metrics = self._batcher.backward(encoded, loss)
+        def step(encoded: list[Triplet]) -> dict[str, float]:
+            self._model.clear_caches()
+            metrics = self._batcher.backward(encoded, loss)
             metrics["grad_norm"] = self._optimizer.step(rate_factor, undoable=undoable)
             self._model.version += 1
             release_memory()
             return metrics
 
-        return await self._model.thread.run(step)
+        return await self._run(step, triplets)
 
     async def undo(self) -> None:
         def undo() -> None:
@@ -122,3 +115,6 @@ class TorchLearner:
 
     async def export(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
         await asyncio.to_thread(self._model.source.export, folder, dtype, adapter=adapter)
+
+    async def _run(self, work: Callable[[list[Triplet]], T], triplets: Sequence[Triplet]) -> T:
+        return await self._model.thread.run(lambda: self._model.vision.call_with(triplets, work))

@@ -9,13 +9,11 @@ _MIN_TOKENS = 256
 
 
 class TrainingLimits:
-    def __init__(
-        self, chosen: int | None, token_bytes: int, free: Callable[[], int], *, on_cpu: bool
-    ) -> None:
-        """`chosen` is the `micro_batch_tokens` setting."""
-        self._chosen, self._token_bytes, self._free = chosen, token_bytes, free
+    def __init__(self, chosen: int | None, size: int, free: Callable[[], int], device: str) -> None:
+        """`chosen` is the `micro_batch_tokens` setting, and `size` one token's bytes."""
+        self._chosen, self._token_bytes, self._free = chosen, size, free
         # The agents need a CPU's memory too, and a CPU is no faster on a longer pass.
-        self._share, self._longest_pass = (0.3, 512) if on_cpu else (0.6, 16384)
+        self._share, self._longest_pass = (0.3, 512) if device == "cpu" else (0.6, 16384)
         self._scale = 1.0
 
     def tokens(self) -> tuple[int, int]:

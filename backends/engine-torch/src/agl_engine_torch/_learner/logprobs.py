@@ -13,8 +13,8 @@ from agl.plugin import Triplet
 from agl_engine_torch._model.grammar import Grammars
 from agl_engine_torch._model.runner import ModelRunner
 
-# A triplet's index, its response's log-probabilities, and the entropy at each of them.
-Scored = tuple[int, Tensor, Tensor]
+Scores = Iterator[tuple[int, Tensor, Tensor]]
+"""Each triplet's index, its response's log-probabilities, and the entropy at each token."""
 
 _IMPOSSIBLE = -1e30  # not -inf: the entropy multiplies it by a probability of 0
 _CHUNK_LOGITS = 2**25  # blocks under 32 MiB would come from glibc's heap, and fragment it
@@ -34,10 +34,8 @@ class Responses:
         for index, path in paths.items():
             triplet = triplets[index]
             ids, owner = triplet.response_ids, None if triplet.schema is None else index
-            own = [
-                rows.setdefault((place, triplet.temperature or 1.0, owner), len(rows))
-                for place in path[-len(ids) :]
-            ]
+            kind = triplet.temperature or 1.0, owner
+            own = [rows.setdefault((place, *kind), len(rows)) for place in path[-len(ids) :]]
             if triplet.schema is not None:
                 constraint = grammars.constraint(triplet.schema)
                 for row, token in zip(own, ids, strict=True):
@@ -50,7 +48,7 @@ class Responses:
         self._temperatures = [temperature for _, temperature, _ in rows]
         self._used, self._targets = np.array(used), np.array(targets)
 
-    def score(self, runner: ModelRunner, states: Tensor) -> Iterator[Scored]:
+    def score(self, runner: ModelRunner, states: Tensor) -> Scores:
         """`states` are the hidden states at `self.places`."""
         most = _CHUNK_LOGITS // runner.lm_head.vocab_size
         start, chunks, order = 0, [], []
@@ -61,9 +59,7 @@ class Responses:
             kept = rows.stop * runner.lm_head.vocab_size <= _KEPT_LOGITS or not some.requires_grad
             chunks.append(run(some) if kept else checkpoint(run, some, use_reentrant=False))
         back, lengths = runner.tensor(np.concatenate(order).argsort()), [*self._lengths.values()]
-        chosen, entropies = (
-            torch.cat(each)[back].split(lengths) for each in zip(*chunks, strict=True)
-        )
+        chosen, entropies = (torch.cat(t)[back].split(lengths) for t in zip(*chunks, strict=True))
         return zip(self._lengths, chosen, entropies, strict=True)
 
     def _chunk(self, runner: ModelRunner, rows: range, tokens: np.ndarray, states: Tensor) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from agl.plugin import EngineError, Loss, Triplet
 from agl_engine_torch._learner.limits import TrainingLimits
-from agl_engine_torch._learner.logprobs import Responses, Scored
+from agl_engine_torch._learner.logprobs import Responses, Scores
 from agl_engine_torch._learner.shared_prefix import SharedPrefix
 from agl_engine_torch._model.image_tokens import with_reply
 from agl_engine_torch._model.memory import activation_bytes_per_token, is_out_of_memory
@@ -17,49 +17,47 @@ from agl_engine_torch._model.shared import SharedModel
 from agl_engine_torch._options import LearnerOptions
 
 T = TypeVar("T")
+Reader = Callable[[SharedPrefix, Pack], Sequence[T]]
+"""Runs one micro-batch, and gives a result for each of its triplets."""
 
 
 class MicroBatcher:
     def __init__(self, model: SharedModel, options: LearnerOptions) -> None:
         self._runner, self._grammars, self._options = model.runner, model.grammars, options
-        self._limits = TrainingLimits(
-            options.micro_batch_tokens,
-            activation_bytes_per_token(model.runner.config, model.runner.dtype),
-            model.device.memory,
-            on_cpu=model.runner.device.type == "cpu",
-        )
+        runner, chosen = model.runner, options.micro_batch_tokens
+        size = activation_bytes_per_token(runner.config, runner.dtype)
+        self._limits = TrainingLimits(chosen, size, model.device.memory, runner.device.type)
         self._batch_tokens = self._fitting_tokens = 0
 
     def backward(self, triplets: Sequence[Triplet], loss: Loss) -> dict[str, float]:
         """Leaves the loss's gradient in each weight's `grad`."""
         return self._within_memory(lambda: self._backward(triplets, loss))
 
-    @torch.no_grad()
     def logprobs(self, triplets: Sequence[Triplet]) -> list[list[float]]:
-        def score() -> dict[int, list[float]]:
-            return {
-                index: logprobs.tolist()
-                for prefix, packed in self._micro_batches(triplets)
-                for index, logprobs, _ in self._score(prefix, packed, triplets)
-            }
+        def score(prefix: SharedPrefix, packed: Pack) -> list[list[float]]:
+            return [logprobs.tolist() for _, logprobs, _ in self._score(prefix, packed, triplets)]
 
-        scores = self._within_memory(score)
-        return [scores[index] for index in range(len(triplets))]
+        return self._forward(triplets, score)
+
+    def hidden_states(self, triplets: Sequence[Triplet]) -> list[torch.Tensor]:
+        def read(prefix: SharedPrefix, packed: Pack) -> Sequence[torch.Tensor]:
+            places = [path[-len(triplets[i].response_ids) :] for i, path in packed.paths.items()]
+            states = prefix.hidden_states(packed, [place for own in places for place in own])
+            return states.float().cpu().split([len(own) for own in places])
+
+        return self._forward(triplets, read)
 
     @torch.no_grad()
-    def hidden_states(self, triplets: Sequence[Triplet]) -> list[torch.Tensor]:
-        def read() -> dict[int, torch.Tensor]:
-            found: dict[int, torch.Tensor] = {}
-            for prefix, packed in self._micro_batches(triplets):
-                lengths = [len(triplets[index].response_ids) for index in packed.paths]
-                paths = zip(packed.paths.values(), lengths, strict=True)
-                wanted = [place for path, length in paths for place in path[-length:]]
-                states = prefix.hidden_states(packed, wanted)
-                found.update(zip(packed.paths, states.float().cpu().split(lengths), strict=True))
-            return found
+    def _forward(self, triplets: Sequence[Triplet], read: Reader[T]) -> list[T]:
+        def run() -> list[T]:
+            found: dict[int, T] = {}
+            for tokens, packs in self._plan(triplets):
+                prefix = SharedPrefix(self._runner, tokens)
+                for packed in packs:
+                    found.update(zip(packed.paths, read(prefix, packed), strict=True))
+            return [found[index] for index in range(len(triplets))]
 
-        found = self._within_memory(read)
-        return [found[index] for index in range(len(triplets))]
+        return self._within_memory(run)
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         """If memory runs out, starts the whole batch again with micro-batches half as large."""
@@ -116,13 +114,6 @@ class MicroBatcher:
             for prefix, indices in shared_prefixes(prompts, rows, self._batch_tokens):
                 yield prefix, pack({i: rows[i][len(prefix) :] for i in indices}, self._batch_tokens)
 
-    def _micro_batches(self, triplets: Sequence[Triplet]) -> Iterator[tuple[SharedPrefix, Pack]]:
-        for tokens, packs in self._plan(triplets):
-            prefix = SharedPrefix(self._runner, tokens)
-            yield from ((prefix, packed) for packed in packs)
-
-    def _score(
-        self, prefix: SharedPrefix, packed: Pack, triplets: Sequence[Triplet]
-    ) -> Iterator[Scored]:
+    def _score(self, prefix: SharedPrefix, packed: Pack, triplets: Sequence[Triplet]) -> Scores:
         responses = Responses(packed.paths, triplets, self._grammars)
         return responses.score(self._runner, prefix.hidden_states(packed, responses.places))

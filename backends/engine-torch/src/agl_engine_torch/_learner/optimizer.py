@@ -41,11 +41,7 @@ class Optimizer:
             )
         self._before_step = None  # freed before the next copy is made
         if undoable:
-            moments = {
-                index: {name: _cpu_copy(each) for name, each in state.items()}
-                for index, state in self.moments().items()
-            }
-            self._before_step = list(map(_cpu_copy, self.weights)), moments
+            self._before_step = [*map(_cpu_copy, self.weights)], _cpu_copy(self.moments())
         self._adamw.param_groups[0]["lr"] = self._options.rate * rate_factor
         self._adamw.step()
         self._adamw.zero_grad()
@@ -85,5 +81,7 @@ class Optimizer:
                 weight.data = data
 
 
-def _cpu_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+def _cpu_copy(tensors: Any) -> Any:
+    if isinstance(tensors, dict):
+        return {key: _cpu_copy(each) for key, each in tensors.items()}
+    return tensors.detach().to("cpu", copy=True)

@@ -37,8 +37,6 @@ class Grammars:
         return llguidance.hf.from_tokenizer(*self._arguments)
 
     def constraint(self, schema: dict[str, Any]) -> Constraint:
-        grammar = structured_outputs(schema).get("grammar")
-        grammar = grammar or llguidance.LLMatcher.grammar_from_json_schema(
-            json.dumps(schema), JSON_LAYOUT
-        )
+        from_json, text = llguidance.LLMatcher.grammar_from_json_schema, json.dumps(schema)
+        grammar = structured_outputs(schema).get("grammar") or from_json(text, JSON_LAYOUT)
         return Constraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))

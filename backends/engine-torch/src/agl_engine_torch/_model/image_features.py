@@ -75,14 +75,10 @@ class _ImageInputs:
     def __init__(self, registry: ImageRegistry, tokens: Tensor, positions: Tensor) -> None:
         self._in_image = image_of(tokens) > 0
         self.ids = id_of(tokens).masked_fill(self._in_image, 0)
-        image_tokens = tokens[self._in_image]
-        serials, counts = image_of(image_tokens).unique_consecutive(return_counts=True)
-        self._parts = [
-            (registry.features[serial], places)
-            for serial, places in zip(
-                serials.tolist(), id_of(image_tokens).cpu().split(counts.tolist()), strict=False
-            )
-        ]
+        inside = tokens[self._in_image]
+        serials, counts = image_of(inside).unique_consecutive(return_counts=True)
+        pairs = zip(serials.tolist(), id_of(inside).cpu().split(counts.tolist()), strict=False)
+        self._parts = [(registry.features[serial], places) for serial, places in pairs]
         self._positions = None
         if registry.axes:
             self._positions = (positions - lag_of(tokens))[..., None].repeat(1, 1, registry.axes)
@@ -105,10 +101,8 @@ class _ImageInputs:
                 given["position_ids"] = self._positions.permute(2, 0, 1)
             if self._parts and (depth := len(self._parts[0][0].deepstack)):
                 given["visual_pos_masks"] = self._in_image
-                given["deepstack_visual_embeds"] = [
-                    self._rows(lambda each, layer=layer: each.deepstack[layer])
-                    for layer in range(depth)
-                ]
+                layers = [self._rows(lambda each, n=n: each.deepstack[n]) for n in range(depth)]
+                given["deepstack_visual_embeds"] = layers
             return args, given
 
         with decoder.register_forward_pre_hook(enter, with_kwargs=True):

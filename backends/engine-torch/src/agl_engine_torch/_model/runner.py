@@ -77,10 +77,8 @@ class ModelRunner:
                 else:
                     x = self.images.embed(self.decoder.embed_tokens, tokens, positions)
                 return self.fused(x, positions, attend, wanted, self._recomputed_layers)
-            with (
-                self.capturing_hidden_states(slice(0)) as captured,
-                self.images.inserted(self.decoder, tokens[None], positions[None]) as ids,
-            ):
+            images = self.images.inserted(self.decoder, tokens[None], positions[None])
+            with self.capturing_hidden_states(slice(0)) as captured, images as ids:
                 inputs = {"input_ids": ids, "position_ids": positions[None]}
                 self.hf_model(**inputs, use_cache=False, agl_attend=attend)
         return captured[0] if wanted is None else captured[0][wanted]

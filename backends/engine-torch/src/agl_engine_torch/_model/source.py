@@ -1,6 +1,7 @@
 """Loads and saves a Hugging Face model, with no LoRA adapter, one, or one for each policy."""
 
 import contextlib
+import functools
 import logging
 import re
 from collections.abc import Mapping
@@ -77,9 +78,10 @@ class ModelSource:
                     return self.merged(dtype, adapter).requires_grad_(False)
         if self.saved and training:
             logger.info("Training the model's own adapter further, with its own rank and settings.")
-        model = (self._with_saved if self.saved else self._with_new)(
-            self._base_model(dtype, device)
-        )
+        model = self._base_model(dtype, device)
+        for name, adapter in self.saved.items():
+            model = self._attach(adapter, model, name)
+        model = model if self.saved else self._with_new_adapters(model)
         for name, weight in model.named_parameters():
             # PEFT marks only the first policy's adapter as trainable.
             is_policy_lora = bool(self.policies.patterns) and "lora_" in name
@@ -104,9 +106,7 @@ class ModelSource:
         model.save_pretrained(str(folder), save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
         self.policies.save(folder)
-        stands_alone = self.chat.has_own_files or bool(
-            self.vision and self.vision.comes_with_adapter
-        )
+        stands_alone = self.chat.has_own_files or (self.vision and self.vision.comes_with_adapter)
         for name in model.peft_config:
             if adapter := self.saved.get(name):
                 adapter.add_frozen_weights(_folder_of(name, folder))
@@ -128,9 +128,8 @@ class ModelSource:
                 self._save_settings(out)
                 self._save_prompting(out, self._request_defaults)
             else:
-                self._save_whole(
-                    self.merged(torch.float32, saved).to(kind), out, self._request_defaults
-                )
+                merged = self.merged(torch.float32, saved).to(kind)
+                self._save_whole(merged, out, self._request_defaults)
         self.policies.save(folder)
 
     def restore(self, model: Any, folder: Path) -> int:
@@ -173,36 +172,20 @@ class ModelSource:
         if self.vision:
             self.vision.save_settings(folder)
 
-    def _with_saved(self, model: Any) -> Any:
-        for name, adapter in self.saved.items():
-            model = self._attach(adapter, model, name)
-        return model
-
     def _attach(self, adapter: SavedAdapter, model: Any, name: str) -> Any:
         renamed = getattr(model, "_checkpoint_conversion_mapping", None) or {}
-        if (
-            self.chat.config.model_type in _LOADED_AS_TEXT
-        ):  # other trainers load the vision half too
+        if self.chat.config.model_type in _LOADED_AS_TEXT:  # other trainers load both halves
             renamed = {r"^model\.language_model\.": "model."}
         return adapter.attach(model, name, self.chat, renamed)
 
-    def _with_new(self, model: Any) -> Any:
+    def _with_new_adapters(self, model: Any) -> Any:
         # Llama 4's router is a linear layer that returns a pair, which PEFT cannot wrap.
         linear = (each for each in model.named_modules() if isinstance(each[1], torch.nn.Linear))
         routers = [name for name, layer in linear if type(layer).__name__.endswith("Router")]
-        left_out = "|".join(
-            rf"{re.escape(name)}(\..*)?" for name in non_text_modules(model) + routers
-        )
-
-        def config() -> peft.LoraConfig:
-            sizes: Any = {"r": self._options.lora_rank, "lora_alpha": self._options.lora_alpha}
-            return peft.LoraConfig(
-                **sizes,
-                target_modules="all-linear",
-                exclude_modules=left_out or None,
-                task_type="CAUSAL_LM",
-            )
-
+        left_out = "|".join(rf"{re.escape(n)}(\..*)?" for n in non_text_modules(model) + routers)
+        settings: Any = {"r": self._options.lora_rank, "lora_alpha": self._options.lora_alpha}
+        settings |= {"target_modules": "all-linear", "exclude_modules": left_out or None}
+        config = functools.partial(peft.LoraConfig, **settings, task_type="CAUSAL_LM")
         first, *others = self.policies.adapters.values() or ["default"]
         try:
             model = peft.get_peft_model(model, config(), first)
@@ -226,9 +209,8 @@ class ModelSource:
         if self.quantize:
             settings = quantization.loading_settings(dtype, device)
         elif method in _DEQUANTIZED:
-            settings["quantization_config"] = getattr(transformers, _DEQUANTIZED[method])(
-                dequantize=True
-            )
+            kind = getattr(transformers, _DEQUANTIZED[method])
+            settings["quantization_config"] = kind(dequantize=True)
         model = self._pretrained(loader, dtype, **settings)
         if getattr(model, "is_loaded_in_4bit", False):
             quantization.prepare(model)
@@ -245,9 +227,8 @@ def _vision(chat: Chat, options: LearnerOptions) -> Vision | None:
         loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, whole)
         if loaded is whole or kind.model_type in _LOADED_AS_TEXT:
             return Vision(chat, options.image_processor)
-        chat.renderer.text_only_reason = (
-            f"the torch engine loads only the text half of {kind.model_type}"
-        )
+        reason = f"the torch engine loads only the text half of {kind.model_type}"
+        chat.renderer.text_only_reason = reason
     return None
 
 
@@ -266,13 +247,11 @@ def _folder_of(adapter: str, folder: Path) -> Path:
     return folder if adapter == "default" else folder / adapter
 
 
-def pretrained(loader: Any, name: str, dtype: torch.dtype, **settings: Any) -> Any:
+def pretrained(loader: Any, name: str, dtype: torch.dtype, **kwargs: Any) -> Any:
     try:
-        model, report = loader.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, **settings
-        )
+        model, info = loader.from_pretrained(name, dtype=dtype, output_loading_info=True, **kwargs)
     except OSError as error:
         raise UsageError(f"the weights of {name} cannot be read: {error}") from None
-    if missing := sorted(report["missing_keys"]):  # transformers fills them at random
+    if missing := sorted(info["missing_keys"]):  # transformers fills them at random
         raise UsageError(f"{name} lacks {len(missing)} weights, such as {missing[0]}")
     return model

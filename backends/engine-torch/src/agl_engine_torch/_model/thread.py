@@ -61,15 +61,14 @@ class ModelThread:
         """Returns once a job has arrived, and the requests before it have finished."""
         job = None
         while True:
-            scheduler = self.scheduler
-            in_flight = scheduler.in_flight() if scheduler else 0
+            in_flight = self.scheduler.in_flight() if self.scheduler else 0
             if not job and in_flight < _MAX_IN_FLIGHT and not (in_flight and self._inbox.empty()):
                 if isinstance(item := self._inbox.get(), tuple):
                     job = item
-                elif scheduler:
-                    scheduler.add(item)
-            elif scheduler and in_flight:
-                self._timed(scheduler.step)
+                elif self.scheduler:
+                    self.scheduler.add(item)
+            elif self.scheduler and in_flight:
+                self._timed(self.scheduler.step)
             elif job:
                 return job
 

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -20,6 +20,7 @@ from agl_engine_torch._model.runner import ModelRunner
 from agl_engine_torch._model.source import ModelSource
 from agl_renderer import Vision
 
+T = TypeVar("T")
 _CACHE_BYTES = 2**29
 _HANDLED = {"inputs_embeds", "position_ids", "attention_mask"}
 _HANDLED |= {"visual_pos_masks", "deepstack_visual_embeds", "cache_position"}
@@ -54,14 +55,14 @@ class VisionEncoder:
         images = [self._features(url) for url in urls]
         return MultimodalPrompt(_extended_ids(ids, images, self._vision.token), images)
 
-    @contextlib.contextmanager
-    def encoding(self, triplets: Sequence[Triplet]) -> Iterator[list[Triplet]]:
-        """Yields the triplets with extended ids in their prompts, and keeps their images alive."""
+    def call_with(self, triplets: Sequence[Triplet], work: Callable[[list[Triplet]], T]) -> T:
+        """Gives `work` the triplets with extended ids, and keeps their images alive meanwhile."""
         try:
             prompts = [self.encode(each.prompt_ids, each.images) for each in triplets]
         except RequestError as error:
             raise EngineError(f"a call cannot be trained on: {error}") from None
-        yield [replace(t, prompt_ids=s.tokens) for t, s in zip(triplets, prompts, strict=True)]
+        pairs = zip(triplets, prompts, strict=True)
+        return work([replace(triplet, prompt_ids=prompt.tokens) for triplet, prompt in pairs])
 
     @functools.cached_property
     def _full_model(self) -> Any:
@@ -90,17 +91,13 @@ class VisionEncoder:
             if self._checked:
                 raise _StopForward
 
-        with (
-            runner.decoder.register_forward_pre_hook(take, with_kwargs=True),
-            contextlib.suppress(_StopForward),
-        ):
+        hook = runner.decoder.register_forward_pre_hook(take, with_kwargs=True)
+        with hook, contextlib.suppress(_StopForward):
             tensors = {name: value.to(runner.device) for name, value in inputs.items()}
-            output = self._full_forward(ids, use_cache=False, **tensors)
-            logits = output.logits[0, -1]
+            logits = self._full_forward(ids, use_cache=False, **tensors).logits[0, -1]
         self.images_encoded += 1
-        features = self._extract_features(
-            given, [n for n, id in enumerate(ids) if id == self._vision.token]
-        )
+        places = [place for place, id in enumerate(ids) if id == self._vision.token]
+        features = self._extract_features(given, places)
         runner.images.add(features)
         if logits is not None:
             self._check(_extended_ids(ids, [features], self._vision.token), logits)
@@ -186,7 +183,6 @@ def _attending_ahead(masks: Any) -> set[int]:
     for mask in masks.values() if isinstance(masks, dict) else [masks]:
         if isinstance(mask, Tensor) and mask.ndim == 4:
             ahead = mask[0, 0].diagonal(1)
-            found.update(
-                (ahead if ahead.dtype == torch.bool else ahead == 0).nonzero()[:, 0].tolist()
-            )
+            visible = ahead if ahead.dtype == torch.bool else ahead == 0
+            found.update(visible.nonzero()[:, 0].tolist())
     return found

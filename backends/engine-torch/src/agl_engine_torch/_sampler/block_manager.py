@@ -16,7 +16,7 @@ from agl_engine_torch._sampler.prefix_cache import PrefixCache
 from agl_engine_torch._sampler.sequence import Sequence
 
 # Each query is multiplied by all keys of its block, so a sequence with more gets another block.
-_MAX_UNSHARED_TOKENS = 128
+_MAX_OWN_TOKENS = 128
 _SPARE_TOKENS = 32
 
 
@@ -35,7 +35,7 @@ class _Block:
 
 class BlockManager:
     def __init__(self, cache: PrefixCache, max_tokens: int, runner: ModelRunner) -> None:
-        # The C++ kernel skips other sequences' own keys, so larger blocks cost it nothing.
+        # The C++ kernel skips other sequences' own keys, so larger blocks cost it little.
         self.block_rows = 16 if runner.uses_cpu_kernels else 8
         self._cache, self._max_tokens, self._device = cache, max_tokens, runner.device
         self._memory: dict[int, Tensor] = {}
@@ -86,12 +86,11 @@ class BlockManager:
             if None in block.rows and (common := block.shared(path)) > shared:
                 own = len(path) - common
                 fits = len(block.columns) + own + self.block_rows <= width
-                if fits and own <= max(_MAX_UNSHARED_TOKENS, common):
+                if fits and own <= max(_MAX_OWN_TOKENS, common):
                     best, shared = index, common
         if best is None:
-            best = next(
-                (i for i, b in enumerate(self._blocks) if not b.occupied()), len(self._blocks)
-            )
+            empty = (index for index, block in enumerate(self._blocks) if not block.occupied())
+            best = next(empty, len(self._blocks))
             self._blocks[best : best + 1], shared = [_Block([None] * self.block_rows)], 0
         block = self._blocks[best]
         start = len(block.columns)
@@ -105,9 +104,7 @@ class BlockManager:
         running = list(seqs)
         while True:
             self.clear()
-            limit = (
-                2 * max(len(seq.slots) for seq in running) + self.block_rows * _MAX_UNSHARED_TOKENS
-            )
+            limit = 2 * max(len(seq.slots) for seq in running) + self.block_rows * _MAX_OWN_TOKENS
             placed = [self._place(seq, limit) for seq in _sorted(running)]
             longest = max(len(b.columns) + b.occupied() * _SPARE_TOKENS for b in self._blocks)
             count, width = len(self._blocks) * 9 // 8, -(-longest * 9 // 8 // 64) * 64
@@ -124,10 +121,8 @@ class BlockManager:
                 # Zeros, since what is masked must still be finite.
                 self._memory[layer] = pool.new_zeros(size)
             self.layers[layer] = self._memory[layer][:size].view(count, heads, width, depth)
-        self.visible = torch.zeros(
-            count * self.block_rows, width, dtype=torch.bool, device=self._device
-        )
         self.positions = torch.zeros(count, width, dtype=torch.long, device=self._device)
+        self.visible = self.positions.new_zeros(count * self.block_rows, width, dtype=torch.bool)
         self._fill(placed)
 
     def _fill(self, placed: list[tuple[Sequence, int]]) -> None:

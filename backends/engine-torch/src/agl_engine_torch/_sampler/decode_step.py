@@ -62,13 +62,8 @@ def run(
     cell_queries, cell_rows = cells.view(shape.blocks, -1, 2).unbind(-1)
     blocks.positions[write_blocks, columns] = positions[sources]
     blocks.visible[rows, columns] = blocks.visible.new_ones(())
-    step = (
-        inputs.data_ptr(),
-        *shape,
-        blocks.visible.data_ptr(),
-        blocks.positions.data_ptr(),
-        blocks.width,
-    )
+    mask = blocks.visible.data_ptr(), blocks.positions.data_ptr(), blocks.width
+    step = inputs.data_ptr(), *shape, *mask
     prepared: dict[tuple[int, int, int | None], tuple[Tensor, Tensor, Tensor]] = {}
 
     def prepare(heads: int, key_heads: int, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,45 +79,39 @@ def run(
         back = (cell[:, None, None] * group + head[0]) * key_heads + head[:, :, 0] // group
         return bias.repeat_interleave(group, 1)[:, None], into.flatten(), back.flatten()
 
-    def attend(
-        layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> Tensor:
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams) -> Tensor:
         if runner.uses_cpu_kernels and params.is_standard:
             others = params.scale, params.window, step, cache.layers[layer], blocks.layers[layer]
-            if (output := cpu.decode_attention(query, key, value, *others)) is not None:
+            if (output := cpu.decode_attention(q, k, v, *others)) is not None:
                 return output
-        (count, heads, depth), key_heads = query.shape, key.shape[1]
+        (count, heads, depth), key_heads = q.shape, k.shape[1]
         if (kind := (heads, key_heads, params.window)) not in prepared:
             prepared[kind] = prepare(*kind)
         bias, into, back = prepared[kind]
-        pairs, stored = cache.write(layer, slots, key, value), blocks.layers[layer]
+        pairs, stored = cache.write(layer, slots, k, v), blocks.layers[layer]
         stored.transpose(1, 2).index_put_((write_blocks, columns), pairs.index_select(0, sources))
         stored = stored[: shape.blocks, :, : shape.columns]
-        query = (
-            query.reshape(-1, depth).index_select(0, into).view(shape.blocks, key_heads, -1, depth)
-        )
-        keys, values = stored.split_with_sizes([depth, value.shape[-1]], -1)
-        output = _attend(query, keys, values, bias, params)
+        q = q.reshape(-1, depth).index_select(0, into).view(shape.blocks, key_heads, -1, depth)
+        keys, values = stored.split_with_sizes([depth, v.shape[-1]], -1)
+        output = _attend(q, keys, values, bias, params)
         return output.transpose(1, 2).flatten(0, 2).index_select(0, back).view(count, heads, -1)
 
     return runner.logits(runner.hidden_states(tokens, positions, attend))
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, params: AttentionParams
-) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, params: AttentionParams) -> Tensor:
     if params.is_standard:
         attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(query, key, value, bias, scale=params.scale)
-    scores = (query @ key.mT).float() * params.scale
+        return attend(q, k, v, bias, scale=params.scale)
+    scores = (q @ k.mT).float() * params.scale
     if params.softcap:
         scores = torch.tanh(scores / params.softcap) * params.softcap
     scores = scores + bias
     total = scores.logsumexp(-1, keepdim=True)
     if params.sinks is not None:
-        sinks = params.sinks.view(key.shape[1], -1)
-        total = total.logaddexp(sinks.repeat(1, query.shape[2] // sinks.shape[1])[..., None])
-    return (scores - total).exp().to(value.dtype) @ value
+        sinks = params.sinks.view(k.shape[1], -1)
+        total = total.logaddexp(sinks.repeat(1, q.shape[2] // sinks.shape[1])[..., None])
+    return (scores - total).exp().to(v.dtype) @ v
 
 
 def _bucket(number: int) -> int:

@@ -14,11 +14,11 @@ _MIN_TOKENS = 256
 
 class SamplingLimits:
     def __init__(
-        self, options: TorchOptions, token_bytes: int, free: Callable[[], int], *, on_cpu: bool
+        self, options: TorchOptions, size: int, free: Callable[[], int], device: str
     ) -> None:
-        self._options, self.token_bytes, self._free = options, token_bytes, free
-        self._share = 0.5 if on_cpu else 0.8  # the agents need a CPU's memory too
-        self._defaults = (128, 512) if on_cpu else (256, 4096)
+        self._options, self.token_bytes, self._free = options, size, free
+        self._share = 0.5 if device == "cpu" else 0.8  # the agents need a CPU's memory too
+        self._defaults = (128, 512) if device == "cpu" else (256, 4096)
         self.max_sequences, self.max_prefill_tokens = self._defaults
         self._cache_scale = 1.0
 

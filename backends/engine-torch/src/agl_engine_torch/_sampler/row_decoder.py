@@ -41,12 +41,8 @@ class RowDecoder:
         self.tokens_computed = 0
         self.clear()
         with torch.inference_mode():
-            self.supports_batches = self._probe_succeeds(
-                self._probe_batches, "decodes one row at a time"
-            )
-            self._reuses_prefixes = self._probe_succeeds(
-                self._probe_prefix_reuse, "reads each history again"
-            )
+            self.supports_batches = self._check(self._probe_batches, "decodes one row at a time")
+            self._reuses_prefixes = self._check(self._probe_reuse, "reads each history again")
         self.tokens_computed = 0
 
     def clear(self) -> None:
@@ -61,15 +57,9 @@ class RowDecoder:
 
     def step(self, seqs: list[Sequence]) -> DecoderOutput:
         self._runner.use_policy(self._policy)
-        self._max_bytes = (
-            self._max_bytes or self._limits.cache_tokens()[1] * self._limits.token_bytes
-        )
-        most = (
-            self._limits.max_sequences
-            if self.supports_batches
-            else min(self._limits.max_sequences, _UNBATCHED_ROWS)
-        )
-        seqs = seqs[:most]
+        limits = self._limits
+        self._max_bytes = self._max_bytes or limits.cache_tokens()[1] * limits.token_bytes
+        seqs = seqs[: limits.max_sequences][: None if self.supports_batches else _UNBATCHED_ROWS]
         live = set(seqs)
         self._batches = [batch for batch in self._batches if self._drop_finished(batch, live)]
         running = {seq for batch in self._batches for seq in batch.seqs}
@@ -147,7 +137,7 @@ class RowDecoder:
         batch.lengths = [length + 1 for length in batch.lengths]
         return logits
 
-    def _probe_succeeds(self, probe: Any, otherwise: str) -> bool:
+    def _check(self, probe: Any, otherwise: str) -> bool:
         self._runner.use_policy(self._policy)
         try:
             check_batchable(self._runner.config)
@@ -169,7 +159,7 @@ class RowDecoder:
                 seq.tokens.append(15)
             yield from zip([seq.tokens for seq in staying], self._decode(batch), strict=True)
 
-    def _probe_prefix_reuse(self) -> Iterator[tuple[list[int], Tensor]]:
+    def _probe_reuse(self) -> Iterator[tuple[list[int], Tensor]]:
         cache, _ = self._run([[5, 6, 7, 8, 9]], None)
         # A recurrent layer that dropped its state could hide within bfloat16's rounding.
         if cache is None or self._runner.dtype != torch.float32:
@@ -194,17 +184,15 @@ def _resize(cache: Any, length: int) -> None:
             setattr(layer, name, getattr(layer, name) * 0 + length)  # a number or a tensor
 
 
-def _batched_tensors(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
+def _tensors(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
     """Yields (a dict, a key in it) for each tensor that has a batch dimension."""
     for layer in getattr(cache, "layers", ()):
         for holder in (vars(layer), *(v for v in vars(layer).values() if isinstance(v, dict))):
-            yield from (
-                (holder, k) for k, v in holder.items() if isinstance(v, Tensor) and v.ndim > 1
-            )
+            yield from ((holder, k) for k, v in holder.items() if torch.is_tensor(v) and v.ndim > 1)
 
 
 def _bytes(cache: Any) -> int:
-    return sum(holder[name].nbytes for holder, name in _batched_tensors(cache))
+    return sum(holder[name].nbytes for holder, name in _tensors(cache))
 
 
 def _merged(first: _Batch, second: _Batch) -> _Batch:
@@ -212,7 +200,7 @@ def _merged(first: _Batch, second: _Batch) -> _Batch:
     for batch in (first, second):
         _resize(batch.cache, max(lengths))
     for (ours, name), (theirs, _) in zip(
-        _batched_tensors(first.cache), _batched_tensors(second.cache), strict=True
+        _tensors(first.cache), _tensors(second.cache), strict=True
     ):
         ours[name] = torch.cat([ours[name], theirs[name]])
     return _Batch(first.seqs + second.seqs, lengths, first.cache)

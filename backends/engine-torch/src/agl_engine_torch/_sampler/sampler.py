@@ -21,19 +21,15 @@ class TorchSampler:
         self._model, self._options, self._learner = model, options, learner
 
     async def start(self) -> None:
-        def attach() -> Scheduler:
-            scheduler = self._model.thread.scheduler = Scheduler(self._model, self._options)
-            return scheduler
-
         await self._model.open(self)
-        self._scheduler = await self._model.thread.run(attach)
+        self._scheduler = await self._model.thread.run(
+            lambda: Scheduler(self._model, self._options)
+        )
+        self._model.thread.scheduler = self._scheduler
 
     async def close(self) -> None:
-        def detach() -> None:
-            self._model.thread.scheduler = None
-
         if scheduler := vars(self).pop("_scheduler", None):
-            await self._model.thread.run(detach)
+            await self._model.thread.run(lambda: setattr(self._model.thread, "scheduler", None))
             tokens = sum(decoder.tokens_computed for decoder in scheduler.decoders.values())
             message = "The model worked for %.1f s, and read %d tokens to sample"
             logger.debug(message, self._model.thread.busy_seconds, tokens)
@@ -44,17 +40,11 @@ class TorchSampler:
         if request.policy not in self._scheduler.decoders:
             raise RequestError(f"the model has no policy {request.policy!r}")
         encode = functools.cache(lambda: model.vision.encode(request.prompt_ids, request.images))
-        replies = [
-            Reply(
-                request,
-                index,
-                Sequence(list(request.prompt_ids)),
-                random.Random(f"{request.seed}/{index}"),
-                None if schema is None else model.grammars.constraint(schema),
-                encode,
-            )
-            for index in range(request.n)
-        ]
+        replies = []
+        for index in range(request.n):
+            seq, rng = Sequence(list(request.prompt_ids)), random.Random(f"{request.seed}/{index}")
+            constraint = None if schema is None else model.grammars.constraint(schema)
+            replies.append(Reply(request, index, seq, rng, constraint, encode))
         model.thread.schedule(replies)
         await asyncio.gather(*(asyncio.wrap_future(reply.done) for reply in replies))
         return [Sample(reply.ids, reply.logprobs, reply.version) for reply in replies]

@@ -56,9 +56,7 @@ def _distributions(logits: Tensor, distinct: list[SamplingParams]) -> Tensor:
         logits = logits[rows]
     if set(temperatures := [each.temperature or 1 for each in distinct]) != {1}:
         logits /= logits.new_tensor(temperatures)[:, None]
-    if masks := {
-        n: each.forbidden for n, each in enumerate(distinct) if each.forbidden is not None
-    }:
+    if masks := {n: p.forbidden for n, p in enumerate(distinct) if p.forbidden is not None}:
         forbidden = torch.zeros_like(logits, dtype=torch.bool)
         forbidden[list(masks)] = torch.stack(list(masks.values())).to(logits.device)
         logits.masked_fill_(forbidden, -torch.inf)

@@ -23,9 +23,9 @@ from agl_engine_torch._sampler.sampling import SamplingParams, sample_tokens
 from agl_engine_torch._sampler.sequence import Sequence
 from agl_engine_torch._sampler.tree_decoder import TreeDecoder
 
-_TOO_LONG = (
-    "one call does not fit in this device's memory: lower context_length, or set quantize=4bit"
-)
+Decoder = TreeDecoder | RowDecoder
+_TOO_LONG = "one call does not fit in memory: lower context_length, or set quantize=4bit"
+_DIVERGED = "the model's output is not finite: its weights have diverged"
 
 
 @dataclass(eq=False)
@@ -60,9 +60,7 @@ class Scheduler:
         self._model, runner = model, model.runner
         self._replies: list[Reply] = []
         token_bytes, device = kv_bytes_per_token(runner.config, runner.dtype), runner.device.type
-        self.limits = SamplingLimits(
-            options, token_bytes, model.device.memory, on_cpu=device == "cpu"
-        )
+        self.limits = SamplingLimits(options, token_bytes, model.device.memory, device)
         use_graphs = device == "cuda" and options.compile is not False
         # Each policy computes different keys and values for the same tokens, so each has a cache.
         self.decoders = {
@@ -84,41 +82,37 @@ class Scheduler:
     def step(self) -> None:
         for policy in {reply.request.policy for reply in self._replies}:
             replies = [reply for reply in self._replies if reply.request.policy == policy]
-            for reply, error in self._step_or_recover(self.decoders[policy], replies).items():
-                resolve(reply.done, error)
+            try:
+                _step(self.decoders[policy], replies)
+            except Exception as error:
+                self._recover(self.decoders[policy], replies, error)
 
     def clear_cache(self) -> None:
         for decoder in self.decoders.values():
             decoder.clear()
 
-    def _step_or_recover(
-        self, decoder: TreeDecoder | RowDecoder, replies: list[Reply]
-    ) -> dict[Reply, Exception | None]:
-        try:
-            return _step(decoder, replies)
-        except Exception as error:
-            held = decoder.tokens_held
-            decoder.clear()  # the failed pass may have claimed slots that it never filled
-            for reply in replies:
-                reply.sequence.slots = []
+    def _recover(self, decoder: Decoder, replies: list[Reply], error: Exception) -> None:
+        held = decoder.tokens_held
+        decoder.clear()  # the failed pass may have claimed slots that it never filled
+        for reply in replies:
+            reply.sequence.slots = []
             if not is_out_of_memory(error):
-                return dict.fromkeys(replies, error)
-            can_retry = self.limits.shrink(len(replies), held)
-            return {} if can_retry else {replies[0]: EngineError(_TOO_LONG)}
+                resolve(reply.done, error)
+        if is_out_of_memory(error) and not self.limits.shrink(len(replies), held):
+            resolve(replies[0].done, EngineError(_TOO_LONG))
 
 
 @torch.inference_mode()
-def _step(decoder: TreeDecoder | RowDecoder, replies: list[Reply]) -> dict[Reply, Exception | None]:
-    """Gives a token to each reply that is ready. Returns those that ended, each with any error."""
+def _step(decoder: Decoder, replies: list[Reply]) -> None:
+    """Gives a token to each reply that is ready for one, and resolves those that end."""
     for reply in replies:
         if reply.request.images and not reply.prompt:
             try:
                 reply.prompt = reply.encode_images()
             except RequestError as error:
-                return {reply: error}
+                return resolve(reply.done, error)
             reply.sequence.tokens = list(reply.prompt.tokens)
     output = decoder.step([reply.sequence for reply in replies])
-    ended: dict[Reply, Exception | None] = {}
     ready: dict[Reply, SamplingParams] = {}
     for reply in replies:
         if (row := output.rows.get(reply.sequence)) is None:
@@ -126,22 +120,19 @@ def _step(decoder: TreeDecoder | RowDecoder, replies: list[Reply]) -> dict[Reply
         try:
             forbidden = reply.constraint.forbidden() if reply.constraint else None
         except RequestError as error:
-            ended[reply] = error
+            resolve(reply.done, error)
             continue
         temperature, top_p = reply.request.temperature, reply.request.top_p
         ready[reply] = SamplingParams(row, temperature, top_p, forbidden, reply.rng.random())
     sampled = sample_tokens(output.logits, list(ready.values())) if ready else []
     for reply, (token, logprob) in zip(ready, sampled, strict=True):
         if not math.isfinite(logprob):
-            ended[reply] = EngineError(
-                "the model's output is not finite: its weights have diverged"
-            )
+            resolve(reply.done, EngineError(_DIVERGED))
             continue
         reply.sequence.tokens.append(text_after(reply.sequence.tokens[-1], token))
         reply.ids.append(token)
         reply.logprobs.append(logprob)
         if reply.has_ended():
-            ended[reply] = None
+            resolve(reply.done, None)
         elif reply.constraint:
             reply.constraint.advance(token)
-    return ended

@@ -35,7 +35,7 @@ class TreeDecoder:
         self._blocks = BlockManager(self._cache, 0, self._runner)
         self.graphs.clear()
         self._current: set[Sequence] = set()
-        self._at_last_eviction: set[Sequence] = set()
+        self._evicted_for: set[Sequence] = set()
         """The sequences that were current at the last eviction."""
         self._peak_sequences = 0
         self._finished: list[list[int]] = []
@@ -112,9 +112,8 @@ class TreeDecoder:
         ready = {seq: query_of[seq.slots[-1]] for seq in seqs if not seq.uncomputed}
         rows = {query: row for row, query in enumerate(dict.fromkeys(ready.values()))}
         attend, wanted = runner.attention(layout, tokens, join_kv), runner.tensor(list(rows))
-        states = runner.hidden_states(
-            runner.tensor(tokens), runner.tensor(positions), attend, wanted
-        )
+        ids, at = runner.tensor([tokens, positions])
+        states = runner.hidden_states(ids, at, attend, wanted)
         self.tokens_computed += len(tokens)
         return DecoderOutput(runner.logits(states), {c: rows[query] for c, query in ready.items()})
 
@@ -125,16 +124,12 @@ class TreeDecoder:
 
     def _admit(self, seqs: list[Sequence]) -> list[Sequence]:
         cache, uncomputed = self._cache, sum(seq.uncomputed for seq in seqs)
-        most = (
-            self._limits.max_prefill_tokens + len(seqs) + self._runner.images.longest_bidirectional
-        )
-        one_pass = min(uncomputed, most)
+        overrun = len(seqs) + self._runner.images.longest_bidirectional
+        one_pass = min(uncomputed, self._limits.max_prefill_tokens + overrun)
         room = self._capacity - cache.used
         # While the same sequences wait, evicting again would free nothing.
-        crowded = uncomputed > room and (
-            self._at_last_eviction != self._current or room < seqs[0].uncomputed
-        )
-        if crowded or cache.size - cache.used < min(one_pass, room):
+        may_help = self._evicted_for != self._current or room < seqs[0].uncomputed
+        if (uncomputed > room and may_help) or cache.size - cache.used < min(one_pass, room):
             self._evict(seqs, uncomputed, one_pass)
         room, admitted = self._capacity - cache.used, []
         for seq in seqs:
@@ -167,4 +162,4 @@ class TreeDecoder:
         self._cache.keep(kept, min(self._capacity, wanted))
         self._blocks.clear()
         self.graphs.clear()
-        self._at_last_eviction = self._current
+        self._evicted_for = self._current

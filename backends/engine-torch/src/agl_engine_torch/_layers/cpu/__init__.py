@@ -17,14 +17,5 @@ from agl_engine_torch._layers.cpu.kernels import (
     tree_attention,
 )
 
-__all__ = [
-    "BuildError",
-    "PackedWeight",
-    "apply_rope",
-    "decode_attention",
-    "load",
-    "pack_weights",
-    "rms_norm",
-    "silu_and_mul",
-    "tree_attention",
-]
+__all__ = ["BuildError", "PackedWeight", "load", "pack_weights"]
+__all__ += ["apply_rope", "decode_attention", "rms_norm", "silu_and_mul", "tree_attention"]

@@ -62,10 +62,8 @@ class PackedWeight:
             inner = x.new_empty((rows, ranks := downs.shape[1]))
             lora = inner.data_ptr(), downs.data_ptr(), ranks, ups.data_ptr(), ups.shape[1]
             lora += (offsets.data_ptr(),)
-        sizes = rows, depth, self._columns
-        self._linear(
-            _threads(), x.data_ptr(), output.data_ptr(), *sizes, self._panels.data_ptr(), *lora
-        )
+        arguments = x.data_ptr(), output.data_ptr(), rows, depth, self._columns
+        self._linear(_threads(), *arguments, self._panels.data_ptr(), *lora)
         return output
 
 
@@ -89,9 +87,8 @@ def silu_and_mul(x: Tensor) -> Tensor | None:
 def _silu_and_mul(x: Tensor, gradient: Tensor | None) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // 2
     output = x.new_empty((rows, width)) if gradient is None else torch.empty_like(x)
-    load().silu_and_mul(
-        _threads(), x.data_ptr(), _pointer(gradient), output.data_ptr(), rows, width
-    )
+    pointers = x.data_ptr(), _pointer(gradient), output.data_ptr()
+    load().silu_and_mul(_threads(), *pointers, rows, width)
     return output
 
 
@@ -127,84 +124,68 @@ class _Elementwise(torch.autograd.Function):
 
 
 def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, table: Tensor
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, table: Tensor
 ) -> Any:
     """Query i sees key j if `table[0, j] <= i < table[1, j]`. `table[2]` holds the positions."""
-    if not _supports_attention(query, value):
+    if not _supports_attention(q, v):
         return None
-    assert table.shape[1] == len(key) == len(value) >= len(query)
-    return _TreeAttention.apply(query, key, value, scale, window, table)
+    assert table.shape[1] == len(k) == len(v) >= len(q)
+    return _TreeAttention.apply(q, k, v, scale, window, table)
 
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        query, key, value = map(_contiguous_heads, inputs[:3])
-        output, lse = query.new_empty(query.shape), query.new_empty(query.shape[:2])
+        q, k, v = map(_contiguous_heads, inputs[:3])
+        output, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2])
         ctx.mask = inputs[3:]
-        ctx.save_for_backward(*(saved := (query, key, value, output, lse)))
+        ctx.save_for_backward(*(saved := (q, k, v, output, lse)))
         load().tree_forward(*_tree_arguments(saved, *ctx.mask))
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, *_ = saved = ctx.saved_tensors
-        (length, key_heads, width), gradient = key.shape, gradients[0].contiguous()
+        q, k, *_ = saved = ctx.saved_tensors
+        (length, key_heads, width), gradient = k.shape, gradients[0].contiguous()
         stripes = -(-_threads() // key_heads)
         grad_query = torch.empty_like(gradient)
-        grad_kv = query.new_zeros(2, stripes, key_heads, length, width)
+        grad_kv = q.new_zeros(2, stripes, key_heads, length, width)
         pointers = (each.data_ptr() for each in (gradient, grad_query, *grad_kv))
         load().tree_backward(*_tree_arguments(saved, *ctx.mask), *pointers, stripes)
         grad_kv = grad_kv.sum(1) if stripes > 1 else grad_kv[:, 0]
         return grad_query, *grad_kv.transpose(1, 2), None, None, None
 
 
-def _tree_arguments(
-    tensors: Sequence[Tensor], scale: float, window: int | None, table: Tensor
-) -> tuple[Any, ...]:
-    query, key, value, output, lse = tensors
-    return (
-        *(_threads(), table.data_ptr(), len(query), len(key)),
-        *_attention_arguments(query, key, value, scale, window),
-        *(output.data_ptr(), lse.data_ptr()),
-    )
+def _tree_arguments(saved: Any, scale: float, window: int | None, table: Tensor) -> list[Any]:
+    q, k, v, output, lse = saved
+    tree = _threads(), table.data_ptr(), len(q), len(k)
+    return [*tree, *_qkv_arguments(q, k, v, scale, window), output.data_ptr(), lse.data_ptr()]
 
 
 def decode_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    window: int | None,
-    step: tuple[int, ...],
-    *caches: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, step: Any, *caches: Tensor
 ) -> Tensor | None:
     """Stores one new key and value for each sequence in both `caches`, and then attends.
 
     `step` is the arguments of the C++ `decode` from `queries` to `capacity`, which layers share.
     """
-    if not _supports_attention(query, value):
+    if not _supports_attention(q, v):
         return None
-    query, key, value = map(_contiguous_heads, (query, key, value))
-    output = query.new_empty(query.shape)
-    arguments = _attention_arguments(query, key, value, scale, window)
+    q, k, v = map(_contiguous_heads, (q, k, v))
+    output = q.new_empty(q.shape)
+    arguments = _qkv_arguments(q, k, v, scale, window)
     load().decode(_threads(), *step, *arguments, *(each.data_ptr() for each in (*caches, output)))
     return output
 
 
-def _supports_attention(query: Tensor, value: Tensor) -> bool:
-    width = query.shape[-1]
-    return query.dtype == torch.float32 and width == value.shape[-1] and not width % 16
+def _supports_attention(q: Tensor, v: Tensor) -> bool:
+    width = q.shape[-1]
+    return q.dtype == torch.float32 and width == v.shape[-1] and not width % 16
 
 
-def _attention_arguments(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
-) -> tuple[Any, ...]:
-    return (
-        *(query.shape[1], *key.shape[1:], window or 0, scale),
-        *(query.data_ptr(), query.stride(0), key.data_ptr(), key.stride(0)),
-        *(value.data_ptr(), value.stride(0)),
-    )
+def _qkv_arguments(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> list[Any]:
+    tensors = (each for x in (q, k, v) for each in (x.data_ptr(), x.stride(0)))
+    return [q.shape[1], *k.shape[1:], window or 0, scale, *tensors]
 
 
 def _contiguous_heads(x: Tensor) -> Tensor:
