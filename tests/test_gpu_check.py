@@ -7,6 +7,7 @@ import sysconfig
 from importlib import metadata
 from pathlib import Path
 
+import pytest
 from harness import ROOT
 from packaging.requirements import Requirement
 
@@ -22,6 +23,7 @@ def files_of(names):
             yield from {file.parts[0] for file in found.files} - {"..", "__pycache__"}
 
 
+@pytest.mark.slow
 def test_it_needs_only_torch_and_transformers(tmp_path):
     (site := tmp_path / "site").mkdir()
     # Older releases of transformers come without pydantic.

@@ -60,15 +60,19 @@ def scores(model, triplet):
     return logprobs.gather(1, ids[1:, None])[len(triplet.prompt_ids) - 1 :, 0]
 
 
-def test_it_conforms(skyrl, tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "lacking"),
+    [
+        ("engine", {"image-training", "json-output"}),
+        ("sampler", set()),
+        ("learner", {"hidden-states"}),
+    ],
+)
+def test_it_conforms(skyrl, tiny, tmp_path, kind, lacking):
     flags = ["--set", f"model={tiny}", "--set", f"endpoint={skyrl.url}"]
-    assert main(["engine", "tinker", *flags, "--report", str(tmp_path / "report")]) == 0
+    assert main([kind, "tinker", *flags, "--report", str(tmp_path / "report")]) == 0
     rules = json.loads((tmp_path / "report").read_text())["kits"][0]["rules"]
-    assert {rule["rule"] for rule in rules if rule["status"] != "passed"} == {
-        "image-training",
-        "json-output",
-        "states",
-    }
+    assert {rule["rule"] for rule in rules if rule["status"] != "passed"} == lacking
 
 
 async def test_a_step_follows_pytorch_s_gradient_and_its_weights_export(skyrl, tiny, tmp_path):

@@ -53,8 +53,8 @@ async def crowd(engine, rollouts=20):
     return calls
 
 
-@pytest.mark.parametrize("cache_tokens", [None, 450])
-@pytest.mark.parametrize("compiled", [True, False])
+# With a roomy cache, the test of replays covers the plain kernels.
+@pytest.mark.parametrize(("compiled", "cache_tokens"), [(True, None), (True, 450), (False, 450)])
 async def test_rows_that_come_and_go_get_the_trainers_probabilities(wide, compiled, cache_tokens):
     async with started(wide, compile=compiled, cache_tokens=cache_tokens) as engine:
         await crowd(engine)

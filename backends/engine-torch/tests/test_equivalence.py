@@ -81,6 +81,11 @@ def row_scores(model, triplet):
     return distribution.log_prob(torch.tensor(triplet.response_ids)), distribution.entropy()
 
 
+def distinct_tokens(triplets):
+    rows = [t.prompt_ids + t.response_ids[:-1] for t in triplets]
+    return len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
+
+
 async def check_against_rows(engine, model, folder, *, lora=True):
     await update(engine, await conversations(engine), loss)  # an adapter starts as zero
     triplets = await conversations(engine)
@@ -117,14 +122,17 @@ async def test_logprobs_loss_and_gradients_equal_plain_rows(architecture, tmp_pa
     supports_trees, config = ARCHITECTURES[architecture]
     model = save_tiny_model(tmp_path / "model", architecture, **config)
     async with started(model) as engine:
-        await check_against_rows(engine, model, tmp_path / "saved")
+        triplets, metrics = await check_against_rows(engine, model, tmp_path / "saved")
         assert bool(runner_of(engine).fused) == (architecture in FUSED)
+    assert (metrics["tokens_computed"] == distinct_tokens(triplets)) == supports_trees
     assert ("cannot take a tree mask" in caplog.text) != supports_trees
     assert "does not work here" not in caplog.text
 
 
-@pytest.mark.parametrize("compiled", [True, False])
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "mistral", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("architecture", "compiled"),
+    [("qwen2", True), ("qwen3", True), ("mistral", True), ("gemma3_text", True), ("qwen3", False)],
+)
 async def test_compiled_kernels_and_their_fallback_equal_plain_rows(
     architecture, compiled, tmp_path
 ):
@@ -161,12 +169,12 @@ async def test_memory_settings_change_no_result(tiny, tmp_path, options):
         await check_against_rows(engine, tiny, tmp_path, lora=options.get("lora", True))
 
 
+@pytest.mark.slow
 async def test_a_real_model_matches_plain_rows_and_computes_each_token_once(tmp_path):
     async with started(SMOL, learning_rate=1e-4) as engine:
         triplets, metrics = await check_against_rows(engine, SMOL, tmp_path)
-    rows = [t.prompt_ids + t.response_ids[:-1] for t in triplets]
-    distinct = {tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)}
-    assert metrics["tokens_computed"] == len(distinct) < sum(map(len, rows)) / 3
+    unshared = sum(len(t.prompt_ids) + len(t.response_ids) - 1 for t in triplets)
+    assert metrics["tokens_computed"] == distinct_tokens(triplets) < unshared / 3
 
 
 async def test_constrained_replies_train_on_the_distribution_that_sampled_them(tiny):

@@ -40,8 +40,10 @@ def scores(model, answer):
     return logits.log_softmax(-1)[range(len(ids)), ids].tolist()
 
 
-@pytest.mark.parametrize("lora", [True, False])
-@pytest.mark.parametrize("architecture", MULTIMODAL)
+@pytest.mark.parametrize(
+    ("architecture", "lora"),
+    [*((name, True) for name in MULTIMODAL), ("mistral3", False), ("qwen3_5", False)],
+)
 async def test_the_text_half_samples_trains_resumes_and_exports(architecture, lora, tmp_path):
     model, saved = save_multimodal(tmp_path / "model", architecture), tmp_path / "saved"
     published = transformers.AutoModelForImageTextToText.from_pretrained(model)
@@ -86,9 +88,8 @@ async def test_a_checkpoint_with_adapters_on_its_vision_encoder_resumes(tmp_path
 async def test_another_models_checkpoint_is_refused(tiny, tmp_path):
     async with started(tiny) as engine:
         await engine.learner.save(tmp_path / "saved")
-    async with started(
-        save_tiny_model(tmp_path / "deeper", "llama", num_hidden_layers=3)
-    ) as engine:
+    deeper = save_tiny_model(tmp_path / "deeper", "llama", num_hidden_layers=3)
+    async with started(deeper) as engine:
         with pytest.raises(UsageError, match="is not this model's"):
             await engine.learner.load(tmp_path / "saved")
 

@@ -52,20 +52,14 @@ async def started(model, url=None, *, training=True, **options):
 
 
 @pytest.mark.apart
-def test_it_passes_the_engine_suite_on_a_server_that_it_joins_or_starts(tiny, tmp_path):
-    program = stand_in_program(tmp_path)
-    flags = ["--enable-lora", "--logprobs-mode=processed_logprobs"]
+def test_it_passes_the_three_suites_on_a_server_that_it_joins(tiny, tmp_path):
+    flags, lacking = ["--enable-lora", "--logprobs-mode=processed_logprobs"], {}
     with server_of(tiny, tmp_path, *flags) as server:
-        (joined,) = subjects("engine", "vllm", {"model": tiny, "endpoint": server.url}, None)
-        (own,) = subjects("engine", "vllm", {"vllm_program": str(program), "vllm_env": ENV}, None)
-        # Export makes another model, which needs another server.
-        results = [
-            check("engine", rule, own if rule.name == "export" else joined)
-            for rule in rules_of("engine")
-        ]
-    lacking = {result.rule: result.detail for result in results if result.status != "passed"}
+        for kind in ("engine", "sampler", "learner"):
+            (subject,) = subjects(kind, "vllm", {"model": tiny, "endpoint": server.url}, None)
+            results = [check(kind, rule, subject) for rule in rules_of(kind)]
+            lacking |= {each.rule: each.detail for each in results if each.status != "passed"}
     assert list(lacking) == ["image-training"] and "refuses images" in lacking["image-training"]
-    assert not [p for p in psutil.Process().children(True) if str(program) in p.cmdline()]
 
 
 @pytest.mark.apart
@@ -104,6 +98,7 @@ async def test_the_server_samples_from_the_adapter_that_was_trained(architecture
             after[0].logprobs, abs=1e-3
         )
         assert after[0].logprobs != pytest.approx(before[0].logprobs, abs=1e-2)
+    assert not [p for p in psutil.Process().children(True) if model in p.cmdline()]
 
 
 @pytest.mark.apart

@@ -239,15 +239,20 @@ def test_a_forced_call_or_a_schema_comes_after_the_thought_and_always_parses(nam
     assert any(thoughts) == (name in THINKERS)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
-def test_the_grammar_allows_what_the_template_writes_in_a_real_vocabulary(name):
-    """Granite's has `<think>` and `<tool_call>` as tokens that are not special, as Qwen's does."""
+@pytest.fixture(scope="module")
+def granite():
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    return tokenizer, Grammars(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+def test_the_grammar_allows_what_the_template_writes_in_a_real_vocabulary(name, granite):
+    """Granite's has `<think>` and `<tool_call>` as tokens that are not special, as Qwen's does."""
+    tokenizer, grammars = granite
     tokenizer.chat_template = source(name).replace("<|im_end|>", tokenizer.eos_token)
     renderer = Renderer(tokenizer, [tokenizer.eos_token_id])
     request = ChatRequest(say("Rain?"), TOOLS, "required")
     _, ids = renderer.encode(request, assistant(name, ARGUMENTS))
-    grammars = Grammars(tokenizer, len(tokenizer), renderer.end_ids)
     constraint, forbidden = grammars.constraint(renderer.render(request).schema), []
     for id in ids:
         forbidden.append(constraint.forbidden())

@@ -45,7 +45,9 @@ def test_odd_arguments_can_be_sent_back_or_stay_text(name):
         assert calls or (value in reply["content"] and value != nested[0])
         for call in calls:
             arguments = json.loads(call["function"]["arguments"].encode(), parse_constant=refuse)
-            check_json_limits(json.dumps({"messages": [{"content": [{"input": arguments}]}]}).encode())
+            check_json_limits(
+                json.dumps({"messages": [{"content": [{"input": arguments}]}]}).encode()
+            )
             result = {"role": "tool", "tool_call_id": call["id"], "content": "Done."}
             later = ChatRequest([*REQUEST.messages, reply, result], REQUEST.tools)
             assert "Done." in renderer.render(later).text
