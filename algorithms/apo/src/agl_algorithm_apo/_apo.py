@@ -15,7 +15,7 @@ from agl_algorithm_apo._race import Candidate, race, ranked, standings
 from agl_algorithm_apo._templates import Example
 from agl_algorithm_apo._tuning import Tuning, check_tasks
 
-_CRITIQUED, _KEPT, _MOST_BATCHES = 3, 200, 4
+_WORST, _KEPT, _MOST_BATCHES = 3, 200, 4
 
 
 class APO:
@@ -117,9 +117,7 @@ class APO:
         name, seed = draws.choice(list(parent.templates)), draws.getrandbits(31)
         shuffled = draws.sample(studied, len(studied))
         worst = sorted(shuffled, key=lambda t: (t.rollout.reward is not None, return_of(t.rollout)))
-        text = await _critic.rewrite(
-            self._tuning.ask, parent.templates[name], worst[:_CRITIQUED], seed
-        )
+        text = await _critic.rewrite(self._tuning.ask, parent.templates[name], worst[:_WORST], seed)
         return Candidate(parent.templates | {name: text}, parent.examples) if text else None
 
     async def _try_on(self, candidate: Candidate, size: int) -> None:

@@ -43,9 +43,7 @@ def _is_transient(error: Exception) -> bool:
     return isinstance(error, transient) or getattr(error, "code", None) in _TRANSIENT_CODES
 
 
-def translate_errors(
-    method: Callable[P, Coroutine[Any, Any, T]],
-) -> Callable[P, Coroutine[Any, Any, T]]:
+def map_errors(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
@@ -95,7 +93,7 @@ class Database:
         end = (await self._upsert_meta({"$inc": {"position": count}}))["position"]
         return range(end - count, end)
 
-    @translate_errors
+    @map_errors
     async def _prepare(self) -> None:
         hello = await self._client.admin.command("hello")
         # With w="majority", a standalone server acknowledges before its journal is written.

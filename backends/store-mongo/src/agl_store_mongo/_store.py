@@ -21,7 +21,7 @@ from agl.plugin import (
     StaleAttemptError,
 )
 from agl_store_mongo import _documents as documents
-from agl_store_mongo._database import Database, Document, translate_errors
+from agl_store_mongo._database import Database, Document, map_errors
 
 _UNFINISHED = {"$in": ["queued", "running"]}
 _WITHOUT_SPANS = {"attempts.spans": False}
@@ -45,7 +45,7 @@ class MongoStore:
     async def close(self) -> None:
         await self._db.close()
 
-    @translate_errors
+    @map_errors
     async def enqueue(self, rollouts: Sequence[Rollout]) -> None:
         if not rollouts:
             return
@@ -59,7 +59,7 @@ class MongoStore:
             ]
         )
 
-    @translate_errors
+    @map_errors
     async def claim(self, run: str, runner: str, limit: int, lease: float) -> list[Claim]:
         rollouts, waiting = self._db.rollouts, {"run": run, "status": "queued"}
         while found := await rollouts.find(
@@ -89,14 +89,14 @@ class MongoStore:
                 return [documents.to_claim(each, keys[each["attempt_id"]]) for each in won]
         return []
 
-    @translate_errors
+    @map_errors
     async def renew(self, attempt_ids: Sequence[str], lease: float) -> list[str]:
         live, ends = await self._live({"$in": list(attempt_ids)}), await self._db.now() + lease
         held = await self._db.rollouts.distinct("attempt_id", live)
         await self._db.rollouts.update_many(live, {"$set": {"attempts.$.lease_ends": ends}})
         return [id for id in attempt_ids if id in held]
 
-    @translate_errors
+    @map_errors
     async def expire(self, run: str) -> list[str]:
         overdue = {"status": "running", "lease_ends": {"$lte": await self._db.now()}}
         ended, query = [], {"run": run, "status": "running", "attempts": {"$elemMatch": overdue}}
@@ -106,14 +106,14 @@ class MongoStore:
             ended.append(await self._end(document, query, "expired", lost))
         return [id for id in ended if id]
 
-    @translate_errors
+    @map_errors
     async def authorize(self, key: str) -> Claim | None:
         query = {"key_hash": _hash(key), "status": "running"}
         document = await self._db.rollouts.find_one(query, _WITHOUT_SPANS)
         live = document and document["attempts"][-1]["lease_ends"] > await self._db.now()
         return documents.to_claim(document, key) if document and live else None
 
-    @translate_errors
+    @map_errors
     async def add_spans(self, attempt_id: str, spans: Sequence[Span]) -> None:
         # A span counts once its attempt lists it, and only that step needs the fence.
         if spans:
@@ -133,7 +133,7 @@ class MongoStore:
         ).matched_count:
             raise _stale(attempt_id)
 
-    @translate_errors
+    @map_errors
     async def finish(self, attempt_id: str, outcome: Outcome) -> str | None:
         status, live = "failed" if outcome.reason else "succeeded", await self._live(attempt_id)
         document = await self._db.rollouts.find_one(live, _WITHOUT_SPANS)
@@ -149,14 +149,14 @@ class MongoStore:
             raise _stale(attempt_id)
         return None
 
-    @translate_errors
+    @map_errors
     async def account(self, verdicts: Mapping[str, str | None]) -> None:
         for why in set(verdicts.values()):
             ids = [id for id, verdict in verdicts.items() if verdict == why]
             marks = {"trained": why is None, "dropped": why}
             await self._db.rollouts.update_many({"_id": {"$in": ids}}, {"$set": marks})
 
-    @translate_errors
+    @map_errors
     async def annotate(self, notes: Mapping[str, Mapping[str, Any]]) -> None:
         if updates := [
             UpdateOne({"_id": id}, {"$set": documents.note_fields(new)})
@@ -165,7 +165,7 @@ class MongoStore:
         ]:
             await self._db.rollouts.bulk_write(updates)
 
-    @translate_errors
+    @map_errors
     async def put_earnings(self, earnings: Mapping[str, Earnings]) -> None:
         if updates := [
             UpdateOne(
@@ -175,7 +175,7 @@ class MongoStore:
         ]:
             await self._db.rollouts.bulk_write(updates)
 
-    @translate_errors
+    @map_errors
     async def rewind(self, run: str, step: int | None) -> None:
         dropped = {"dropped": "interrupted"}
         await self._db.rollouts.update_many(
@@ -189,11 +189,11 @@ class MongoStore:
             await self._db.rollouts.update_many(later | {"mode": {"$ne": "eval"}}, disowned)
             await self._db.metrics.delete_many(later)
 
-    @translate_errors
+    @map_errors
     async def unfinished(self, run: str) -> int:
         return await self._db.rollouts.count_documents({"run": run, "status": _UNFINISHED})
 
-    @translate_errors
+    @map_errors
     async def rollouts(self, ids: Sequence[str]) -> list[Rollout]:
         cursor = self._db.rollouts.find({"_id": {"$in": list(ids)}}, {"attempts": False})
         found = {document["_id"]: documents.to_rollout(document) async for document in cursor}
@@ -201,7 +201,7 @@ class MongoStore:
             raise KeyError(f"no rollout {min(missing)}")
         return [found[id] for id in ids]
 
-    @translate_errors
+    @map_errors
     async def scan(
         self,
         run: str,
@@ -224,12 +224,12 @@ class MongoStore:
         )
         return [documents.to_rollout(document) async for document in cursor]
 
-    @translate_errors
+    @map_errors
     async def attempts(self, rollout_id: str) -> list[Attempt]:
         document = await self._db.rollouts.find_one({"_id": rollout_id}, _WITHOUT_SPANS)
         return documents.to_attempts(document) if document else []
 
-    @translate_errors
+    @map_errors
     async def spans(self, attempt_id: str, kind: str | None = None) -> list[Span]:
         holder = await self._db.rollouts.find_one({"attempts.id": attempt_id}, ["attempts.$"])
         query = {"attempt_id": attempt_id} | ({} if kind is None else {"kind": kind})
@@ -237,25 +237,25 @@ class MongoStore:
         listed = holder["attempts"][0]["spans"] if holder else []
         return [Span(**documents.unpack(found[id])) for id in listed if id in found]
 
-    @translate_errors
+    @map_errors
     async def count(self, run: str, by: Literal["status", "reason", "dropped"]) -> dict[str, int]:
         groups = await self._db.rollouts.aggregate(
             [{"$match": {"run": run}}, {"$sortByCount": f"${by}"}]
         )
         return {group["_id"]: group["count"] async for group in groups if group["_id"] is not None}
 
-    @translate_errors
+    @map_errors
     async def runs(self, limit: int) -> list[str]:
         return [
             run["_id"] async for run in self._db.runs.find(limit=limit, sort=[("position", -1)])
         ]
 
-    @translate_errors
+    @map_errors
     async def put_resource(self, run: str, resource: Resource) -> None:
         key = {"run": run, "name": resource.name, "version": resource.version}
         await self._db.resources.update_one(key, {"$set": {"body": documents.pack(resource)}}, True)
 
-    @translate_errors
+    @map_errors
     async def resource(self, run: str, name: str, version: int) -> Resource:
         if found := await self._db.resources.find_one(
             {"run": run, "name": name, "version": version}
@@ -263,17 +263,17 @@ class MongoStore:
             return Resource(**documents.unpack(found["body"]))
         raise KeyError(f"no version {version} of resource {name!r}")
 
-    @translate_errors
+    @map_errors
     async def put_image(self, digest: str, data: bytes) -> None:
         await self._db.images.update_one({"_id": digest}, {"$setOnInsert": {"data": data}}, True)
 
-    @translate_errors
+    @map_errors
     async def image(self, digest: str) -> bytes:
         if found := await self._db.images.find_one({"_id": digest}):
             return found["data"]
         raise KeyError(f"no image {digest}")
 
-    @translate_errors
+    @map_errors
     async def put_metrics(self, run: str, step: int, values: Mapping[str, float]) -> None:
         updates = [
             UpdateOne(
@@ -284,7 +284,7 @@ class MongoStore:
         if updates:
             await self._db.metrics.bulk_write(updates)
 
-    @translate_errors
+    @map_errors
     async def metrics(self, run: str) -> dict[int, dict[str, float]]:
         steps: dict[int, dict[str, float]] = {}
         async for document in self._db.metrics.find({"run": run}, sort=["step"]):

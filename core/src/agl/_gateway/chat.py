@@ -111,10 +111,8 @@ async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
     tools, choice = fields.get("tools") or [], fields.get("tool_choice") or "auto"
     if isinstance(body.tool_choice, _AllowedChoice):
         allowed = body.tool_choice.allowed_tools
-        tools, choice = (
-            allowed_tools(tools, [tool.function.name for tool in allowed.tools]),
-            allowed.mode,
-        )
+        names = [tool.function.name for tool in allowed.tools]
+        tools, choice = allowed_tools(tools, names), allowed.mode
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
     request = ChatRequest(
         messages=fields["messages"],
@@ -128,11 +126,10 @@ async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
         top_p=body.top_p,
         extra=extra,
     )
-    usage = {"include_usage": body.stream_options and body.stream_options.include_usage}
+    usage = body.stream_options and body.stream_options.include_usage
+    fields |= {"stream_options": {"include_usage": usage}}
     ignored = unknown_fields(body.stream_options, "stream_options.")
-    return ParsedRequest(
-        request, fields | {"stream_options": usage}, body.stream, body.seed, {}, ignored
-    )
+    return ParsedRequest(request, fields, body.stream, body.seed, ignored=ignored)
 
 
 def reply(parsed: ParsedRequest, completion: Completion, call_id: str) -> Json:

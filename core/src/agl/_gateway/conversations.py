@@ -127,9 +127,7 @@ class Conversations:
         assert store
         for attempt in await store.attempts(_conversation_of(call_id)):
             calls = expanded(await store.spans(attempt.id, "model"))
-            for call in await load_span_images(
-                store, [each for each in calls if each.id == call_id]
-            ):
+            for call in await load_span_images(store, [c for c in calls if c.id == call_id]):
                 return call
 
     async def reward(self, name: str | None, call_id: str, value: float) -> str:
@@ -145,10 +143,8 @@ class Conversations:
                 (rollout,) = await store.rollouts([id])
                 attempt = rollout.attempt_id or ""
                 if rollout.status == "running" and rollout.task[RECORDED] == id:  # it has no name
-                    calls = await store.spans(attempt, "model")
-                    await store.add_spans(
-                        attempt, list(map(_undelivered, _abandoned(calls, call_id)))
-                    )
+                    lost = _abandoned(await store.spans(attempt, "model"), call_id)
+                    await store.add_spans(attempt, list(map(_undelivered, lost)))
                 await store.finish(attempt, Outcome(value))
             except KeyError:
                 raise RequestError("no such conversation was recorded", "not_found", 404) from None
@@ -193,11 +189,11 @@ class Conversations:
         return await self._index.get(history) if history else None
 
     async def _register(
-        self, key: str, turn: Turn, conflicts: Callable[[Turn], Awaitable[object]]
+        self, key: str, turn: Turn, clashes: Callable[[Turn], Awaitable[object]]
     ) -> None:
         other = await self._index.get(key) or turn
         if other == _AMBIGUOUS or (
-            other.conversation != turn.conversation and await conflicts(other)
+            other.conversation != turn.conversation and await clashes(other)
         ):
             turn = _AMBIGUOUS
         await self._index.put(key, turn)

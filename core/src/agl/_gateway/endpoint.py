@@ -5,7 +5,6 @@ import json
 import os
 import re
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 from pydantic import Field
@@ -15,6 +14,7 @@ from agl._contracts.chat import ChatRequest, Choice, Completion
 from agl._contracts.engine import EngineSpec
 from agl._contracts.errors import EngineError, RequestError, UsageError, describe
 from agl._contracts.retries import TransientError, retrying
+from agl._storage.opening import http_url
 
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
 # What the run adds to the agent's request. A strict server, or a reasoning model, may refuse any.
@@ -40,12 +40,7 @@ class EndpointEngine:
     Options = EndpointOptions
 
     def __init__(self, spec: EngineSpec, options: EndpointOptions) -> None:
-        try:
-            url = urlsplit(spec.endpoint or "")
-            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        except ValueError:
-            url, valid = None, False
-        if not (url and valid):
+        if not (url := http_url(spec.endpoint or "")):
             raise UsageError("--endpoint must be a URL, such as http://localhost:8000/v1")
         if url.password:
             raise UsageError("--endpoint holds a password: put the key in AGL_ENDPOINT_KEY instead")
@@ -78,9 +73,7 @@ class EndpointEngine:
             body = self._body(request, refused)
             status, text = await self._post(body)
             sent = (name for name in _OPTIONAL if name in body and name not in refused)
-            named = [
-                name for name in sent if status in (400, 403, 422) and _names_field(text, name)
-            ]
+            named = [name for name in sent if status in (400, 403, 422) and _mentions(text, name)]
             if not named:
                 break
             refused.add(named[0])
@@ -179,6 +172,6 @@ def _choice(choice: dict[str, Any], request: ChatRequest) -> Choice:
     )
 
 
-def _names_field(error: str, name: str) -> bool:
+def _mentions(error: str, name: str) -> bool:
     """Whether an error names this field, other than in an echo of the request."""
     return bool(re.search(rf"""\b{name}\b(?!\\*["']?\s*[:=]\s*(?:[Tt]rue|[\d.]))""", error))

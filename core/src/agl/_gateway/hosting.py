@@ -147,9 +147,8 @@ class Host:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         parsed = await messages.parse(await read_json(request), self._find_call)
-        return web.json_response(
-            {"input_tokens": await self._recorder.count_tokens(parsed.request)}
-        )
+        count = await self._recorder.count_tokens(parsed.request)
+        return web.json_response({"input_tokens": count})
 
     async def _models(self, request: web.Request) -> web.Response:
         return http.model_list([*self._model.policies, self._model.name])

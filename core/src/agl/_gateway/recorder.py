@@ -63,7 +63,7 @@ class Call:
 
 
 @dataclass
-class _AttemptState:
+class _CallLog:
     """The calls that one attempt has made so far."""
 
     repeats: Counter[str] = field(default_factory=Counter)
@@ -86,7 +86,7 @@ class Recorder:
         self._store = store
         self._options = options
         self._defaults = options.request_defaults
-        self._attempts: dict[str, dict[str, _AttemptState]] = {}
+        self._attempts: dict[str, dict[str, _CallLog]] = {}
         """By rollout, and then by attempt."""
         self._failed_rounds = 0
         self._last_failure = 0.0
@@ -102,8 +102,8 @@ class Recorder:
 
     def waited(self, claim: Claim) -> float:
         """The seconds for which this attempt has had a call in flight."""
-        state = self._attempts.get(claim.rollout.id, {}).get(claim.attempt.id)
-        return state.waited.seconds if state else 0.0
+        log = self._attempts.get(claim.rollout.id, {}).get(claim.attempt.id)
+        return log.waited.seconds if log else 0.0
 
     def fail(self, error: AGLError) -> None:
         self.failure = error
@@ -116,34 +116,31 @@ class Recorder:
             self._warnings.rollouts_ended()
 
     async def answer(self, call: Call, on_delta: OnDelta | None = None) -> Completion:
-        states = self._attempts.setdefault(call.claim.rollout.id, {})
-        state = states.setdefault(call.claim.attempt.id, _AttemptState())
+        logs = self._attempts.setdefault(call.claim.rollout.id, {})
+        log = logs.setdefault(call.claim.attempt.id, _CallLog())
         # An agent that goes on asking past max_calls must still time out.
-        is_over = state.calls > self._options.max_calls
-        with contextlib.nullcontext() if is_over else state.waited.running():
-            return await self._answer(call, state, on_delta)
+        is_over = log.calls > self._options.max_calls
+        with contextlib.nullcontext() if is_over else log.waited.running():
+            return await self._answer(call, log, on_delta)
 
-    async def _answer(
-        self, call: Call, state: _AttemptState, on_delta: OnDelta | None
-    ) -> Completion:
+    async def _answer(self, call: Call, log: _CallLog, on_delta: OnDelta | None) -> Completion:
         call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
         # A retry replaces the earlier try, whose reply may have been stored but never received.
         identity = call.idempotency_key or call.digest
-        replaces = state.latest.get(identity) if call.idempotency_key or call.is_retry else None
-        state.latest[identity] = call.id
-        state.repeats[call.digest] += 1
-        state.calls += replaces is None
+        replaces = log.latest.get(identity) if call.idempotency_key or call.is_retry else None
+        log.latest[identity] = call.id
+        log.repeats[call.digest] += 1
+        log.calls += replaces is None
         self._warnings.asked_for(call.model)
         self._warnings.ignored(call.ignored)
         if replaces:
             await self._record(call, "undelivered", {"call": replaces})
         try:
-            if state.calls > (most := self._options.max_calls):
+            if log.calls > (most := self._options.max_calls):
                 message = f"this rollout has used its {most} model calls (max_calls)"
                 raise RequestError(message, "call_limit_exceeded")
-            request = await self._images.validate(
-                self._with_overrides(call, state.repeats[call.digest])
-            )
+            request = self._with_overrides(call, log.repeats[call.digest])
+            request = await self._images.validate(request)
             call.request = dataclasses.replace(call.request, messages=request.messages)
             demo = self.demonstrations.get(call.claim.rollout.id)
             if not (completion := demo and demo.answer(request, call.id, replaces)):
@@ -154,11 +151,11 @@ class Recorder:
         self.tokens += completion.completion_tokens
         attributes = call.notes | _attributes(request, completion)
         try:
-            await self._record(call, "model", state.recent.compact(attributes), span_id=call.id)
+            await self._record(call, "model", log.recent.compact(attributes), span_id=call.id)
         except asyncio.CancelledError:
             await self.undelivered(call)
             raise
-        state.recent.remember(call.id, attributes)
+        log.recent.remember(call.id, attributes)
         return completion
 
     async def count_tokens(self, request: ChatRequest) -> int:
@@ -237,9 +234,8 @@ class Recorder:
             error=error and masked_text(error),
         )
         if self._store:  # `agl host` may keep nothing
-            await self._store.add_spans(
-                span.attempt_id, await store_span_images(self._store, [span])
-            )
+            spans = await store_span_images(self._store, [span])
+            await self._store.add_spans(span.attempt_id, spans)
 
 
 def _attributes(request: ChatRequest, completion: Completion) -> dict[str, Any]:

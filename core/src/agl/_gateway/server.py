@@ -52,12 +52,10 @@ class Gateway:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         claim = await http.authorize(self._store, http.keys_of(request))
-        parsed = await messages.parse(
-            await read_json(request), functools.partial(self._find_call, claim)
-        )
-        return web.json_response(
-            {"input_tokens": await self._recorder.count_tokens(parsed.request)}
-        )
+        find_call = functools.partial(self._find_call, claim)
+        parsed = await messages.parse(await read_json(request), find_call)
+        count = await self._recorder.count_tokens(parsed.request)
+        return web.json_response({"input_tokens": count})
 
     async def _find_call(self, claim: Claim, call_id: str) -> Span | None:
         stored = await self._store.spans(claim.attempt.id, "model")
@@ -67,9 +65,8 @@ class Gateway:
     async def _answer(self, request: web.Request) -> web.StreamResponse:
         claim = await http.authorize(self._store, http.keys_of(request))
         api, headers = http.APIS[request.path], request.headers
-        parsed = await api.parse(
-            await read_json(request), functools.partial(self._find_call, claim)
-        )
+        find_call = functools.partial(self._find_call, claim)
+        parsed = await api.parse(await read_json(request), find_call)
         parent_id = headers.get("AGL-Parent", "")
         call = Call(
             claim,
@@ -105,5 +102,5 @@ class Gateway:
         except (RequestError, StaleAttemptError):
             raise
         except AGLError as error:  # the store's, so no later call can be recorded either
-            self._recorder.failure = error
+            self._recorder.fail(error)
             raise

@@ -21,7 +21,7 @@ ROUTE = "/v1/engine"
 
 
 @contextlib.asynccontextmanager
-async def tunnel_to(
+async def tunneled(
     server: str, run: str, queue: str | None, gateway: str, fail: Callable[[AGLError], None]
 ) -> AsyncIterator[None]:
     address, query = Address(server), {"run": run, "queue": queue or ""}

@@ -61,12 +61,8 @@ class StoredRun:
 
     async def image(self, reference: str) -> str:
         """The data URL of a stored image. Raises KeyError."""
-        url = (
-            await load_images(self.store, reference)
-            if REFERENCE.fullmatch(reference)
-            else reference
-        )
-        if url == reference:
+        url = REFERENCE.fullmatch(reference) and await load_images(self.store, reference)
+        if not url or url == reference:
             raise KeyError("no such image")
         return url
 

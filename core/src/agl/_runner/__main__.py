@@ -63,10 +63,8 @@ def _serve(spec: RunnerSpec, agent: Agent) -> None:
 
 async def _serve_isolated(spec: RunnerSpec, agent: Agent) -> None:
     agent.shares_process = False
-    async with loop.connected(spec, agent, _report, isolation.HEARTBEAT_SECONDS) as (
-        store,
-        attempt,
-    ):
+    heartbeat = isolation.HEARTBEAT_SECONDS
+    async with loop.connected(spec, agent, _report, heartbeat) as (store, attempt):
         while message := json.loads(await asyncio.to_thread(_messages.get)):
             spans.warnings.add(f"Rollouts ran again, each in its own process: {message['cause']}.")
             if claim := await store.authorize(message["key"]):

@@ -86,16 +86,12 @@ class RunnerProcess:
         return f"was killed by {next((s.name for s in signal.Signals if s == -code), -code)}"
 
     async def wait(self) -> None:
-        with contextlib.suppress(
-            TimeoutError
-        ):  # after this long a silence, its leases have expired
+        with contextlib.suppress(TimeoutError):  # by then its leases have expired
             while report := await self.receive(2 * self._spec.lease):
                 if report["error"]:
                     raise AGLError(f"a runner failed: {report['error']}")
             if await self._exit_code():
-                logger.warning(
-                    "A runner %s. Its rollouts run again, isolated.", await self.ending()
-                )
+                logger.warning("A runner %s. Its rollouts run again, apart.", await self.ending())
 
     async def drain(self) -> None:
         self.send("drain")

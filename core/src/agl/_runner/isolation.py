@@ -38,11 +38,8 @@ class CrashIsolator:
         """Retries that may be the cause of a crash. New tasks wait for them."""
         self._isolated = 0
         # A hung thread cannot be killed, so a retry after a timeout is isolated too.
-        self._reasons = (
-            RUNNER_FAILURES
-            if spec.command or spec.concurrency == 1
-            else (*RUNNER_FAILURES, "timeout")
-        )
+        uses_threads = not spec.command and spec.concurrency > 1
+        self._reasons = (*RUNNER_FAILURES, "timeout") if uses_threads else RUNNER_FAILURES
 
     async def run(self, claim: Claim) -> None:
         task, earlier = asyncio.current_task(), []

@@ -59,11 +59,9 @@ def check_outside_rollouts(sdk: SDK, client: Any, model: str | None) -> None:
     """Stops the run if the call may be a rollout's: another model would earn its reward."""
     traces = (ref() for ref in spans.traces.valuerefs())  # a copy: other threads add to them
     running = [each for each in traces if each and each.pid == os.getpid() and not each.closed]
-    if (
-        not running
-        or in_trainer.get()
-        or False in (_is_named(model), _has_default_url(sdk, client))
-    ):
+    if not running or in_trainer.get():
+        return
+    if False in (_is_named(model), _has_default_url(sdk, client)):
         return
     _stop(
         running,

@@ -77,9 +77,7 @@ async def recorded_activity(
             spawn(heartbeat())
             yield
     except BaseException as error:
-        with contextlib.suppress(
-            AGLError, TimeoutError
-        ):  # do not wait long for a store that is down
+        with contextlib.suppress(AGLError, TimeoutError):  # the store may be down
             await asyncio.wait_for(put("stopped", _why(error)), 10)
         raise
     await put("finished")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import aiohttp
 
@@ -18,7 +18,7 @@ from agl._contracts.errors import (
 from agl._contracts.rollouts import Rollout
 from agl._contracts.trajectories import Span
 from agl._storage import wire
-from agl._storage.opening import TOKEN_VARIABLE, with_password, without_password
+from agl._storage.opening import TOKEN_VARIABLE, http_url, with_password, without_password
 
 _BATCH_BYTES = 8 * 2**20
 _ERRORS = {"stale_attempt": StaleAttemptError, "not_found": KeyError}
@@ -26,12 +26,7 @@ _ERRORS = {"stale_attempt": StaleAttemptError, "not_found": KeyError}
 
 class Address:
     def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(with_password(url))
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            parts, valid = None, False
-        if not (parts and valid):
+        if not (parts := http_url(with_password(url))):
             raise UsageError("the server must be a URL, such as http://localhost:4747")
         self.url = without_password(url).rstrip("/")
         token = unquote(parts.password or "")

@@ -1,12 +1,13 @@
 """Opens a store by its URL, keeps its password out of sight, and waits out its outages."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import re
 import time
 from typing import Any, cast
-from urllib.parse import quote
+from urllib.parse import SplitResult, quote, urlsplit
 
 from agl._contracts.errors import AGLError, StoreUnavailableError, UsageError
 from agl._contracts.registry import load_plugin
@@ -27,6 +28,13 @@ _CREDENTIALS = re.compile(r"^(?P<scheme>[\w+]+://)(?P<user>[^:/@]*)(?P<password>
 
 def is_server(url: str | None) -> bool:
     return bool(url and url.startswith(("http://", "https://")))
+
+
+def http_url(text: str) -> SplitResult | None:
+    """Its parts, or None if it is not an http or https URL."""
+    with contextlib.suppress(ValueError):
+        if (url := urlsplit(text)).scheme in ("http", "https") and url.hostname and url.port != 0:
+            return url
 
 
 def without_password(url: str) -> str:

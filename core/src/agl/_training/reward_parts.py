@@ -64,9 +64,8 @@ class RewardParts:
 
     async def start(self, models: HelperModels, meter: Meter) -> None:
         async def helper(part: RewardPart) -> MeteredEngine:
-            return MeteredEngine(
-                await models.get(part.model or "", part.engine, part.endpoint), meter
-            )
+            engine = await models.get(part.model or "", part.engine, part.endpoint)
+            return MeteredEngine(engine, meter)
 
         for part, reward in self._scorers:
             await reward.start(self._options.device, functools.partial(helper, part))

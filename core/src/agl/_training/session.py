@@ -122,9 +122,7 @@ class Session:
         ]
         ids = [rollout.id for rollout in rollouts]
         if given:
-            self.recorder.demonstrations |= {
-                rollout.id: given[rollout.group] for rollout in rollouts
-            }
+            self.recorder.demonstrations |= {each.id: given[each.group] for each in rollouts}
         await self.store.enqueue(rollouts)
         try:
             ended = await self.waiter.wait(

@@ -20,7 +20,7 @@ from agl._gateway.budget import Meter
 from agl._gateway.helper_models import HelperModels
 from agl._gateway.recorder import Recorder
 from agl._gateway.server import Gateway
-from agl._gateway.tunnel import tunnel_to
+from agl._gateway.tunnel import tunneled
 from agl._reports.run_contents import check_store
 from agl._runner.routing import in_trainer
 from agl._storage.http_store import Address
@@ -176,9 +176,7 @@ async def started(
         gateway = await stack.enter_async_context(Gateway(store, recorder).serving())
         if is_server(url):
             queue, server = options.queue or (None if program else "default"), Address(url).url
-            await stack.enter_async_context(
-                tunnel_to(url, folder.id, queue, gateway, recorder.fail)
-            )
+            await stack.enter_async_context(tunneled(url, folder.id, queue, gateway, recorder.fail))
             gateway = f"{server}/v1"
             if queue:
                 logger.info(

@@ -109,9 +109,8 @@ async def open_run(
 ) -> AsyncIterator[Run]:
     """A real `Run`, for a test to drive. Unless settings say otherwise, its model is scripted."""
     with tempfile.TemporaryDirectory() as folder:
-        plan = Plan(
-            {"engine": "scripted", "model": "scripted", "run": folder} | fold_dotted(settings)
-        )
+        defaults = {"engine": "scripted", "model": "scripted", "run": folder}
+        plan = Plan(defaults | fold_dotted(settings))
         load = functools.partial(load_tasks, image_columns=plan.core.image_columns)
         tasks = load(train), [] if val is None else load(val)
         async with training(plan, Program(agent, None, None), *tasks, None) as (run, _):
