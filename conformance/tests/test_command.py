@@ -83,7 +83,7 @@ def test_the_pytest_plugin_adds_a_test_for_each_rule(tmp_path):
     )
     command = [sys.executable, "-m", "pytest", "--agl-conformance", "engine:mine:Silent"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert "2 failed, 7 passed, 9 skipped" in done.stdout
+    assert "2 failed, 7 passed, 3 skipped" in done.stdout
     assert "seen: every seed gives the same reply\nfix: Draw each" in done.stdout
 
 

@@ -50,7 +50,9 @@ def test_an_agent_that_hangs_after_a_reply_fails_once(server, tmp_path):
 def test_a_failure_before_the_first_reply_is_retried_and_then_left_out(server, tmp_path):
     stored = evaluate(lambda task, llm: 1 / task["n"], server, tmp_path, TASKS[:2])
     assert (stored.result.mean_reward, stored.result.scored, stored.result.failed) == (1, 1, 1)
-    assert (len(stored.attempts[0]), stored.rollouts[0].earnings.fault) == (3, "world")
+    assert ["ZeroDivisionError" in attempt.error for attempt in stored.attempts[0]] == [True] * 3
+    failed = stored.rollouts[0]
+    assert (failed.reward, failed.dropped, failed.earnings.fault) == (None, "agent_error", "world")
 
 
 def test_a_tool_that_gives_503_on_one_call_in_five_changes_no_score():

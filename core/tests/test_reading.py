@@ -114,7 +114,7 @@ def test_a_stop_keeps_every_finished_step_and_resuming_validates_it(tmp_path):
         read = summary(tmp_path / name / "run")
         assert (read["state"], read["step"]) == ("stopped", kept)
         assert read["checkpoints"][-1].endswith(f"{kept}") and "token_budget" in read["error"]
-        resumed = fit(name)
+        resumed = fit(name, token_budget=None)
         weights = [
             tmp_path / each / "run/checkpoints/step-000004/bandit.json" for each in (name, "whole")
         ]

@@ -210,6 +210,8 @@ def test_a_run_says_when_calls_do_not_parse_and_quotes_one(server, tmp_path, cap
 
 
 def test_half_an_emoji_is_answered_and_a_wide_body_is_refused(server, tmp_path):
+    server.script = lambda body: vllm_reply({"messages": say(body["messages"][0]["content"][:30])})
+
     def agent(task, llm):
         status, reply = post(llm, b"[" + b"[]," * 300_000 + b"[]]")
         assert (status, reply["error"]["code"]) == (413, "body_too_large")

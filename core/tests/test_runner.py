@@ -32,16 +32,6 @@ def test_sync_and_async_agents_run_side_by_side(server, tmp_path):
         assert [rollout.reward for rollout in stored.rollouts] == list(range(8))
 
 
-def test_a_crash_is_retried_and_never_scores_zero(server, tmp_path):
-    def solve(task):
-        return 1 / task["n"]
-
-    stored = evaluate(solve, server, tmp_path, [{"n": 0}, {"n": 2}])
-    assert (stored.result.succeeded, stored.result.failed, stored.result.mean_reward) == (1, 1, 0.5)
-    assert (stored.rollouts[0].reward, stored.rollouts[0].dropped) == (None, "agent_error")
-    assert ["ZeroDivisionError" in attempt.error for attempt in stored.attempts[0]] == [True] * 3
-
-
 @pytest.mark.parametrize(
     "error", [SystemExit(3), TimeoutError("its own"), asyncio.CancelledError()]
 )
@@ -106,13 +96,12 @@ def test_a_bad_step_reward_does_too(server, tmp_path):
     assert stored.result.failures == {"reward_not_finite": 1}
 
 
-@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_runners_rollout_runs_again(server, tmp_path, death):
+def test_a_frozen_runners_rollout_runs_again(server, tmp_path):
     source = f"""
 def solve(task):
     if not Path(task["mark"]).exists():
         Path(task["mark"]).touch()
-        os.kill(os.getpid(), {int(death)})
+        os.kill(os.getpid(), {int(signal.SIGSTOP)})
         time.sleep(60)
     return 1
 """

@@ -142,6 +142,7 @@ def fuzz(server, key, paths, folder):
 
 
 def test_a_body_that_is_too_large_or_too_deep_is_refused_unread(served, attempts):
+    bomb = gzip.compress(b" " * 2**27 + b"{}", 1)
     for path, key in (
         ("/v1/chat/completions", attempts[0]),
         ("/v1/traces", attempts[0]),
@@ -149,7 +150,6 @@ def test_a_body_that_is_too_large_or_too_deep_is_refused_unread(served, attempts
     ):
         status, text = request(served, path, key, b'{"a":' * 100_000)
         assert (status, "nests more than 100 levels" in text) == (400, True)
-        bomb = gzip.compress(b" " * 2**27 + b"{}", 1)
         assert request(served, path, key, bomb, {"Content-Encoding": "gzip"})[0] == 413
         with socket.create_connection(("127.0.0.1", served.port), timeout=20) as raw:
             head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {key}\r\n"
