@@ -19,7 +19,7 @@ RECIPES = sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))
 
 
 def composed(device="cpu", **settings):
-    job = Job("a-model", 0, 438, 7000, True, Path("run/verl"))
+    job = Job("a-model", 0, 438, 7000, Path("run/verl"))
     return compose(VerlOptions(**settings), load_plugin("device", device)().settings("verl"), job)
 
 
@@ -40,7 +40,7 @@ def test_a_recipe_composes_into_the_reference_job(name):
     data, trainer, parts = config.data, config.trainer, config.actor_rollout_ref
     assert (data.train_batch_size, parts.rollout.n, parts.actor.optim.lr) == (32, 4, 1e-6)
     assert (data.max_prompt_length, data.max_response_length) == (4096, 2048)
-    assert (trainer.val_before_train, trainer.test_freq, trainer.save_freq) == (True, 32, 64)
+    assert (settings["val_every"], trainer.save_freq) == (32, 64)
     assert not config.algorithm.use_kl_in_reward and settings["epochs"] == 2
     assert trainer.device == ("npu" if "ascend" in name else "cuda")
     assert trainer.nnodes == (2 if "multi" in name else 1)
@@ -75,12 +75,11 @@ async def test_a_seed_goes_only_to_a_sampler_that_takes_one(sampler, tiny, monke
         fields = {"stop_reason": "completed", "extra_fields": {"global_steps": 0}}
         return types.SimpleNamespace(token_ids=[70], log_probs=[-1.0], **fields)
 
-    monkeypatch.setattr("agl_algorithm_verl._engine.LLMServerClient.generate", generate)
+    monkeypatch.setattr("agl_algorithm_verl._sampler.LLMServerClient.generate", generate)
     engine = VerlEngine(EngineSpec(tiny), VerlOptions())
     config = composed()
     config.actor_rollout_ref.rollout.name = sampler
-    engine.servers.client = types.SimpleNamespace(config=config)
-    engine.servers.resume()
+    engine.sampler.connect(types.SimpleNamespace(config=config))
     await engine.complete(ChatRequest(say("Hi"), n=2, seed=7))
     assert [each.get("seed") for each in sent] == ([7, 8] if sampler == "vllm" else [None, None])
 
@@ -103,3 +102,15 @@ def test_any_setting_passes_through_nested_or_dotted():
 def test_a_setting_that_cannot_hold_is_refused(key, value, message):
     with pytest.raises(UsageError, match=message):
         composed(verl={key: value})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"method": "ppo", "credit": "discounted"}, "verl computes the advantages"),
+        ({"reference": "answer", "kl_coef": 0.1}, "would undo the supervised steps"),
+    ],
+)
+def test_settings_that_would_have_no_effect_together_are_refused(settings, message):
+    with pytest.raises(UsageError, match=message):
+        composed(**settings)

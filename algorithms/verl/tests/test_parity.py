@@ -17,15 +17,14 @@ from verl.trainer.ppo.core_algos import (
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
 from verl.workers.config import ActorConfig
 
-from agl import AGLError
-from agl.plugin import Checkpoints, Rollout, ScoredGroup, Trajectory, Triplet
+from agl.plugin import Rollout, ScoredGroup, Trajectory, Triplet
 from agl_algorithm_rl import GRPO, _ppo
 from agl_algorithm_rl._advantages import assemble
 from agl_algorithm_rl._options import GRPOOptions, PPOOptions
 from agl_algorithm_rl._policy_loss import PolicyLoss
-from agl_algorithm_verl import _checkpoints, _gap
 from agl_algorithm_verl._queue import fields_of, keyed
-from agl_algorithm_verl._rows import arrange
+from agl_algorithm_verl._rows import Row, rows_of_batch
+from agl_algorithm_verl._trainer import mean_gap
 
 OPTIONS = GRPOOptions()
 
@@ -48,6 +47,13 @@ def trajectory(name, reward, turns, *, rewrites=False, step=0.0, agents=None):
     return Trajectory(Rollout(name, "run", {}, reward=reward, reason=reason), calls)
 
 
+def arranged(group, *, by_token):
+    """The rows of each rollout."""
+    batch = assemble([group], everything, OPTIONS, keeps_equal=by_token)
+    rows = rows_of_batch(batch, by_token=by_token)
+    return [[row for row in rows if row.rollout == n] for n in range(len(batch.rollouts))]
+
+
 def drift(tokens):
     """How far the policy has moved on each token: often beyond the clip."""
     return torch.sin(tokens.float()) * 0.4
@@ -55,8 +61,8 @@ def drift(tokens):
 
 def test_turns_merge_where_their_tokens_continue_and_only_replies_are_in_the_loss():
     group = [trajectory("a", 1.0, 3), trajectory("b", 0.0, 3, rewrites=True)]
-    (merged, apart), verdicts = arrange(group, everything, OPTIONS, by_token=False)
-    assert (len(merged), len(apart), verdicts) == (1, 3, {"a": None, "b": None})
+    merged, apart = arranged(group, by_token=False)
+    assert (len(merged), len(apart)) == (1, 3)
     for rows, each in zip((merged, apart), group, strict=True):
         trained = [t for row in rows for t, on in zip(row.response, row.mask, strict=True) if on]
         assert trained == [token for call in each.triplets for token in call.response_ids]
@@ -81,10 +87,8 @@ def test_advantages_and_loss_agree():
         for index, c in enumerate(loss.triplets)
     )
 
-    rows = {}
-    for uid, group in zip("xyz", groups, strict=True):
-        arranged, _ = arrange(group, everything, OPTIONS, by_token=False)
-        rows |= {key: fields_of(uid, row) for key, row in keyed(uid, arranged).items()}
+    handed = rows_of_batch(ours, by_token=False)
+    rows = {key: fields_of(row) for key, row in keyed(handed).items()}
     tokens, mask, scores, old = (
         pad_sequence([row[name] for row in rows.values()], batch_first=True)
         for name in ("responses", "response_mask", "rm_scores", "rollout_log_probs")
@@ -101,6 +105,8 @@ def test_advantages_and_loss_agree():
 
     by_token = [a for calls in ours.rollouts for call, a in calls for _ in call.response_ids]
     assert theirs[mask.bool()].tolist() == pytest.approx(by_token, abs=1e-5)
+    own = pad_sequence([torch.tensor(row.advantages) for row in handed], batch_first=True)
+    assert own[mask.bool()].tolist() == pytest.approx(by_token, abs=1e-6)
     assert by_token[0] == pytest.approx(0.5**0.5, abs=1e-5)  # the nine calls have one vote
     assert loss.means()["clipped"] > 0.2
     assert their_loss.item() == pytest.approx(our_loss.item(), abs=1e-6)
@@ -141,14 +147,14 @@ def test_the_other_losses_and_their_gradients_agree(name):
 @pytest.mark.parametrize("rewrites", [False, True])
 def test_under_gae_an_agents_reward_is_one_return_however_many_calls(rewrites):
     group = [trajectory("a", 0.0, 5, agents={"w": 1.0}, rewrites=rewrites)]
-    (rows,), _ = arrange(group, everything, OPTIONS, by_token=True)
+    (rows,) = arranged(group, by_token=True)
     assert [sum(row.rewards) for row in rows] == [1.0] * (5 if rewrites else 1)
     assert sum(_ppo.token_rewards(ScoredGroup(group, everything, OPTIONS).rollouts[0])) == 1.0
 
 
 def test_under_gae_a_row_sees_what_later_rows_earn():
     group = [trajectory("a", 1.0, 3, step=-0.25, rewrites=True)]
-    (rows,), _ = arrange(group, everything, OPTIONS, by_token=True)
+    (rows,) = arranged(group, by_token=True)
     assert [sum(row.rewards) for row in rows] == [0.25, 0.5, 0.75]
 
 
@@ -159,7 +165,7 @@ def test_ppos_advantages_and_losses_agree():
         trajectory("b", 0.3, 2, step=0.2, agents={"w": -1.0}),
         trajectory("c", None, 6, step=-0.1, agents={"w": 2.0}),
     ]
-    rows = [fields_of("x", row) for (row,) in arrange(group, everything, options, by_token=True)[0]]
+    rows = [fields_of(row) for (row,) in arranged(group, by_token=True)]
     tokens, mask, scores, old = (
         pad_sequence([row[name] for row in rows], batch_first=True)
         for name in ("responses", "response_mask", "rm_scores", "rollout_log_probs")
@@ -196,22 +202,19 @@ def test_ppos_advantages_and_losses_agree():
     assert ours.item() == pytest.approx(theirs.item(), abs=1e-6)
 
 
-def test_errors_of_the_sampler_that_cancel_still_stop_the_run():
-    batch = {
-        "old_log_probs": torch.tensor([[-1.0, -1.0, -9.0]]),
-        "rollout_log_probs": torch.tensor([[-1.5, -0.5, 0.0]]),
-        "response_mask": torch.tensor([[1, 1, 0]]),
-    }
-    with pytest.raises(AGLError, match=r"disagree by 0\.500"):
-        _gap.checked({_gap.GAP: _gap.measure(batch)}, 1, 0.1)
-    for logged, words in (({}, "did not compare"), ({_gap.GAP: None}, "by nan")):
-        with pytest.raises(AGLError, match=words):
-            _gap.checked(logged, 1, 0.1)
+def test_errors_of_the_sampler_do_not_cancel_in_the_gap():
+    row = Row([1], response=[2, 3, 4], mask=[1, 1, 0], logprobs=[-1.5, -0.5, 0.0])
+    assert mean_gap({"row": row}, {"row": torch.tensor([-1.0, -1.0, -9.0])}) == 0.5
 
 
-def test_the_best_checkpoint_outlasts_later_ones(tmp_path):
-    checkpoints = Checkpoints(tmp_path / "checkpoints")
-    for step, score in enumerate([0.2, 0.9, None, 0.5], 1):
-        (tmp_path / f"global_step_{step}/actor/huggingface").mkdir(parents=True)
-        _checkpoints.adopt(checkpoints, tmp_path, step, "base", score)
-    assert checkpoints.steps() == [2, 4]
+def test_a_subgroup_of_equal_rewards_leaves_the_rest_of_its_group_to_train():
+    group = [
+        trajectory("a", 0.0, 2, agents={"w": 1.0, "c": 1.0}),
+        trajectory("b", 0.0, 2, agents={"w": 2.0, "c": 1.0}),
+        trajectory("c", 0.0, 1, agents={"c": 1.0}),
+    ]
+    batch = assemble([group], everything, OPTIONS)
+    assert batch.verdicts == {"a": None, "b": None, "c": "equal_rewards"}
+    assert [max(row.advantages, key=abs) for row in rows_of_batch(batch, by_token=False)] == (
+        pytest.approx([-(0.5**0.5), 0.5**0.5], abs=1e-5)
+    )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from agl._contracts import capabilities
 from agl._contracts.adapter import Adapter, OpenSpan
-from agl._contracts.algorithm import Algorithm, Run, SavedSteps
+from agl._contracts.algorithm import Algorithm, Run
 from agl._contracts.chat import ChatRequest, Choice, Completion, Delta, Message
 from agl._contracts.command import Command
 from agl._contracts.device import Device
@@ -93,7 +93,6 @@ __all__ = [
     "Sample",
     "Sampler",
     "Sampling",
-    "SavedSteps",
     "ScoredGroup",
     "ScoredRollout",
     "ScoringError",

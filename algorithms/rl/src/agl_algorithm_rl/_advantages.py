@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from agl.plugin import skip_reason
 from agl_algorithm_rl._batch import Batch, Groups, Selects
 from agl_algorithm_rl._credit import Credit, equal, smoothed
-from agl_algorithm_rl._options import GRPOOptions
+from agl_algorithm_rl._options import AdvantageOptions
 
 _EPSILON = 1e-6
 
@@ -65,17 +65,20 @@ def call_advantages(
 def assemble(
     groups: Groups,
     selects: Selects,
-    options: GRPOOptions,
+    options: AdvantageOptions,
     credit: Credit = equal,
     advantages: Advantages | None = None,
+    *,
+    keeps_equal: bool = False,
 ) -> Batch:
+    """With `keeps_equal`, groups of equal reward stay, with advantages of 0."""
     advantages = advantages or ADVANTAGES[options.advantages or "grpo"]
     batch = Batch()
     for subgroup in batch.subgroups(groups, selects, options):
         outcomes = [each.reward for each in subgroup]
         steps = [smoothed(each.step_rewards, options.reward_smoothing) for each in subgroup]
         if reason := skip_reason(subgroup):
-            if not options.teacher:
+            if not keeps_equal:
                 batch.drop(subgroup, reason)
                 continue
             shares = [[0.0] * len(own) for own in steps]

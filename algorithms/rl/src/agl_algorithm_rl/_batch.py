@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from agl.plugin import GroupOptions, ScoredGroup, ScoredRollout, Trajectory, Triplet
 
 # The calls of one rollout, each with its advantage: one number, or one for each token.
+# The list is empty if the learner computes them.
 CallAdvantages = list[tuple[Triplet, float | list[float]]]
 Groups = Sequence[Sequence[Trajectory]]
 Selects = Callable[[Triplet], bool]
@@ -16,6 +17,9 @@ class Batch:
     rollouts: list[CallAdvantages] = field(default_factory=list)
     verdicts: dict[str, str | None] = field(default_factory=dict)
     """For every rollout's id, why it is left out, or None if it trains."""
+    sources: list[tuple[int, ScoredRollout]] = field(default_factory=list)
+    """For each of `rollouts` that came from a group: its subgroup's number, and what it earned."""
+    _subgroup: int = 0
     _tokens: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -36,10 +40,13 @@ class Batch:
             self.verdicts |= scored.dropped
             for each in group:
                 self._tokens[each.rollout.id] = sum(len(c.response_ids) for c in each.triplets)
-            yield from scored.subgroups
+            for subgroup in scored.subgroups:
+                self._subgroup += 1
+                yield subgroup
 
     def add(self, rollout: ScoredRollout, advantages: Sequence[float | list[float]]) -> None:
         self.rollouts.append(list(zip(rollout.calls, advantages, strict=True)))
+        self.sources.append((self._subgroup, rollout))
         self.verdicts[rollout.id] = None
 
     def drop(self, rollouts: Sequence[ScoredRollout], reason: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from agl import AGLError, UsageError
 from agl.plugin import load_function
-from agl_algorithm_rl._options import GRPOOptions
+from agl_algorithm_rl._options import AdvantageOptions
 
 Credit = Callable[[float, list[float]], Sequence[float]]
 """(the outcome's advantage, each call's advantage from its step rewards) to each call's in all."""
@@ -38,7 +38,7 @@ def smoothed(rewards: Sequence[float], smoothing: float) -> list[float]:
     return [rewards[0] + handed, *reversed(kept)]
 
 
-def choose(options: GRPOOptions) -> Credit:
+def choose(options: AdvantageOptions) -> Credit:
     built_in: dict[str, Credit] = {
         "equal": equal,
         "discounted": functools.partial(discounted, gamma=options.gamma),

@@ -12,11 +12,11 @@ from agl.plugin import Sampler, TokenRequest, TrainableEngine, Triplet
 _CALLS, _TOKENS = 4, 32
 
 
-def check_gap(gap: float, most: float) -> None:
+def check_gap(gap: float, most: float, fix: str = "try precision=float32") -> None:
     if not gap <= most:
         raise AGLError(
             f"the trainer and the sampler disagree by {gap:.3f} nats a token, so this step "
-            "was not saved: try precision=float32, or raise max_logprob_gap"
+            f"was not saved: {fix}, or raise max_logprob_gap"
         )
 
 

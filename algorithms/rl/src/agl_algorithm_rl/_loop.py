@@ -60,6 +60,8 @@ class Loop(abc.ABC, Generic[Settings]):
     takes_reviews = True
     reference_share = 1 / 3
     """Of the steps, unless `reference_steps` is set."""
+    saves_start = True
+    """Whether the checkpoint of step 0 holds weights. If not, it names the model."""
     run: Run
     engine: TrainableEngine
     learner: Learner
@@ -77,8 +79,8 @@ class Loop(abc.ABC, Generic[Settings]):
         self.learner = self.engine.learner
         await self.prepare()
         saved = run.checkpoints.steps()
-        state = TrainerState.restored(run.checkpoints.state(saved[-1])) if saved else TrainerState()
-        self.state = state
+        stored = {"step": saved[-1], **run.checkpoints.state(saved[-1])} if saved else {}
+        state = self.state = TrainerState.restored(stored)
         self._tasks = TaskSampler(run, state, self.options, self.refill_options())
         state.reference_steps = reference_steps(
             self.options, state, run.steps, self.reference_share
@@ -146,6 +148,7 @@ class Loop(abc.ABC, Generic[Settings]):
             (call, fmean(advantage) if isinstance(advantage, list) else advantage)
             for calls in batch.rollouts
             for call, advantage in calls
+            if advantage != []
         ]
         await run.account(state.step, batch.verdicts, credit)
         state.idle_steps += not batch.rollouts
@@ -215,8 +218,11 @@ class Loop(abc.ABC, Generic[Settings]):
         checkpoints, step, self._unsaved = self.run.checkpoints, state["step"], None
 
         async def write() -> None:
-            with checkpoints.writing(step, state) as folder:
-                await self.save(folder)
+            has_weights = bool(step) or self.saves_start
+            model = None if has_weights else self.run.model
+            with checkpoints.writing(step, state, model=model) as folder:
+                if has_weights:
+                    await self.save(folder)
             checkpoints.keep_only({step, self.state.reference_steps or step})
 
         await _uninterrupted(write())

@@ -142,35 +142,13 @@ class PolicyOptions(LoopOptions):
         return self.clip, self.clip_high or self.clip
 
 
-class GRPOOptions(RefillOptions, PolicyOptions):
-    removed: ClassVar = PolicyOptions.removed | {
-        "scale_advantages": "for false, set advantages=dr_grpo"
-    }
-
+class AdvantageOptions(RefillOptions):
     advantages: str | None = Field(
         default=None,
         pattern=r"^(grpo|dr_grpo|rloo|maxrl|.+:\w+)$",
         description="From a group's returns to its advantages: `grpo` (the default), "
         "`dr_grpo`, `rloo`, `maxrl` or `file.py:function`.",
     )
-    loss: str | None = Field(
-        default=None,
-        pattern=r"^(clipped|gspo|cispo|.+:\w+)$",
-        description="From (logprobs, old_logprobs, advantages) to each token's loss: `clipped` "
-        "(the default), `gspo`, `cispo` or `file.py:function`.",
-    )
-    teacher: str | None = Field(
-        default=None,
-        frozen=True,
-        description="A model with the same tokenizer, which scores each sampled token.",
-    )
-    teacher_share: float = Field(
-        default=0.5,
-        gt=0,
-        le=1,
-        description="The teacher's share of a token's advantage. At 1 the reward has none.",
-    )
-    teacher_engine: str = Field(default="torch", description="What runs the teacher.")
     credit: str = Field(
         default="equal",
         pattern=r"^(equal|discounted|mixed|.+:\w+)$",
@@ -189,6 +167,31 @@ class GRPOOptions(RefillOptions, PolicyOptions):
         lt=1,
         description="The share of its step reward that each call hands back to the call before it.",
     )
+
+
+class GRPOOptions(AdvantageOptions, PolicyOptions):
+    removed: ClassVar = PolicyOptions.removed | {
+        "scale_advantages": "for false, set advantages=dr_grpo"
+    }
+
+    loss: str | None = Field(
+        default=None,
+        pattern=r"^(clipped|gspo|cispo|.+:\w+)$",
+        description="From (logprobs, old_logprobs, advantages) to each token's loss: `clipped` "
+        "(the default), `gspo`, `cispo` or `file.py:function`.",
+    )
+    teacher: str | None = Field(
+        default=None,
+        frozen=True,
+        description="A model with the same tokenizer, which scores each sampled token.",
+    )
+    teacher_share: float = Field(
+        default=0.5,
+        gt=0,
+        le=1,
+        description="The teacher's share of a token's advantage. At 1 the reward has none.",
+    )
+    teacher_engine: str = Field(default="torch", description="What runs the teacher.")
 
     @classmethod
     def migrated(cls, stored: dict[str, Any]) -> dict[str, Any]:

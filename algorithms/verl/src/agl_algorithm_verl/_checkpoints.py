@@ -6,29 +6,22 @@ from pathlib import Path
 
 import safetensors.torch
 
-from agl.plugin import SavedSteps
-
 _LORA = "lora_train_meta.json"
-_INNER = "global_step_{}"  # verl reads the step from this name
+_INNER = "global_step_{}"  # verl reads the version from this name
 
 
-def resume_point(checkpoints: SavedSteps) -> tuple[int, Path | None]:
-    if not (steps := checkpoints.steps()):
-        return 0, None
-    return steps[-1], (checkpoints.folder(steps[-1]) / _INNER.format(steps[-1])).resolve()
+def verls_state(checkpoint: Path) -> Path | None:
+    """None at step 0, which holds no weights."""
+    return next(checkpoint.resolve().glob(_INNER.format("*")), None)
 
 
-def adopt(checkpoints: SavedSteps, scratch: Path, step: int, base: str) -> None:
-    if not (saved := scratch / _INNER.format(step)).is_dir():
-        return
-    with checkpoints.writing(step, {}) as folder:
-        actor = Path(shutil.move(saved, folder)) / "actor"
-        if (actor / _LORA).exists():
-            _write_adapter(actor, base, folder)
-        else:
-            for path in (actor / "huggingface").iterdir():
-                path.rename(folder / path.name)
-    checkpoints.keep_only({step})
+def adopt(scratch: Path, version: int, base: str, folder: Path) -> None:
+    actor = Path(shutil.move(scratch / _INNER.format(version), folder)) / "actor"
+    if (actor / _LORA).exists():
+        _write_adapter(actor, base, folder)
+    else:
+        for path in (actor / "huggingface").iterdir():
+            path.rename(folder / path.name)
 
 
 def _write_adapter(actor: Path, base: str, folder: Path) -> None:

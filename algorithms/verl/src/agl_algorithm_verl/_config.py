@@ -1,4 +1,4 @@
-"""Composes verl's config: its defaults, then ours, the device's, the user's, and our hooks."""
+"""Composes verl's config: its defaults, then ours, the device's, the user's, and those that AGL needs."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,6 @@ from omegaconf.errors import OmegaConfBaseException
 from agl import UsageError
 from agl_algorithm_verl._options import VerlOptions
 
-_HOOKS = "agl_algorithm_verl._hooks"
 ENV = "ray_kwargs.ray_init.runtime_env.env_vars"
 _ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 # Below these, verl takes any key.
@@ -26,6 +25,8 @@ _NO_EFFECT = {
     f"{_ROLLOUT}.top_p": "the trainer scores the whole distribution",
     f"{_ROLLOUT}.top_k": "the trainer scores the whole distribution",
     f"{_ROLLOUT}.val_kwargs": "set val_temperature",
+    "trainer.v1.sampler": "set overlap and max_staleness",
+    "data.shuffle": "AGL chooses the tasks",
     "reward.": "the agent gives the reward: see the setting rewards",
 }
 
@@ -36,7 +37,6 @@ class Job:
     seed: int
     steps: int
     train_tasks: int
-    validates: bool
     folder: Path
     resume_from: Path | None = None
 
@@ -62,11 +62,33 @@ def compose(options: VerlOptions, device: Mapping[str, Any], job: Job) -> DictCo
             for key, value in ours.items():
                 OmegaConf.update(config, key, value, force_add=True)
             mini_batch = given.get(f"{_ACTOR}.ppo_mini_batch_size")
-            config.agl = {"updates_per_step": None if mini_batch else options.updates_per_step}
+            config.agl = _plan(config, options)
+            config.agl.updates_per_step = None if mini_batch else options.updates_per_step
         _validate(config)
     except (AssertionError, ValueError, TypeError, HydraException, OmegaConfBaseException) as error:
         raise UsageError(f"verl refuses these settings: {' '.join(str(error).split())}") from None
     return config
+
+
+def _plan(config: DictConfig, options: VerlOptions) -> dict[str, bool]:
+    """AGL's advantages are used unless the settings ask for an estimator of verl's."""
+    algorithm = config.algorithm
+    is_plain = algorithm.adv_estimator == "grpo" and algorithm.norm_adv_by_std_in_grpo
+    hands_advantages = bool(is_plain and not algorithm.use_kl_in_reward)
+    shapes_advantages = options.advantages or options.credit != "equal" or options.reward_smoothing
+    if shapes_advantages and not hands_advantages:
+        raise UsageError(
+            "with these settings verl computes the advantages: leave out advantages, credit and "
+            "reward_smoothing"
+        )
+    bypasses = bool((algorithm.rollout_correction or {}).get("bypass_mode"))
+    has_kl = config.actor_rollout_ref.actor.use_kl_loss or algorithm.use_kl_in_reward
+    if options.reference and (has_kl or bypasses):
+        raise UsageError(
+            "under verl, a KL term would undo the supervised steps, and bypass_mode has no scores "
+            "for them: leave that out, or imitate the reference in a run of its own"
+        )
+    return {"hands_advantages": hands_advantages, "bypasses_scoring": bypasses}
 
 
 def _defaults(options: VerlOptions, job: Job) -> dict[str, Any]:
@@ -74,7 +96,6 @@ def _defaults(options: VerlOptions, job: Job) -> dict[str, Any]:
     tasks = min(options.tasks_per_step, job.train_tasks)
     defaults = {
         "algorithm.adv_estimator": "gae" if options.method == "ppo" else "grpo",
-        "data.seed": job.seed,
         "data.dataloader_num_workers": 0,
         f"{_ACTOR}.optim.lr": options.learning_rate,
         f"{_ACTOR}.optim.weight_decay": 0.0,
@@ -91,21 +112,15 @@ def _defaults(options: VerlOptions, job: Job) -> dict[str, Any]:
         "trainer.project_name": "agl",
         "trainer.experiment_name": job.folder.parent.name,
         "trainer.logger": [],
-        "trainer.v1.sampler.max_off_policy_threshold": options.max_staleness + 1,
     }
     if options.overlap:
-        defaults |= {
-            "trainer.v1.trainer_mode": "colocate_async",
-            "trainer.v1.colocate_async.num_warmup_batches": options.overlap,
-            "algorithm.rollout_correction.rollout_is": "token",
-        }
+        defaults["algorithm.rollout_correction.rollout_is"] = "token"
     return defaults
 
 
 def _fixed(options: VerlOptions, job: Job) -> dict[str, tuple[Any, str]]:
     """Each value, and what to do in place of changing it."""
     hook, data, run = "it joins verl to AGL", "pass --train and --val", "pass --run"
-    validating = options.val_every if job.validates else -1
     return {
         "actor_rollout_ref.model.path": (job.model, "pass --model"),
         f"{_ACTOR}.checkpoint.save_contents": (["model", "optimizer", "extra", "hf_model"], hook),
@@ -113,7 +128,7 @@ def _fixed(options: VerlOptions, job: Job) -> dict[str, tuple[Any, str]]:
         f"{_ROLLOUT}.n": (options.group_size, "set group_size"),
         f"{_ROLLOUT}.temperature": (options.temperature, "set temperature"),
         f"{_ROLLOUT}.calculate_log_probs": (True, hook),
-        f"{_ROLLOUT}.agent.agent_loop_manager_class": (f"{_HOOKS}.Manager", hook),
+        f"{_ROLLOUT}.agent.agent_loop_manager_class": (None, hook),
         "data.train_batch_size": (
             min(options.tasks_per_step, job.train_tasks),
             "set tasks_per_step",
@@ -122,21 +137,17 @@ def _fixed(options: VerlOptions, job: Job) -> dict[str, tuple[Any, str]]:
         "data.max_response_length": (options.max_response_tokens, "set max_response_tokens"),
         "data.train_files": (str(job.train_tasks), data),
         "data.val_files": ("1", data),
-        "data.custom_cls.path": (f"pkg://{_HOOKS}", hook),
+        "data.custom_cls.path": ("pkg://agl_algorithm_verl._trainer", hook),
         "data.custom_cls.name": ("TaskNumbers", hook),
         "trainer.use_v1": (True, hook),
-        "trainer.v1.sampler.custom_sampler.path": (f"pkg://{_HOOKS}", hook),
-        "trainer.v1.sampler.custom_sampler.name": ("replay_buffer", hook),
-        "trainer.v1.sampler.sync_refill_failed_groups": (True, hook),
         "trainer.total_training_steps": (job.steps, "pass --steps, or set epochs"),
         "trainer.total_epochs": (job.steps, "set epochs"),
-        "trainer.test_freq": (validating, "set val_every"),
-        "trainer.val_before_train": (job.validates and not job.resume_from, "pass --val"),
+        "trainer.test_freq": (-1, "set val_every"),
+        "trainer.val_before_train": (False, "pass --val"),
         "trainer.save_freq": (options.save_every, "set save_every"),
         "trainer.default_local_dir": (str(job.folder), run),
         "trainer.resume_mode": ("resume_path" if job.resume_from else "disable", run),
         "trainer.resume_from_path": (job.resume_from and str(job.resume_from), run),
-        f"{ENV}.VERL_FILE_LOGGER_PATH": (str(job.folder / "metrics.jsonl"), hook),
     }
 
 
@@ -172,7 +183,6 @@ def _validate(config: DictConfig) -> None:
     from verl.trainer.ppo.utils import need_critic, need_reference_policy
     from verl.utils.config import omega_conf_to_dataclass, validate_config
 
-    config.trainer.logger = sorted({*config.trainer.logger, "file"})
     with warnings.catch_warnings(), contextlib.redirect_stdout(None):
         warnings.simplefilter("ignore")
         validate_config(config, need_reference_policy(config), need_critic(config))

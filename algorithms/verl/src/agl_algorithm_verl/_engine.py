@@ -1,95 +1,25 @@
-"""The run's engine: our renderer, in front of verl's inference servers."""
+"""The run's engine: our renderer, verl's inference servers and verl's training workers."""
 
-import asyncio
-import importlib
-from typing import Any
-
-from verl.workers.rollout.llm_server import LLMServerClient
-
-from agl.plugin import EngineSpec, RequestError, Sample, Sampler, TokenRequest, Weights
+from agl import UsageError
+from agl.plugin import EngineSpec
+from agl_algorithm_verl._cluster import Cluster
+from agl_algorithm_verl._learner import VerlLearner
 from agl_algorithm_verl._options import VerlOptions
-from agl_renderer import Chat, Prompt, SamplingEngine, structured_outputs
+from agl_algorithm_verl._sampler import VerlSampler
+from agl_renderer import Chat, Prompt, SamplingEngine
 
 
 class VerlEngine(SamplingEngine):
+    """The algorithm starts its learner, since verl's config depends on the run."""
+
     def __init__(self, spec: EngineSpec, options: VerlOptions) -> None:
-        context = options.max_prompt_tokens + options.max_response_tokens
-        self.servers = VerlSampler(options)
-        super().__init__(Chat(spec.model, context, spec.pins), self.servers)
+        chat = Chat(spec.model, options.max_prompt_tokens + options.max_response_tokens, spec.pins)
+        if chat.adapter:
+            raise UsageError(f"{spec.model} is a LoRA adapter: start from what `agl export` makes")
+        self.cluster = Cluster()
+        super().__init__(chat, sampler := VerlSampler(self.cluster, options))
+        self.learner = VerlLearner(self.cluster, sampler, chat.base)
         self._options = options
 
     def default_max_tokens(self, prompt: Prompt) -> int:
         return self._options.max_response_tokens
-
-
-class VerlSampler(Sampler):
-    """verl starts its servers once training begins, and sends them each version itself."""
-
-    def __init__(self, options: VerlOptions) -> None:
-        self.client: Any = None
-        self._options = options
-        self._open = asyncio.Event()
-        self._calls: set[asyncio.Future[Any]] = set()
-
-    async def load(self, weights: Weights) -> None:
-        raise NotImplementedError("only verl's trainer changes its servers' weights")
-
-    def resume(self) -> None:
-        self._open.set()
-
-    async def pause(self) -> None:
-        """Calls in flight finish, and new ones wait."""
-        self._open.clear()
-        if self._calls:
-            await asyncio.wait(self._calls)
-
-    async def close(self) -> None:
-        """verl's trainer ends its servers."""
-
-    async def sample(self, request: TokenRequest) -> list[Sample]:
-        if (length := len(request.prompt_ids)) > (limit := self._options.max_prompt_tokens):
-            message = f"the prompt has {length} tokens, and max_prompt_tokens is {limit}"
-            raise RequestError(message, "context_length_exceeded")
-        while True:
-            while not self._open.is_set():
-                await self._open.wait()
-            # The base class's method: a subclass would continue a reply under newer weights.
-            call = asyncio.gather(
-                *(
-                    LLMServerClient.generate(
-                        self.client,
-                        request.conversation,  # which keeps a rollout on one server
-                        prompt_ids=request.prompt_ids,
-                        sampling_params=self._sampling_params(request, index),
-                    )
-                    for index in range(request.n)
-                )
-            )
-            self._calls.add(call)
-            call.add_done_callback(self._calls.discard)
-            outputs = await call
-            versions = {output.extra_fields["global_steps"] for output in outputs}
-            if len(versions) == 1 and all(output.stop_reason != "aborted" for output in outputs):
-                version = versions.pop() or 0
-                return [Sample(list(o.token_ids), o.log_probs or [], version) for o in outputs]
-            await asyncio.sleep(0.5)  # the weights are changing
-
-    def _sampling_params(self, request: TokenRequest, index: int) -> dict[str, Any]:
-        kind = self.client.config.actor_rollout_ref.rollout.name
-        params = {
-            "max_tokens": min(request.max_tokens, self._options.max_response_tokens),
-            "temperature": request.temperature,
-            "top_p": max(request.top_p, 1e-9),
-            "top_k": -1,
-            "repetition_penalty": 1.0,
-            "stop_token_ids": sorted(request.stop_ids),
-            "logprobs": True,
-        }
-        if kind != "sglang":  # which refuses the key
-            params["seed"] = request.seed + index
-        if request.schema is None:
-            return params
-        if kind != "vllm":
-            raise RequestError(f"verl's {kind} sampler cannot hold a reply to a JSON schema")
-        constraint = importlib.import_module("vllm.sampling_params").StructuredOutputsParams
-        return params | {"structured_outputs": constraint(**structured_outputs(request.schema))}

@@ -1,13 +1,19 @@
 """The algorithm's settings. Where GRPO has the same one, it means the same."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from agl.plugin import GroupOptions
+from agl_algorithm_rl import AdvantageOptions
 
 
-class VerlOptions(GroupOptions):
+class VerlOptions(AdvantageOptions):
+    # Not settings here: verl's own scheduler sets the learning rate.
+    warmup_steps: ClassVar = 0  # pyright: ignore[reportIncompatibleVariableOverride]
+    lr_schedule: ClassVar = "constant"  # pyright: ignore[reportIncompatibleVariableOverride]
+    reference_rate: ClassVar = 1.0  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    group_size: int = Field(default=8, ge=1, description="Rollouts of each task.")
     method: Literal["grpo", "ppo"] = Field(
         default="grpo", frozen=True, description="`grpo` or `ppo`."
     )
@@ -15,7 +21,7 @@ class VerlOptions(GroupOptions):
         default=None, ge=1, description="Passes over the training tasks, in place of `steps`."
     )
     save_every: int = Field(
-        default=20, ge=1, description="Steps between checkpoints. A validation does not save."
+        default=20, ge=1, description="Steps between checkpoints. Each validation saves too."
     )
     learning_rate: float = Field(default=1e-6, gt=0, description="The actor's learning rate.")
     kl_coef: float = Field(
@@ -25,10 +31,6 @@ class VerlOptions(GroupOptions):
     )
     updates_per_step: int = Field(
         default=1, ge=1, description="Splits a step's rollouts among this many gradient steps."
-    )
-    overlap: int = Field(default=0, ge=0, description="Steps' rollouts to run ahead of training.")
-    max_staleness: int = Field(
-        default=8, ge=1, description="Steps that a group may take before it is dropped."
     )
     max_logprob_gap: float = Field(
         default=0.1,

@@ -1,10 +1,13 @@
 """Writes rows to verl's TransferQueue, in the form that its own agent loop does."""
 
 import logging
+import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transfer_queue
+from transfer_queue import KVBatchMeta
 from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
 from agl_algorithm_verl._rows import Row
@@ -13,10 +16,10 @@ from agl_algorithm_verl._rows import Row
 logging.getLogger("transfer_queue.utils.common").addFilter(lambda r: r.levelno > logging.WARNING)
 
 
-def fields_of(uid: str, row: Row) -> dict[str, Any]:
+def fields_of(row: Row) -> dict[str, Any]:
     ids, mask = torch.tensor(row.prompt + row.response), torch.tensor(row.mask)
     return {
-        "uid": f"{uid}-{row.subgroup}" if row.subgroup else uid,  # what verl's GRPO groups by
+        "uid": str(row.group),  # what verl's own estimators group by
         "prompts": ids[: len(row.prompt)],
         "responses": ids[len(row.prompt) :],
         "input_ids": ids,
@@ -30,28 +33,40 @@ def fields_of(uid: str, row: Row) -> dict[str, Any]:
     }
 
 
-def keyed(uid: str, rollouts: list[list[Row]]) -> dict[str, Row]:
+def keyed(rows: Sequence[Row]) -> dict[str, Row]:
     """The middle number is the rollout's: verl counts each once in its group's baseline."""
-    return {f"{uid}_{n}_{i}": row for n, rows in enumerate(rollouts) for i, row in enumerate(rows)}
+    batch = secrets.token_hex(4)
+    return {f"{batch}-{row.group}_{row.rollout}_{n}": row for n, row in enumerate(rows)}
 
 
-async def put(partition: str, uid: str, step: int, rollouts: list[list[Row]]) -> None:
-    """With no rollouts the task has failed, and verl draws another in its place."""
-    if rows := keyed(uid, rollouts):
-        tags = [
-            {
-                "status": "success",
-                "is_padding": not any(row.mask),
-                "prompt_len": len(row.prompt),
-                "response_len": len(row.response),
-                "seq_len": len(row.prompt) + len(row.response),
-                "global_steps": step,
-                "min_global_steps": min(row.versions),
-                "max_global_steps": max(row.versions),
-            }
-            for row in rows.values()
-        ]
-        fields = list_of_dict_to_tensordict([fields_of(uid, row) for row in rows.values()])
-        await transfer_queue.async_kv_batch_put(list(rows), partition, fields, tags)
-    status = {"status": "finished" if rows else "failure"}
-    await transfer_queue.async_kv_put(uid, partition, tag=status)
+def put(rows: dict[str, Row]) -> KVBatchMeta:
+    tags = [
+        {
+            "prompt_len": len(row.prompt),
+            "response_len": len(row.response),
+            "seq_len": len(row.prompt) + len(row.response),
+            "min_global_steps": min(row.versions),
+            "max_global_steps": max(row.versions),
+        }
+        for row in rows.values()
+    ]
+    fields = list_of_dict_to_tensordict(list(map(fields_of, rows.values())))
+    transfer_queue.kv_batch_put(list(rows), "train", fields, tags)
+    return KVBatchMeta(keys=list(rows), tags=tags, partition_id="train")
+
+
+def read(batch: KVBatchMeta, field: str) -> dict[str, torch.Tensor]:
+    found = transfer_queue.kv_batch_get(batch.keys, batch.partition_id, select_fields=[field])
+    return dict(zip(batch.keys, found[field].unbind(), strict=True))
+
+
+def write(batch: KVBatchMeta, values: dict[str, list[float]], *fields: str) -> KVBatchMeta:
+    """A row that verl added as padding has one token, and gets 0."""
+    rows = [dict.fromkeys(fields, torch.tensor(values.get(key, [0.0]))) for key in batch.keys]
+    return transfer_queue.kv_batch_put(
+        batch.keys, batch.partition_id, list_of_dict_to_tensordict(rows)
+    )
+
+
+def clear(batch: KVBatchMeta) -> None:
+    transfer_queue.kv_clear(keys=batch.keys, partition_id=batch.partition_id)

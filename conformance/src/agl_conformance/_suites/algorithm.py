@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import agl
-from agl.plugin import Rollout, read_run
+from agl.plugin import Rollout, capabilities, read_run
 from agl_conformance._rules import NotApplicable, Subject, Suite, expect, expect_equal
 from agl_conformance._suites.bandit import Bandit, Journal, journals, log_softmax
 
@@ -63,7 +63,7 @@ def _fit(
 
 def _samples_by_itself(subject: Subject) -> bool:
     """Then its kit's `model(folder)` gives a model that replies a, b, c or d."""
-    return hasattr(subject.plugin, "engine")
+    return issubclass(subject.plugin, capabilities.BringsEngine)
 
 
 def _needs_gradients(subject: Subject) -> None:

@@ -140,7 +140,7 @@ async def training(
 def _engine_for(algorithm: Algorithm | None, plan: Plan) -> Engine:
     core, needs_gradients = plan.core, bool(algorithm and algorithm.needs == "gradients")
     if isinstance(algorithm, BringsEngine):
-        return algorithm.engine(plan.spec(core.model, None, training=needs_gradients))
+        return algorithm.make_engine(plan.spec(core.model, None, training=needs_gradients))
     engine = plan.engine(core.model, training=needs_gradients or not algorithm)
     if needs_gradients and not isinstance(engine, TrainableEngine):
         raise UsageError(
