@@ -1,4 +1,4 @@
-"""Composes verl's config: its defaults, then ours, the device's, the user's, and those that AGL needs."""
+"""Composes verl's config: its defaults, then ours, the device's, the user's, and the fixed keys."""
 
 import contextlib
 import dataclasses
