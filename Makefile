@@ -3,6 +3,7 @@ SKYRL_PYTHON ?= python3.12
 SEED ?= 0
 # More than two cores' worth, since a test waits for commits, leases and servers half its time.
 WORKERS ?= 4
+VERL_TESTS ?= not slow
 RUN ?= runs/demo-$(SEED)
 BIN := .venv/bin
 TORCH := $(shell grep ^torch== requirements-dev.txt)
@@ -89,7 +90,7 @@ test-apart: envs .envs/skyrl/installed
 	$(PYTEST) -m apart
 
 test-verl: .envs/verl/installed
-	OMP_NUM_THREADS=1 .envs/verl/bin/python -m pytest algorithms/verl
+	OMP_NUM_THREADS=1 .envs/verl/bin/python -m pytest algorithms/verl -m "$(VERL_TESTS)"
 
 # Builds new environments from the committed tree, which takes minutes.
 test-install: setup

@@ -181,24 +181,31 @@ def with_token(token):
 
 
 @contextlib.contextmanager
-def ray_cluster(python=sys.executable, cpus=2):
-    """Yields the environment that reaches it."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+def ray_cluster(python=sys.executable, cpus=2, nodes=1):
+    """Yields the environment that reaches it. Each node has `cpus`."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as stack:
         port = free_port()
         env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
         env["RAY_worker_niceness"] = "0"  # or tests that run beside it starve its workers
+        env["GLOO_SOCKET_IFNAME"] = "lo"
         # With no such file Ray asks the clouds' metadata addresses where it is, statistics or not.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        command = [Path(python).with_name("ray"), "start", "--head", "--block"]
-        command += ["--node-ip-address=127.0.0.1", f"--port={port}", f"--temp-dir={folder}"]
-        command += ["--include-dashboard=false", "--disable-usage-stats", f"--num-cpus={cpus}"]
+        command = [Path(python).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
+        command += ["--disable-usage-stats", f"--num-cpus={cpus}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
-        log, home = Path(folder, "log"), {"HOME": folder, "PYTHONUNBUFFERED": "1"}
-        with Process(command, log, port, env=os.environ | env | home):
-            while "Ray runtime started" not in log.read_text():
-                time.sleep(0.1)
-            yield os.environ | env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+        head = ["--head", f"--port={port}", f"--temp-dir={folder}", "--include-dashboard=false"]
+        for node in range(nodes):
+            role = [f"--address=127.0.0.1:{port}"] if node else head
+            log, home = Path(folder, f"log-{node}"), {"HOME": folder, "PYTHONUNBUFFERED": "1"}
+            stack.enter_context(Process(command + role, log, port, env=os.environ | env | home))
+            wait_until_logged(log, "Ray runtime started")
+        yield os.environ | env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+
+
+def wait_until_logged(log, text):
+    while text not in log.read_text():
+        time.sleep(0.1)
 
 
 def tinker_server(folder, model):

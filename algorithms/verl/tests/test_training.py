@@ -1,16 +1,22 @@
 """verl's real trainer, on a local Ray and the CPU."""
 
 import asyncio
+import contextlib
 import json
 import subprocess
+import time
 
+import psutil
 import pytest
 import safetensors.torch
 import services
+import torch
 import transformers
 from harness import AGL, Stored, write_jsonl
 from torch_harness import started
 
+from agl._storage.lineage import resolve_model
+from agl_algorithm_rl import _credit
 from agl_algorithm_rl._advantages import assemble
 from agl_algorithm_rl._options import GRPOOptions
 from agl_algorithm_rl._policy_update import policy_update
@@ -19,7 +25,10 @@ pytestmark = pytest.mark.timeout(900)
 
 LORA = {"lora_rank": 4, "lora.merge": True}
 AGENT = """
+import agl
 from openai import OpenAI
+
+SHAPED = 1
 
 def solve(task, llm):
     client = OpenAI(base_url=llm.base_url, api_key=llm.api_key, max_retries=0)
@@ -28,6 +37,7 @@ def solve(task, llm):
         return reply.choices[0].message.content or ""
     opening = [{"role": "user", "content": task["question"]}]
     text = ask(opening)
+    agl.emit_reward(len(text) / 10 * SHAPED)
     more = [{"role": "assistant", "content": text}, {"role": "user", "content": "More."}]
     text += ask(opening + more)
     if len(text) % 2:  # a row of its own
@@ -38,23 +48,32 @@ def solve(task, llm):
 
 @pytest.fixture(scope="module")
 def ray():
-    with services.ray_cluster(cpus=6) as env:
+    with services.ray_cluster(cpus=5, nodes=2) as env:
         yield env
 
 
 @pytest.fixture
-def train(ray, tmp_path):
+def command(tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
-    write_jsonl(tmp_path / "train.jsonl", [{"question": f"Name {n} birds."} for n in range(2, 5)])
+    rows = [{"question": f"Name {n} birds.", "reply": "No."} for n in range(2, 5)]
+    write_jsonl(tmp_path / "train.jsonl", rows)
     write_jsonl(tmp_path / "val.jsonl", [{"question": "Name a fish."}])
 
-    def run(model, steps, **settings):
+    def build(model, steps, **settings):
         settings = {"tasks_per_step": 2, "group_size": 3, "max_prompt_tokens": 256} | settings
-        command = [*AGL, "train", "agent.py:solve", "--algorithm=verl", "--run=run", "--json"]
-        command += ["--train=train.jsonl", "--val=val.jsonl", f"--model={model}"]
-        command += [f"--steps={steps}", "--set=max_response_tokens=8"]
-        command += [f"--set={key}={value}" for key, value in settings.items()]
-        done = subprocess.run(command, cwd=tmp_path, env=ray, capture_output=True, text=True)
+        words = [*AGL, "train", "agent.py:solve", "--algorithm=verl", "--run=run", "--json"]
+        words += ["--train=train.jsonl", "--val=val.jsonl", f"--model={model}"]
+        words += [f"--steps={steps}", "--set=max_response_tokens=8"]
+        return words + [f"--set={key}={value}" for key, value in settings.items()]
+
+    return build
+
+
+@pytest.fixture
+def train(ray, command, tmp_path):
+    def run(model, steps, **settings):
+        words = command(model, steps, **settings)
+        done = subprocess.run(words, cwd=tmp_path, env=ray, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr + (tmp_path / "run/run.log").read_text()
         assert json.loads(done.stdout)["step"] == steps
         stored = Stored(tmp_path / "run")
@@ -65,31 +84,98 @@ def train(ray, tmp_path):
     return run
 
 
-def test_grpo_takes_the_gradient_that_our_own_grpo_takes(train, tiny, tmp_path):
-    stored = train(tiny, 2, learning_rate=1e-2)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    before, after = (load(m).state_dict() for m in (tiny, tmp_path / "run/checkpoints/step-000002"))
-    assert all((after[name] - before[name]).abs().max() > 0.008 for name in before)
-    versions = {(t.rollout.step, c.policy_version) for t in stored.trajectories for c in t.triplets}
-    assert versions == {(0, 0), (1, 0), (2, 1), (2, 2)}
+def training_workers(ray):
+    """Those of this test's own cluster."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            is_ours = process.environ().get("RAY_AUTH_TOKEN") == ray["RAY_AUTH_TOKEN"]
+            found += [process] * (is_ours and "WorkerDict" in " ".join(process.cmdline()))
+    return found
 
+
+def first_gradient(checkpoint):
+    """After one step, Adam's first moment is a tenth of it. Each worker saves a shard."""
+    files = sorted(checkpoint.glob("global_step_1/actor/optim_world_size_*"))
+    shards = [torch.load(file, weights_only=False)["state"] for file in files]
+    pieces = [shard[n]["exp_avg"]._local_tensor.flatten() for n in shards[0] for shard in shards]
+    return len(shards), 10 * torch.cat(pieces)
+
+
+async def our_gradient(model, stored, **options):
     groups = {}
     for each in stored.trajectories:
         if each.rollout.notes.get("trained_at") == 1:
             groups.setdefault(each.rollout.group, []).append(each)
-    batch = assemble(list(groups.values()), lambda _: True, GRPOOptions())
+    options = GRPOOptions(**options)
+    batch = assemble(list(groups.values()), lambda _: True, options, _credit.choose(options))
+    async with started(model, lora=False) as engine:
+        metrics = await policy_update(engine, batch, options)
+        moments = engine.learner._optimizer.moments()
+    return metrics, 10 * torch.cat([each["exp_avg"].flatten() for each in moments.values()])
 
-    async def our_step():
-        async with started(tiny, lora=False) as engine:
-            return await policy_update(engine, batch, GRPOOptions())
 
-    ours, theirs = asyncio.run(our_step()), stored.metrics[1]
-    advantages = [advantage for calls in batch.rollouts for _, advantage in calls]
-    assert theirs["verl/critic/advantages/max"] == pytest.approx(max(advantages), abs=1e-4)
-    assert theirs["verl/critic/advantages/min"] == pytest.approx(min(advantages), abs=1e-4)
-    assert 0 <= theirs["logprob_gap"] < 1e-3
-    assert theirs["loss"] == pytest.approx(ours["loss"], abs=1e-4)
-    assert theirs["grad_norm"] == pytest.approx(ours["grad_norm"], rel=0.01)
+def expect_our_gradient(model, folder, workers, **options):
+    stored = Stored(folder)
+    ours, gradient = asyncio.run(our_gradient(model, stored, **options))
+    shards, theirs = first_gradient(folder / "checkpoints/step-000001")
+    assert shards == workers and 0 <= stored.metrics[1]["logprob_gap"] < 1e-3
+    assert stored.metrics[1]["loss"] == pytest.approx(ours["loss"], abs=1e-4)
+    assert stored.metrics[1]["grad_norm"] == pytest.approx(ours["grad_norm"], rel=1e-4)
+    assert (theirs - gradient).norm() / gradient.norm() < 1e-4
+
+
+def test_two_nodes_take_our_gradient_and_resume_after_a_worker_is_killed(
+    ray, command, train, tiny, tmp_path
+):
+    settings = {"learning_rate": 1e-2, "save_every": 1, "keep_checkpoints": 9}
+    settings |= {"credit": "discounted", "verl.trainer.nnodes": 2}
+    words = command(tiny, 99, **settings)
+    with subprocess.Popen(words, cwd=tmp_path, env=ray, stderr=subprocess.PIPE, text=True) as first:
+        try:
+            while not (tmp_path / "run/checkpoints/step-000001").exists():
+                assert first.poll() is None, first.stderr.read()
+                time.sleep(0.05)
+            workers = training_workers(ray)
+            assert len({each.parent().pid for each in workers}) == 2
+            while "update_actor" not in " ".join(workers[1].cmdline()):
+                time.sleep(0.001)
+            workers[1].kill()
+            assert "verl failed" in first.communicate(timeout=200)[1]
+        finally:
+            first.kill()
+    expect_our_gradient(tiny, tmp_path / "run", 2, credit="discounted")
+
+    steps = len(list(tmp_path.glob("run/checkpoints/step-*")))
+    stored = train(tiny, steps, **settings)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    saved = tmp_path / f"run/checkpoints/step-{steps:06}"
+    before, after = (load(model).state_dict() for model in (tiny, saved))
+    assert all((after[name] - before[name]).abs().max() > 0.008 for name in before)
+    trained = [each for each in stored.trajectories if each.rollout.trained]
+    versions = {(each.rollout.step, c.policy_version) for each in trained for c in each.triplets}
+    assert versions == {(step, step - 1) for step in range(1, steps + 1)}
+    assert stored.metrics[steps]["logprob_gap"] < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
+def test_workers_on_one_node_take_our_gradient(workers, train, tiny, tmp_path):
+    train(tiny, 1, **{"verl.trainer.n_gpus_per_node": workers})
+    expect_our_gradient(tiny, tmp_path / "run", workers)
+
+
+def test_it_imitates_a_reference_and_stops_when_patience_runs_out(ray, command, tiny, tmp_path):
+    settings = {"reference": "reply", "reference_steps": 4, "success_reward": 0, "patience": 2}
+    words = command(tiny, 99, learning_rate=1e-2, val_every=1, **settings)
+    (tmp_path / "agent.py").write_text(
+        AGENT.replace("sum(map(ord, text)) % 97 / 97", "0.0").replace("= 1\n", "= 0\n")
+    )
+    done = subprocess.run(words, cwd=tmp_path, env=ray, capture_output=True, text=True)
+    assert done.returncode == 0 and "Stopped early" in done.stderr, done.stderr
+    metrics = Stored(tmp_path / "run").metrics
+    assert max(metrics) == 2 and metrics[2]["reference_loss"] < metrics[1]["reference_loss"] - 0.5
+    assert resolve_model(f"{tmp_path}/run@best") == tiny
 
 
 def test_ppo_with_lora_overlaps_its_rollouts_and_resumes(train, tiny, tmp_path):
@@ -107,6 +193,7 @@ def test_ppo_with_lora_overlaps_its_rollouts_and_resumes(train, tiny, tmp_path):
         if each.rollout.trained
     ]
     assert max(lags) > 0
+    assert all(stored.metrics[step]["logprob_gap"] < 1e-3 for step in (1, 2, 3, 4))
     saved = tmp_path / "run/checkpoints/step-000004/adapter_model.safetensors"
     assert any(v.any() for k, v in safetensors.torch.load_file(saved).items() if "lora_B" in k)
     exported = subprocess.run([*AGL, "export", "run", "out"], cwd=tmp_path, capture_output=True)
