@@ -180,6 +180,16 @@ def with_token(token):
     return os.environ | ({"AGL_TOKEN": token} if token else {})
 
 
+# Where Ray allows a second node, it looks for its own address by a socket towards a public one.
+_JOIN = """
+from ray._private import ray_constants, services
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.node_ip_address_from_perspective = lambda *_: "127.0.0.1"
+from ray.scripts.scripts import main
+main()
+"""
+
+
 @contextlib.contextmanager
 def ray_cluster(python=sys.executable, cpus=2, nodes=1):
     """Yields the environment that reaches it. Each node has `cpus`."""
@@ -191,21 +201,19 @@ def ray_cluster(python=sys.executable, cpus=2, nodes=1):
         env["GLOO_SOCKET_IFNAME"] = "lo"
         # With no such file Ray asks the clouds' metadata addresses where it is, statistics or not.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        command = [Path(python).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
+        command = ["start", "--block", "--node-ip-address=127.0.0.1"]
         command += ["--disable-usage-stats", f"--num-cpus={cpus}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         head = ["--head", f"--port={port}", f"--temp-dir={folder}", "--include-dashboard=false"]
         for node in range(nodes):
-            role = [f"--address=127.0.0.1:{port}"] if node else head
+            program = [python, "-c", _JOIN] if node else [Path(python).with_name("ray")]
+            words = program + command + ([f"--address=127.0.0.1:{port}"] if node else head)
             log, home = Path(folder, f"log-{node}"), {"HOME": folder, "PYTHONUNBUFFERED": "1"}
-            stack.enter_context(Process(command + role, log, port, env=os.environ | env | home))
-            wait_until_logged(log, "Ray runtime started")
+            started = stack.enter_context(Process(words, log, port, env=os.environ | env | home))
+            while "Ray runtime started" not in log.read_text():
+                assert started.process.poll() is None, log.read_text()
+                time.sleep(0.1)
         yield os.environ | env | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
-
-
-def wait_until_logged(log, text):
-    while text not in log.read_text():
-        time.sleep(0.1)
 
 
 def tinker_server(folder, model):
