@@ -191,18 +191,19 @@ main()
 
 
 @contextlib.contextmanager
-def ray_cluster(python=sys.executable, cpus=2, nodes=1):
-    """Yields the environment that reaches it. Each node has `cpus`."""
+def ray_cluster(python=sys.executable, cpus=2, nodes=1, resources=None):
+    """Yields the environment that reaches it. Each node has `cpus` and `resources`."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as stack:
         port = free_port()
         env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
         env["RAY_worker_niceness"] = "0"  # or tests that run beside it starve its workers
-        env["GLOO_SOCKET_IFNAME"] = "lo"
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "RAY_prestart_worker_first_driver": "0"}
         # With no such file Ray asks the clouds' metadata addresses where it is, statistics or not.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         command = ["start", "--block", "--node-ip-address=127.0.0.1"]
         command += ["--disable-usage-stats", f"--num-cpus={cpus}"]
+        command += [f"--resources={json.dumps(resources or {})}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         head = ["--head", f"--port={port}", f"--temp-dir={folder}", "--include-dashboard=false"]
         for node in range(nodes):

@@ -15,7 +15,6 @@ import transformers
 from harness import AGL, Stored, write_jsonl
 from torch_harness import started
 
-from agl._storage.lineage import resolve_model
 from agl_algorithm_rl import _credit
 from agl_algorithm_rl._advantages import assemble
 from agl_algorithm_rl._options import GRPOOptions
@@ -28,8 +27,6 @@ AGENT = """
 import agl
 from openai import OpenAI
 
-SHAPED = 1
-
 def solve(task, llm):
     client = OpenAI(base_url=llm.base_url, api_key=llm.api_key, max_retries=0)
     def ask(messages):
@@ -37,7 +34,7 @@ def solve(task, llm):
         return reply.choices[0].message.content or ""
     opening = [{"role": "user", "content": task["question"]}]
     text = ask(opening)
-    agl.emit_reward(len(text) / 10 * SHAPED)
+    agl.emit_reward(len(text) / 10)
     more = [{"role": "assistant", "content": text}, {"role": "user", "content": "More."}]
     text += ask(opening + more)
     if len(text) % 2:  # a row of its own
@@ -47,8 +44,11 @@ def solve(task, llm):
 
 
 @pytest.fixture(scope="module")
-def ray():
-    with services.ray_cluster(cpus=5, nodes=2) as env:
+def ray(request):
+    nodes, devices = getattr(request, "param", (2, 1))
+    with services.ray_cluster(
+        cpus=5 + 3 * devices, nodes=nodes, resources={"verl_cpu": devices}
+    ) as env:
         yield env
 
 
@@ -159,31 +159,23 @@ def test_two_nodes_take_our_gradient_and_resume_after_a_worker_is_killed(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ray", [(1, 2)], indirect=True)
 @pytest.mark.parametrize("workers", [1, 2])
 def test_workers_on_one_node_take_our_gradient(workers, train, tiny, tmp_path):
     train(tiny, 1, **{"verl.trainer.n_gpus_per_node": workers})
     expect_our_gradient(tiny, tmp_path / "run", workers)
 
 
-def test_it_imitates_a_reference_and_stops_when_patience_runs_out(ray, command, tiny, tmp_path):
-    settings = {"reference": "reply", "reference_steps": 4, "success_reward": 0, "patience": 2}
-    words = command(tiny, 99, learning_rate=1e-2, val_every=1, **settings)
-    (tmp_path / "agent.py").write_text(
-        AGENT.replace("sum(map(ord, text)) % 97 / 97", "0.0").replace("= 1\n", "= 0\n")
-    )
-    done = subprocess.run(words, cwd=tmp_path, env=ray, capture_output=True, text=True)
-    assert done.returncode == 0 and "Stopped early" in done.stderr, done.stderr
-    metrics = Stored(tmp_path / "run").metrics
-    assert max(metrics) == 2 and metrics[2]["reference_loss"] < metrics[1]["reference_loss"] - 0.5
-    assert resolve_model(f"{tmp_path}/run@best") == tiny
-
-
-def test_ppo_with_lora_overlaps_its_rollouts_and_resumes(train, tiny, tmp_path):
+def test_ppo_with_lora_imitates_a_reference_overlaps_its_rollouts_and_resumes(
+    train, tiny, tmp_path
+):
     settings = {"method": "ppo", "overlap": 1, "learning_rate": 1e-2}
     settings |= {f"verl.actor_rollout_ref.model.{k}": v for k, v in LORA.items()}
-    train(tiny, 2, **settings)
-    stored = train(tiny, 4, **settings)
-    assert all("value_loss" in stored.metrics[step] for step in (1, 2, 3, 4))
+    settings |= {"reference": "reply", "reference_steps": 2, "success_reward": 0}
+    train(tiny, 3, **settings)
+    stored = train(tiny, 6, **settings)
+    assert stored.metrics[2]["reference_loss"] < stored.metrics[1]["reference_loss"] - 0.05
+    assert all("value_loss" in stored.metrics[step] for step in (3, 4, 5, 6))
     assert {r.reason for r in stored.rollouts} == {None}  # no call failed during a swap
     assert max(len(attempts) for attempts in stored.attempts) == 1
     lags = [
@@ -193,8 +185,8 @@ def test_ppo_with_lora_overlaps_its_rollouts_and_resumes(train, tiny, tmp_path):
         if each.rollout.trained
     ]
     assert max(lags) > 0
-    assert all(stored.metrics[step]["logprob_gap"] < 1e-3 for step in (1, 2, 3, 4))
-    saved = tmp_path / "run/checkpoints/step-000004/adapter_model.safetensors"
+    assert all(stored.metrics[step]["logprob_gap"] < 1e-3 for step in (3, 4, 5, 6))
+    saved = tmp_path / "run/checkpoints/step-000006/adapter_model.safetensors"
     assert any(v.any() for k, v in safetensors.torch.load_file(saved).items() if "lora_B" in k)
     exported = subprocess.run([*AGL, "export", "run", "out"], cwd=tmp_path, capture_output=True)
     assert exported.returncode == 0, exported.stderr

@@ -8,11 +8,14 @@ import types
 from typing import Any
 
 import psutil
+import ray
 import torch
 import transformers
 from verl.plugin.platform import PlatformBase, PlatformRegistry, set_platform
 
 _SAMPLER = "agl_algorithm_verl._cpu.sampler"
+_DEVICE = "verl_cpu"
+"""A Ray resource that nodes may declare in place of GPUs, so that workers spread over them."""
 
 
 def _nothing(*_: Any, **__: Any) -> Any:
@@ -71,9 +74,11 @@ class CPU(PlatformBase):
         return "AGL_NO_DEVICES"
 
     def ray_resource_name(self) -> str:
-        return "CPU"
+        return _DEVICE if ray.is_initialized() and _DEVICE in ray.cluster_resources() else "CPU"
 
     def ray_resource_options(self, num_gpus: float) -> dict[str, Any]:
+        if self.ray_resource_name() == _DEVICE:
+            return {"resources": {_DEVICE: num_gpus}}
         return {"num_cpus": num_gpus}
 
     def ray_noset_envvars(self) -> list[str]:
