@@ -22,6 +22,7 @@ from agl_engine_tinker._engine import TinkerEngine
 from agl_engine_tinker._options import TinkerOptions
 from agl_engine_tinker._service import Service
 from agl_engine_tinker._training_client import TrainingClient
+from agl_renderer import Chat
 
 KEY = "tml-s3cret"
 TRIPLETS = [Triplet([1, 2, 3], [4, 5]), Triplet([1], [6, 7, 8])]
@@ -271,7 +272,7 @@ async def test_an_adapter_that_peft_would_read_in_part_is_never_merged(tiny, tmp
         for name in (_adapter.WEIGHTS, _adapter.CONFIG):
             archive.add(tmp_path / name, name)
     (saved := tmp_path / "saved").mkdir()
-    _adapter.unpack(tmp_path / "a.tar", saved, tiny, transformers.AutoConfig.from_pretrained(tiny))
+    _adapter.unpack(tmp_path / "a.tar", saved, Chat(tiny))
     Checkpoint(base_model=tiny, state="tinker://a/weights/b", policy_version=1).save(saved)
     with pytest.raises(UsageError, match="cannot be converted"):
         await engine_of(saved).learner.export(tmp_path / "merged", None, adapter=False)

@@ -178,9 +178,9 @@ async def test_what_would_cut_or_lose_an_image_is_refused(seeing, tiny):
             await engine.learner.logprobs([dataclasses.replace(calls[0], images=[FIRST])])
 
 
-async def test_an_engine_that_only_renders_refuses_images_by_name(seeing):
+def test_an_engine_that_only_renders_refuses_images_by_name(seeing):
     with pytest.raises(RequestError, match="the vllm, verl and tinker paths take only text"):
-        await Chat(seeing("idefics3")).prompt(ChatRequest(say(showing(FIRST))))
+        Chat(seeing("idefics3")).renderer.render(ChatRequest(say(showing(FIRST))))
 
 
 def test_a_template_that_reads_only_parts_loses_no_text(seeing):

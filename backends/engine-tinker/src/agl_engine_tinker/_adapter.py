@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from agl.plugin import EngineError
+from agl_renderer import Chat
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _DAMAGED = (tarfile.TarError, EOFError, FileNotFoundError, ValueError)
@@ -18,9 +19,7 @@ UNCONVERTED = "tinker-adapter"
 """Where an adapter stays if PEFT would skip some of its weights."""
 
 
-def unpack(
-    archive: Path, folder: Path, base: str, model_config: Any, revision: str | None = None
-) -> None:
+def unpack(archive: Path, folder: Path, chat: Chat) -> None:
     (own := folder / UNCONVERTED).mkdir(exist_ok=True)
     try:
         with tarfile.open(archive) as files:
@@ -35,11 +34,11 @@ def unpack(
     except (*_DAMAGED, safetensors.SafetensorError) as error:
         raise EngineError(f"Tinker sent a damaged adapter ({error}): run again") from None
     layers = {key.removeprefix("base_model.model.").rpartition(".lora_")[0] for key in keys}
-    if not (layers and layers <= _linear_layers(model_config)):
+    if not (layers and layers <= _linear_layers(chat.config)):
         return
     # SkyRL leaves target_modules empty, and PEFT would then load only q_proj and v_proj.
-    config |= {"target_modules": sorted(layers), "base_model_name_or_path": base}
-    config |= {"revision": revision, "task_type": "CAUSAL_LM"}
+    config |= {"target_modules": sorted(layers), "base_model_name_or_path": chat.base}
+    config |= {"revision": chat.revision, "task_type": "CAUSAL_LM"}
     (own / WEIGHTS).replace(folder / WEIGHTS)
     (folder / CONFIG).write_text(json.dumps(config), encoding="utf-8")
     shutil.rmtree(own)

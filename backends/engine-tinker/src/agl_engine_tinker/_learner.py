@@ -135,8 +135,7 @@ class TinkerLearner(Learner):
         chat = self._model.chat
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             await self._policy().download(archive := Path(scratch, "adapter.tar"))
-            base = chat.base, chat.config, chat.revision
-            await asyncio.to_thread(_adapter.unpack, archive, folder, *base)
+            await asyncio.to_thread(_adapter.unpack, archive, folder, chat)
         if chat.has_own_files:
             chat.save(folder)
 

@@ -28,9 +28,8 @@ class TrainingClient:
     @classmethod
     async def new(cls, service: Service, model: str, rank: int, seed: int) -> Self:
         # An adapter on the output layer could not be merged into tied embeddings.
-        call = service.client.create_lora_training_client_async(
-            model, rank=rank, seed=seed, train_unembed=False
-        )
+        create = service.client.create_lora_training_client_async
+        call = create(model, rank=rank, seed=seed, train_unembed=False)
         return cls(service, await service.result(f"start training {model}", call))
 
     @classmethod

@@ -1,14 +1,13 @@
 """A model's tokenizer, chat template and context length."""
 
-import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agl.plugin import ChatRequest, RequestError, Triplet
-from agl_renderer import _images, _saving
+from agl.plugin import RequestError
+from agl_renderer import _saving
 from agl_renderer._files import ModelFiles
-from agl_renderer._renderer import Prompt, Renderer
+from agl_renderer._renderer import Renderer
 from agl_renderer._vision import Vision
 
 
@@ -36,18 +35,6 @@ class Chat(ModelFiles):
             )
         # So that a saved or exported model has the template that it was trained on.
         self.tokenizer.chat_template = self.renderer.chat_template
-
-    async def prompt(self, request: ChatRequest) -> Prompt:
-        if vision := self.renderer.vision:
-            for url in dict.fromkeys(_images.urls_in(request.messages)):
-                await asyncio.to_thread(vision.expansion, url)  # slow, and cached for `render`
-        return self.renderer.render(request)
-
-    def encode(self, request: ChatRequest, reply: dict[str, Any], policy: str | None) -> Triplet:
-        prompt_ids, response_ids = self.renderer.encode(request, reply)
-        self.room(len(prompt_ids) + len(response_ids) - 1)
-        images = _images.urls_in(request.messages)
-        return Triplet(prompt_ids, response_ids, agent=request.agent, policy=policy, images=images)
 
     def save(self, folder: Path, request_defaults: Mapping[str, Any] | None = None) -> None:
         """Write what another program needs to prompt and stop as we do. Save the weights first."""

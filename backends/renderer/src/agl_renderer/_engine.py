@@ -16,6 +16,7 @@ from agl.plugin import (
     Triplet,
 )
 from agl_renderer._chat import Chat
+from agl_renderer._images import urls_in
 from agl_renderer._renderer import Prompt
 
 OnDelta = Callable[[Delta], None]
@@ -45,7 +46,11 @@ class SamplingEngine:
         return await self.stream(request, None)
 
     async def stream(self, request: ChatRequest, on_delta: OnDelta | None) -> Completion:
-        renderer, prompt = self.chat.renderer, await self.chat.prompt(request)
+        renderer = self.chat.renderer
+        if vision := renderer.vision:
+            for url in dict.fromkeys(urls_in(request.messages)):
+                await asyncio.to_thread(vision.expansion, url)  # slow, and cached for `render`
+        prompt = renderer.render(request)
         asked = self._token_request(prompt, on_delta)
         samples = await self.sampler.sample(asked)
         if len(samples) != request.n:
@@ -71,7 +76,10 @@ class SamplingEngine:
         )
 
     def encode(self, request: ChatRequest, reply: Message) -> Triplet:
-        return self.chat.encode(request, reply, self.policy_of(request.agent))
+        prompt_ids, ids = self.chat.renderer.encode(request, reply)
+        self.chat.room(len(prompt_ids) + len(ids) - 1)
+        policy, images = self.policy_of(request.agent), urls_in(request.messages)
+        return Triplet(prompt_ids, ids, agent=request.agent, policy=policy, images=images)
 
     def count_tokens(self, request: ChatRequest) -> int:
         return len(self.chat.renderer.render(request).ids)

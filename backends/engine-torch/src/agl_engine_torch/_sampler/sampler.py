@@ -21,11 +21,9 @@ class TorchSampler:
         self._model, self._options, self._learner = model, options, learner
 
     async def start(self) -> None:
-        await self._model.open(self)
-        self._scheduler = await self._model.thread.run(
-            lambda: Scheduler(self._model, self._options)
-        )
-        self._model.thread.scheduler = self._scheduler
+        await (model := self._model).open(self)
+        self._scheduler = await model.thread.run(lambda: Scheduler(model, self._options))
+        model.thread.scheduler = self._scheduler
 
     async def close(self) -> None:
         if scheduler := vars(self).pop("_scheduler", None):
