@@ -80,7 +80,7 @@ class Outbox:
             self._queue.put_nowait(id)
 
     async def _sweep(self) -> None:
-        """Finds what waited through a restart, was cancelled, or ended as the store went away."""
+        """Finds what waited through a restart, was cancelled, or ended as the store went down."""
         while True:
             with contextlib.suppress(AGLError):
                 for id in self._journal.ids:

@@ -87,7 +87,7 @@ def checked_tests(
     tests = Tests(setup, source, entry_points, tuple(modules), tuple(refused), limits)
     result = tests.run_alone()
     if result.exit_code != NEEDS_SOLUTION and not entry_points:
-        # The task may be to mend the setup's function, or to write one with a built-in's name.
+        # The task may be to fix the setup's function, or to write one with a built-in's name.
         called = _names(node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
         own = called & {node.name for node in _defined(before)} or called & vars(builtins).keys()
         if len(own) == 1:

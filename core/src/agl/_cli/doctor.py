@@ -1,4 +1,4 @@
-"""Finds what is installed, what is missing or broken, and the command that mends it."""
+"""Finds what is installed, what is missing or broken, and the command that fixes it."""
 
 import platform
 from dataclasses import dataclass, field

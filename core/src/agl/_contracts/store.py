@@ -117,7 +117,7 @@ class TrainerStore(StoreReader, Protocol):
 class Store(RunnerStore, TrainerStore, Protocol):
     """Durable state, built from its URL. A write returns once committed, and may be repeated.
 
-    Calls raise StoreUnavailableError while the database is away, and work again once it is back.
+    Calls raise StoreUnavailableError while the database is down, and work again once it is back.
     """
 
     async def open(self) -> None: ...
