@@ -16,8 +16,10 @@ from harness import ROOT, save_tiny_model, say
 from torch_harness import EXPERTS, save_adapter, save_multimodal, to_triplets, update
 
 from agl import UsageError
+from agl._contracts.options import reject_unknown
 from agl.plugin import ChatRequest, EngineError, EngineSpec, Triplet
 from agl_conformance._checking import check, rules_of, subjects
+from agl_engine_torch._model import quantization
 from agl_engine_vllm import _adapters
 from agl_engine_vllm._engine import VLLMEngine
 from agl_engine_vllm._options import VLLMOptions
@@ -121,9 +123,18 @@ async def test_a_server_that_ends_at_once_shows_the_cause_and_keeps_its_log(tiny
     log.unlink()
 
 
-def test_a_quantized_trainer_is_refused(tiny):
+def test_an_adapter_of_a_quantized_model_is_refused(tiny, tmp_path):
+    save_adapter(tmp_path, tiny)
+    quantization.save("4bit", tmp_path)
     with pytest.raises(UsageError, match="other weights than the 4-bit"):
-        VLLMEngine(EngineSpec(tiny, training=True), VLLMOptions(quantize="4bit"))
+        VLLMEngine(EngineSpec(str(tmp_path), training=True), VLLMOptions())
+
+
+@pytest.mark.parametrize("key", ["cache_tokens", "policies", "quantize", "image_processor"])
+def test_a_setting_of_the_torch_engine_is_refused_unless_a_run_stored_it(key):
+    assert VLLMOptions.migrated({key: None, "lora_rank": 4}) == {"lora_rank": 4}
+    with pytest.raises(UsageError, match=f"{key} is no longer a setting"):
+        reject_unknown({key: None}, [VLLMOptions])
 
 
 @pytest.mark.parametrize(

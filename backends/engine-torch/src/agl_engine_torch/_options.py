@@ -76,7 +76,7 @@ class LearnerOptions(Options):
         " False uses plain torch.",
     )
 
-    @field_validator("policies")
+    @field_validator("policies", check_fields=False)  # a subclass may drop the setting
     @classmethod
     def _are_patterns(cls, patterns: list[str]) -> list[str]:
         if "" in patterns or len(set(patterns)) < len(patterns):

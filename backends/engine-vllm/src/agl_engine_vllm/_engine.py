@@ -15,10 +15,9 @@ class VLLMEngine(PairedEngine):
     conformance = "agl_engine_torch._conformance"
 
     def __init__(self, spec: EngineSpec, options: VLLMOptions) -> None:
-        if options.policies or (spec.training and not options.lora):
+        if spec.training and not options.lora:
             raise UsageError(
-                "the vllm engine serves one LoRA adapter: use the torch engine for several "
-                "policies, and --algorithm verl to train all weights"
+                "the vllm engine serves a LoRA adapter: use --algorithm verl to train all weights"
             )
         chat = Chat(spec.model, options.context_length, spec.pins)
         sampler = VLLMSampler(spec, options, chat)
@@ -26,6 +25,6 @@ class VLLMEngine(PairedEngine):
         if learner.quantized:
             raise UsageError(
                 "vLLM would sample from other weights than the 4-bit ones that are trained: "
-                "use the torch engine with quantize, or what `agl export` makes of such a run"
+                "use the torch engine, or what `agl export` makes of such a run"
             )
         super().__init__(spec, chat, sampler, learner)

@@ -1,6 +1,6 @@
 """The engine's settings: the torch learner's, and its own."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -8,6 +8,17 @@ from agl_engine_torch import LearnerOptions
 
 
 class VLLMOptions(LearnerOptions):
+    removed: ClassVar = {
+        "cache_tokens": "vLLM sizes its own cache, by gpu_memory_utilization in vllm_flags",
+        "policies": "vLLM serves one adapter here, so use the torch engine for several",
+        "quantize": "vLLM would not sample from the 4-bit weights, so use the torch engine",
+        "image_processor": "the vllm engine takes only text, so use the torch engine for images",
+    }
+    # The learner reads these. As class variables, they are not settings.
+    policies: ClassVar = []  # pyright: ignore[reportIncompatibleVariableOverride]
+    quantize: ClassVar = None  # pyright: ignore[reportIncompatibleVariableOverride]
+    image_processor: ClassVar = {}  # pyright: ignore[reportIncompatibleVariableOverride]
+
     # `exclude` keeps it out of the run's record, as with --endpoint.
     vllm_servers: list[str] = Field(
         default=[], exclude=True, description="URLs of servers to join, beside `endpoint`."
