@@ -28,6 +28,10 @@ for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL", "AGL_EN
 collect_ignore = [] if importlib.util.find_spec("verl") else ["algorithms/verl"]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection takes a second to walk what the imports made
+
+
 @pytest.fixture
 def server():
     with ModelServer() as running:

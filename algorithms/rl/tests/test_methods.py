@@ -93,11 +93,10 @@ def test_two_adapters_learn_opposite_roles_and_the_frozen_agent_does_not_move(ti
     }
     trainer = agl.Trainer(model=tiny, run=run, policies=["high", "low"], steps=10, **settings)
     trainer.fit(team, tasks, [{"q": "Hi", "n": n} for n in range(16)])
+    trajectories = Stored(run).trajectories
 
     def held_out(name, step):
-        ended = [
-            t for t in Stored(run).trajectories if (t.rollout.mode, t.rollout.step) == ("val", step)
-        ]
+        ended = [t for t in trajectories if (t.rollout.mode, t.rollout.step) == ("val", step)]
         return [call for each in ended for call in each.triplets if call.agent == name]
 
     for name, best in (("high", 2), ("low", 0)):
