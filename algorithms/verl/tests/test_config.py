@@ -19,7 +19,7 @@ RECIPES = sorted(Path(__file__).parents[1].glob("recipes/*.yaml"))
 
 
 def composed(device="cpu", **settings):
-    job = Job("a-model", 0, 438, 7000, Path("run/verl"))
+    job = Job("a-model", 438, 7000, Path("run/verl"))
     return compose(VerlOptions(**settings), load_plugin("device", device)().settings("verl"), job)
 
 

@@ -47,9 +47,9 @@ class Verl(GroupRelative[VerlOptions]):
         if saved >= run.steps and (saved in run.validated_steps or not run.val_tasks):
             return
         model = await asyncio.to_thread(self._verl.chat.pinned_base)
-        job = Job(
-            model, run.seed, run.steps, size, scratch, verls_state(run.checkpoints.folder(saved))
-        )
+        resume_from = verls_state(run.checkpoints.folder(saved))
+        pad_id = getattr(self._verl.chat.config.get_text_config(), "pad_token_id", None)
+        job = Job(model, run.steps, size, scratch, resume_from, pad_id)
         config = self._config = compose(options, self._device, job)
         self.keeps_equal = config.algorithm.adv_estimator == "gae"
         shutil.rmtree(scratch, ignore_errors=True)

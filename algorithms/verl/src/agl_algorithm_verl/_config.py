@@ -34,11 +34,12 @@ _NO_EFFECT = {
 @dataclasses.dataclass(frozen=True)
 class Job:
     model: str
-    seed: int
     steps: int
     train_tasks: int
     folder: Path
     resume_from: Path | None = None
+    pad_id: int | None = None
+    """The one in the model's own config."""
 
 
 def compose(options: VerlOptions, device: Mapping[str, Any], job: Job) -> DictConfig:
@@ -97,6 +98,8 @@ def _defaults(options: VerlOptions, job: Job) -> dict[str, Any]:
     defaults = {
         "algorithm.adv_estimator": "gae" if options.method == "ppo" else "grpo",
         "data.dataloader_num_workers": 0,
+        # verl would take the tokenizer's, often the end of a turn, and freeze that embedding.
+        "actor_rollout_ref.model.override_config.pad_token_id": job.pad_id,
         f"{_ACTOR}.optim.lr": options.learning_rate,
         f"{_ACTOR}.optim.weight_decay": 0.0,
         f"{_ACTOR}.use_kl_loss": bool(options.kl_coef),
