@@ -17,11 +17,13 @@ WEIGHTS = {
 }
 SETTINGS: dict[str, dict[str, Any]] = dict.fromkeys(("grpo", "ppo", "dpo", "sft"), WEIGHTS)
 SETTINGS |= dict.fromkeys(("grpo", "dpo"), WEIGHTS | PLAIN_GRPO)
+# It needs verl's environment and a Ray cluster. verl trains all weights, hence the lower rate.
+SETTINGS["verl"] = WEIGHTS | {"learning_rate": 2e-5, "max_prompt_tokens": 256}
 SETTINGS["apo"] = {"max_rollouts": 160, "race_tasks": 16, "critic_tokens": 48}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("algorithms", nargs="*", default=list(SETTINGS))
+    parser.add_argument("algorithms", nargs="*", default=[n for n in SETTINGS if n != "verl"])
     parser.add_argument("--device", default="auto")
     parser.add_argument("--keep", type=Path, help="a folder to leave the runs in")
     args = parser.parse_args()

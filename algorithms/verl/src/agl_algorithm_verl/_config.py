@@ -63,8 +63,8 @@ def compose(options: VerlOptions, device: Mapping[str, Any], job: Job) -> DictCo
             for key, value in ours.items():
                 OmegaConf.update(config, key, value, force_add=True)
             mini_batch = given.get(f"{_ACTOR}.ppo_mini_batch_size")
-            config.agl = _plan(config, options)
-            config.agl.updates_per_step = None if mini_batch else options.updates_per_step
+            updates = None if mini_batch else options.updates_per_step
+            config.agl = {**_plan(config, options), "updates_per_step": updates}
         _validate(config)
     except (AssertionError, ValueError, TypeError, HydraException, OmegaConfBaseException) as error:
         raise UsageError(f"verl refuses these settings: {' '.join(str(error).split())}") from None

@@ -15,6 +15,8 @@ from agl_algorithm_verl._rows import Row
 # On a small machine it warns of its thread count at every write.
 logging.getLogger("transfer_queue.utils.common").addFilter(lambda r: r.levelno > logging.WARNING)
 
+_PARTITION = "train"
+
 
 def fields_of(row: Row) -> dict[str, Any]:
     ids, mask = torch.tensor(row.prompt + row.response), torch.tensor(row.mask)
@@ -51,22 +53,20 @@ def put(rows: dict[str, Row]) -> KVBatchMeta:
         for row in rows.values()
     ]
     fields = list_of_dict_to_tensordict(list(map(fields_of, rows.values())))
-    transfer_queue.kv_batch_put(list(rows), "train", fields, tags)
-    return KVBatchMeta(keys=list(rows), tags=tags, partition_id="train")
+    transfer_queue.kv_batch_put(list(rows), _PARTITION, fields, tags)
+    return KVBatchMeta(keys=list(rows), tags=tags, partition_id=_PARTITION)
 
 
 def read(batch: KVBatchMeta, field: str) -> dict[str, torch.Tensor]:
-    found = transfer_queue.kv_batch_get(batch.keys, batch.partition_id, select_fields=[field])
-    return dict(zip(batch.keys, found[field].unbind(), strict=True))
+    found = transfer_queue.kv_batch_get(batch.keys, _PARTITION, select_fields=[field])
+    return dict(zip(batch.keys, found[field].unbind(0), strict=True))
 
 
 def write(batch: KVBatchMeta, values: dict[str, list[float]], *fields: str) -> KVBatchMeta:
     """A row that verl added as padding has one token, and gets 0."""
     rows = [dict.fromkeys(fields, torch.tensor(values.get(key, [0.0]))) for key in batch.keys]
-    return transfer_queue.kv_batch_put(
-        batch.keys, batch.partition_id, list_of_dict_to_tensordict(rows)
-    )
+    return transfer_queue.kv_batch_put(batch.keys, _PARTITION, list_of_dict_to_tensordict(rows))
 
 
 def clear(batch: KVBatchMeta) -> None:
-    transfer_queue.kv_clear(keys=batch.keys, partition_id=batch.partition_id)
+    transfer_queue.kv_clear(keys=batch.keys, partition_id=_PARTITION)

@@ -202,11 +202,11 @@ def _picture(color: str) -> str:
 async def encoding(subject: Subject) -> None:
     """A reply that is given to imitate follows the very prompt that sampling would see."""
     async with _started(subject) as engine:
-        if not isinstance(encoder := engine, capabilities.Renders):
-            raise NotApplicable("it lacks the capability Renders")
         answer = await engine.complete(_request())
+        if not isinstance(engine, capabilities.Renders):
+            raise NotApplicable("it lacks the capability Renders")
         short, long = (
-            encoder.encode(_request(), {"role": "assistant", "content": text})
+            engine.encode(_request(), {"role": "assistant", "content": text})
             for text in ("No.", "Once upon a time.")
         )
     expect_equal(short.prompt_ids, answer.prompt_ids, "the prompt's ids")

@@ -74,7 +74,8 @@ def _entry_from_text(value: Any, *, keeps_text: bool) -> Any:
         with contextlib.suppress(ValueError):  # JSON first: to YAML, 1e-6 is text
             return json.loads(value)
         with contextlib.suppress(yaml.YAMLError, ValueError):
-            if isinstance(parsed := yaml.safe_load(value), float) or value.startswith(tuple("[{'")):
+            parsed = yaml.safe_load(value)
+            if isinstance(parsed, float | bool) or value.startswith(tuple("[{'")):
                 return parsed
     return value
 
