@@ -24,11 +24,16 @@ from agl import UsageError
 from agl.plugin import find_device
 from agl_conformance._checking import check, rules_of, subjects
 
-# Each benchmark's flags at full size, and at a small one.
-BENCHMARKS = {
+# Each benchmark's flags at full size, and at a small one if it has one.
+BENCHMARKS: dict[str, tuple[str, str | None]] = {
     "grpo_step": ("--shape qwen2.5-1.5b", "--shape tiny --groups 2 --prompt 40 --reply 8"),
+    "grpo_step with large keys": (
+        "--shape small-large-keys --max-gap 0.01 --reply 40",
+        "--shape small-large-keys --max-gap 0.01 --groups 2 --prompt 40 --reply 8",
+    ),
     "decode": ("--shape qwen2.5-1.5b --steps 128", "--shape tiny --steps 4 --rounds 1"),
     "training_pass": ("--shape qwen2.5-1.5b --rows 32", "--shape tiny --tokens 50 --rounds 1"),
+    "training_pass on long rows": ("--shape qwen3-0.6b --tokens 16384 --rows 2 --rounds 2", None),
     "long_reply": ("", "--shape tiny --tokens 300"),
     "forward_passes": ("--shape qwen2.5-1.5b", "--rollouts 4 --tokens 200 --reply 5"),
     "hybrid_rows": (
@@ -49,11 +54,14 @@ def device_suite(device: str) -> Iterator[Row]:
 
 def benchmarks(device: str, folder: Path, *, small: bool) -> Iterator[Row]:
     model = functools.cache(lambda shape: model_speed.save_model(shape, folder / shape))
-    for name, sizes in BENCHMARKS.items():
+    for case, sizes in BENCHMARKS.items():
+        if (size := sizes[small]) is None:
+            continue
+        name = case.split()[0]
         dtype = "bfloat16" if name == "grpo_step" else find_device(device).dtype()
         benchmark, flags = (
             importlib.import_module(name),
-            [f"--dtype={dtype}", *sizes[small].split()],
+            [f"--dtype={dtype}", *size.split()],
         )
         args = benchmark.parser().parse_args([f"--device={device}", *flags])
         title = " ".join([f"{name}.py", *flags])

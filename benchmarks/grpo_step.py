@@ -11,8 +11,6 @@ import torch
 
 from agl.plugin import Triplet
 
-MOST_GAP = 0.1  # as `max_logprob_gap`, which would stop a run
-
 
 async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
     async with model_speed.started(model, args) as engine:
@@ -43,7 +41,7 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
         fmean(gaps.values()),
         fmean(a * (fmean(now) - fmean(c.logprobs)) for a, now, c in moves),
     )
-    assert gap < MOST_GAP, f"the sampler and the trainer differ by {gap:.3f} nats a token"
+    assert gap < args.max_gap, f"the sampler and the trainer differ by {gap:.3f} nats a token"
     assert gain > 0, "the step made the better replies no likelier"
     return {
         "sampling_seconds": round(sampled - began, 2),
@@ -59,6 +57,7 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--groups", type=int, default=8, help="of 8 replies")
     parser.add_argument("--prompt", type=int, default=400, help="its tokens")
     parser.add_argument("--reply", type=int, default=128)
+    parser.add_argument("--max-gap", type=float, default=0.1, help="0.1 would stop a run")
     return parser
 
 

@@ -27,6 +27,7 @@ _SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 _SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
 _QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
 _QWEN |= {"num_attention_heads": 12, "num_key_value_heads": 2, "vocab_size": 151936}
+_QWEN3 = _QWEN | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 _HYBRID = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 8, "head_dim": 128}
 _HYBRID |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4, "vocab_size": 49152}
 _SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4}
@@ -36,6 +37,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2.5-1.5b": ("qwen2", _QWEN),
     "small-qwen3.5": ("qwen3_5_text", _HYBRID),
     "small-152k-words": ("qwen2", _SMALL | {"vocab_size": 152064}),
+    "small-large-keys": ("qwen2", _SMALL | {"num_attention_heads": 2, "num_key_value_heads": 1}),
+    "qwen3-0.6b": ("qwen3", _QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072}),
     "tiny": ("llama", {}),
     "tiny-qwen3.5": ("qwen3_5_text", _LINEAR | {"head_dim": 16}),
 }
@@ -67,10 +70,24 @@ def save_model(shape: str, folder: Path) -> str:
     architecture, sizes = SHAPES[shape]
     usual = {"max_position_embeddings": 32768, "tie_word_embeddings": True, "eos_token_id": None}
     save_random(folder, architecture, **usual, initializer_range=0.02, dtype="bfloat16", **sizes)
+    if shape == "small-large-keys":
+        enlarge_queries_and_keys(folder)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.eos_token = None
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def enlarge_queries_and_keys(folder: Path) -> None:
+    """As in Qwen2.5's first layer, large biases add thousands to every attention score."""
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    attention = model.model.layers[0].self_attn
+    for layer, bias in ((attention.q_proj, 60), (attention.k_proj, 160)):
+        # The last of each half of a head, which rotary positions turn the least.
+        layer.bias.data.view(-1, attention.head_dim // 2)[:, -1] = bias
+    for layer in (attention.v_proj, attention.o_proj):
+        layer.weight.data *= 4
+    model.save_pretrained(folder)
 
 
 @contextlib.asynccontextmanager
@@ -123,5 +140,6 @@ def multiply_rate(args: argparse.Namespace, config: Any) -> float:
 def linear_shapes(config: Any) -> list[tuple[int, int]]:
     """Those of one layer, in order."""
     width, inner = config.hidden_size, config.intermediate_size
-    keys = width * config.num_key_value_heads // config.num_attention_heads
-    return [(width, width), *2 * [(width, keys)], (width, width)] + 3 * [(width, inner)]
+    head = getattr(config, "head_dim", None) or width // config.num_attention_heads
+    queries, keys = head * config.num_attention_heads, head * config.num_key_value_heads
+    return [(width, queries), *2 * [(width, keys)], (queries, width)] + 3 * [(width, inner)]

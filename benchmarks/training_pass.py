@@ -44,6 +44,8 @@ async def measure(model: str, args: argparse.Namespace) -> dict[str, Any]:
             peaks.append(model_speed.multiply_rate(args, config))
     rate, peak = median(rates[1:]), median(peaks)
     figures = {"gflops": round(rate / 1e9), "best_gflops": round(peak / 1e9)}
+    tokens = args.tokens * args.rows * rate / operations(triplets, config)
+    figures["tokens_a_second"] = round(tokens)
     return figures | {"share": round(rate / peak, 3)}
 
 

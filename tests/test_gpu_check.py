@@ -35,6 +35,6 @@ def test_it_needs_only_torch_and_transformers(tmp_path):
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     text = report.read_text()
-    assert text.count("| yes |") == 11 and "**no**" not in text
+    assert text.count("| yes |") == 12 and "**no**" not in text
     assert "grpo_step.py --dtype=bfloat16" in text and "share_of_limit" in text
     assert "pydantic" in text and "peft is absent" in text

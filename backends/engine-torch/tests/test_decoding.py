@@ -80,7 +80,7 @@ async def test_the_layout_is_grown_and_seldom_built(tiny):
 @pytest.mark.parametrize("compiled", [True, False])
 async def test_a_replayed_step_needs_nothing_but_its_numbers(wide, compiled, monkeypatch):
     """What a CUDA graph asks of a step: padded shapes that recur, and tensors that stay put."""
-    monkeypatch.setattr(cuda_graphs, "capture", lambda step: step)
+    monkeypatch.setattr(cuda_graphs, "capture", lambda step, _: (step, None))
     async with started(wide, compile=compiled) as engine:
         (graphs := decoder_of(engine).graphs).enabled = True
         await crowd(engine)
@@ -98,12 +98,12 @@ async def test_the_padding_of_a_step_repeats_its_last_row(wide, compiled):
             for seq in seqs:
                 seq.tokens.append(7)
             logits = decoder.step(seqs).logits
-    assert len(logits) == 10
-    torch.testing.assert_close(logits[9], logits[8])
+    assert len(logits) == 12
+    torch.testing.assert_close(logits[11], logits[8])
 
 
 async def test_a_capture_that_fails_leaves_the_plain_step(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(cuda_graphs, "capture", lambda step: lambda: -step())
+    monkeypatch.setattr(cuda_graphs, "capture", lambda step, _: (lambda: -step(), None))
     async with started(tiny) as engine:
         (graphs := decoder_of(engine).graphs).enabled = True
         await crowd(engine, 3)

@@ -39,6 +39,8 @@ class CUDA:
         return f"torch finds no GPU{cause}: install a driver for CUDA {torch.version.cuda} or later"
 
     def setup(self) -> str:
+        # On an H100 torch prefers cuDNN's attention, which builds a plan for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return "cuda"
 
     def dtype(self) -> Literal["float32", "bfloat16"]:
@@ -49,6 +51,12 @@ class CUDA:
         """Counts the memory that torch has reserved but not allocated as free."""
         unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0] + unused
+
+    def environments(self) -> list[dict[str, str]]:
+        """For each visible GPU, the variables under which a process sees it alone."""
+        count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = visible.split(",")[:count] if visible else map(str, range(count))
+        return [{"CUDA_VISIBLE_DEVICES": name.strip()} for name in names]
 
     def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
         if library == "vllm":

@@ -8,7 +8,7 @@ from agl import UsageError
 
 
 class MPS:
-    priority = 10
+    priority = -10  # below the CPU, since it has never run on a Mac
     collective_backend = "gloo"
 
     def missing(self) -> str | None:
@@ -23,7 +23,8 @@ class MPS:
         return "float32"
 
     def memory(self) -> int:
-        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        """Counts torch's cached pool, which grows with each new shape, as free."""
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
 
     def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
         raise UsageError(f"{library} does not run on Apple's GPU: pass --device cpu")

@@ -44,7 +44,11 @@ class BlockInputs:
 
 
 class MathBackend:
-    """The reference, in plain PyTorch. It takes a few queries at a time, to bound its memory."""
+    """The reference, in plain PyTorch. It takes a few queries at a time, to bound its memory.
+
+    Scores are multiplied in float32, as in a fused kernel. Qwen2.5's reach the thousands, where
+    bfloat16 rounds to a multiple of 8.
+    """
 
     def forward(self, block: BlockInputs) -> tuple[Tensor, Tensor]:
         outputs, lses = [], []
@@ -56,29 +60,32 @@ class MathBackend:
 
     def backward(self, block: BlockInputs, grad: Tensor, output: Tensor, lse: Tensor) -> Gradients:
         delta = (grad.float() * output).sum(-1)
+        key, value = block.key.float(), block.value.float()
         query, grad, delta, lse = (
-            each.unflatten(1, (block.key.shape[1], -1)) for each in (block.query, grad, delta, lse)
+            each.unflatten(1, (key.shape[1], -1)).float()
+            for each in (block.query, grad, delta, lse)
         )
         grad_q = torch.empty_like(query)
-        grad_k, grad_v = (torch.zeros_like(t, dtype=lse.dtype) for t in (block.key, block.value))
+        grad_k, grad_v = torch.zeros_like(key), torch.zeros_like(value)
         for rows, keys, scores, slope in self._scores(block):
             weights = scores.sub_(lse[rows].transpose(0, 1)[..., None]).exp_()
-            grad_v[keys] += torch.einsum("hqgk,qhgd->khd", weights.to(query), grad[rows])
-            grad_scores = torch.einsum("qhgd,khd->hqgk", grad[rows], block.value[keys]).float()
+            grad_v[keys] += torch.einsum("hqgk,qhgd->khd", weights, grad[rows])
+            grad_scores = torch.einsum("qhgd,khd->hqgk", grad[rows], value[keys])
             grad_scores.sub_(delta[rows].transpose(0, 1)[..., None]).mul_(weights).mul_(slope)
-            grad_q[rows] = torch.einsum("hqgk,khd->qhgd", grad_scores.to(query), block.key[keys])
-            grad_k[keys] += torch.einsum("hqgk,qhgd->khd", grad_scores.to(query), query[rows])
+            grad_q[rows] = torch.einsum("hqgk,khd->qhgd", grad_scores, key[keys])
+            grad_k[keys] += torch.einsum("hqgk,qhgd->khd", grad_scores, query[rows])
         return grad_q.flatten(1, 2), grad_k, grad_v
 
     def _scores(self, block: BlockInputs) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
         """Scores as [key head, query, head in its group, key], and their derivative by q·k."""
         (queries, heads, _), (length, key_heads, _) = block.query.shape, block.key.shape
         step, params = max(1, _MAX_SCORES // (heads * length)), block.params
+        key = block.key.float()
         for start in range(0, queries, step):
             rows = slice(start, min(start + step, queries))
             keys = slice(min(rows.stop, length) if block.causal else length)
-            query = block.query[rows].unflatten(1, (key_heads, -1))
-            scores = torch.einsum("qhgd,khd->hqgk", query, block.key[keys]).float() * params.scale
+            query = block.query[rows].unflatten(1, (key_heads, -1)).float()
+            scores = torch.einsum("qhgd,khd->hqgk", query, key[keys]) * params.scale
             slope = params.scale
             if params.softcap:
                 scores = scores.div_(params.softcap).tanh_()

@@ -1,5 +1,6 @@
 """RMSNorm, rotary positions and SwiGLU: in plain PyTorch, by `torch.compile`, or in C++."""
 
+import importlib
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 from agl_engine_torch._layers import cpu
 
 logger = logging.getLogger("agl")
+
+_MAX_VARIANTS = 64
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -49,6 +52,9 @@ class ElementwiseOps:
             apply_rope: (sample(5, 3, 64).to(dtype), sample(5, 1, 64), sample(5, 1, 64)),
             silu_and_mul: (sample(5, 64).to(dtype),),
         }
+        # A function is compiled for each type, rank and mode of autograd, and again for one row.
+        config: Any = importlib.import_module("torch._dynamo").config
+        config.recompile_limit = max(config.recompile_limit, _MAX_VARIANTS)
         try:
             compiled = [torch.compile(function, dynamic=True) for function in cases]
             for fast, (plain, arguments) in zip(compiled, cases.items(), strict=True):

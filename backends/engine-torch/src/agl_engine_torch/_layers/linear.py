@@ -1,5 +1,6 @@
 """Frozen linear layers with their LoRA adapters, and the switch between adapters."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,8 @@ class AdapterSwitch:
     """The LoRA adapter in use. None leaves the base model alone."""
     layers: list[Any] = field(default_factory=list)
     """The adapted layers that PEFT still runs itself, such as a mixture's experts."""
-    cached: dict[tuple["LoRALinear", str], Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """Inference-only forward functions on copies of the adapters. Stale once the weights change."""
+    cached: dict[tuple[object, str], Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """Inference-only forward functions on copies of trained weights. Stale once those change."""
 
     def use(self, adapter: str | None) -> None:
         if adapter == self.adapter:
@@ -158,6 +159,23 @@ def patch_linears(model: torch.nn.Module, switch: AdapterSwitch) -> list[LoRALin
             switch.layers.append(module)
             inside.update(part for part in module.modules() if type(part) is torch.nn.Linear)
     return linears
+
+
+def cast_once(model: torch.nn.Module, switch: AdapterSwitch, dtype: torch.dtype) -> None:
+    """Has trained float32 layers sample from a copy, which autocast would make for each token."""
+
+    def forward(layer: torch.nn.Linear, x: Tensor) -> Tensor:
+        linear = torch.nn.functional.linear
+        if not (torch.is_inference_mode_enabled() and torch.is_autocast_enabled(x.device.type)):
+            return linear(x, layer.weight, layer.bias)
+        if (layer, "") not in switch.cached:
+            copies = {name: each.to(dtype) for name, each in layer.named_parameters()}
+            switch.cached[layer, ""] = functools.partial(linear, **copies)
+        return switch.cached[layer, ""](x)
+
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and layer.weight.requires_grad:
+            vars(layer)["forward"] = functools.partial(forward, layer)
 
 
 def prepack(linears: Sequence[LoRALinear], spare_bytes: int, *, use_cpu: bool) -> None:

@@ -34,7 +34,7 @@ class TreeLayout:
     """`runs` are in sorted order. The first `cached` keys come from earlier passes."""
 
     def __init__(self, runs: Sequence[Run], cached: int, device: torch.device) -> None:
-        self.cached, self._on_cpu = cached, device.type == "cpu"
+        self.cached = cached
         size = cached + sum(count for _, count in runs)
         self._first = np.concatenate([np.full(cached, size), np.arange(size - cached)])
         self._end, self._positions = np.zeros((2, size), np.int64)
@@ -48,6 +48,7 @@ class TreeLayout:
         self.table = torch.from_numpy(np.stack([self._first, self._end, self._positions]))
         self.table = self.table.to(device)
         """For each key: the first query that sees it, the one after the last, and its position."""
+        self._on_cpu = self.table.is_cpu
         self._blocks: dict[int | None, list[MaskBlock]] = {}
 
     def blocks(self, window: int | None) -> list[MaskBlock]:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agl_engine_torch._layers.attention import Attend, JoinKV, tree_attention
-from agl_engine_torch._layers.linear import AdapterSwitch, patch_linears
+from agl_engine_torch._layers.linear import AdapterSwitch, cast_once, patch_linears
 from agl_engine_torch._layers.llama import FusedLlama
 from agl_engine_torch._layers.lm_head import LMHead
 from agl_engine_torch._layers.tree_layout import TreeLayout
@@ -44,6 +44,8 @@ class ModelRunner:
         self.images = ImageRegistry()
         self.switch = AdapterSwitch()
         self.linears = patch_linears(self.model, self.switch)
+        if dtype != torch.float32 and model is self.hf_model:
+            cast_once(model, self.switch, dtype)
         self._recomputed_layers = 0
         self.use_policy(next(iter(adapters)))
         if getattr(self.config, "attn_logit_softcapping", None):

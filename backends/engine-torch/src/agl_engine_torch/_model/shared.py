@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from agl import UsageError
 from agl.plugin import EngineSpec, find_device
 from agl_engine_torch._model.fast_paths import enable_fast_paths
 from agl_engine_torch._model.grammar import Grammars
@@ -59,8 +60,19 @@ class SharedModel:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self._spec.seed)
             model = self.source.load(dtype, device, training=self._spec.training)
+        if self._spec.training and not options.lora:
+            self._check_room(model, is_loaded=device.type == "cpu")
         adapters = self.source.policies.adapters or {"": "default"}
         self.runner = ModelRunner(model, device, dtype, adapters)
         enable_fast_paths(self.runner, self.device.memory() // 4, compiled=options.compile)
         self.vision = VisionEncoder(self.runner, self.source)
         self.grammars = Grammars(chat.tokenizer, self.runner.config.vocab_size, chat.end_ids)
+
+    def _check_room(self, model: torch.nn.Module, *, is_loaded: bool) -> None:
+        """The gradient and AdamW's two moments appear only at the first step."""
+        needed = sum(weight.nbytes for weight in model.parameters()) * (3 if is_loaded else 4)
+        if needed > (free := self.device.memory()):
+            raise UsageError(
+                f"training all weights needs {needed / 1e9:.1f} GB more, and {free / 1e9:.1f} GB "
+                "is free: leave lora=true, or use --algorithm verl on several devices"
+            )

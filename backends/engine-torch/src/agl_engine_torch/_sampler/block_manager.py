@@ -50,7 +50,8 @@ class BlockManager:
 
     def clear(self) -> None:
         self.rows: dict[Sequence, int] = {}
-        self.width = self._peak = 0
+        self.width = self.peak = 0
+        """`peak` is the most sequences at once in this layout."""
         self._blocks: list[_Block] = []
         self._is_full = False
 
@@ -61,11 +62,11 @@ class BlockManager:
             self._blocks[block].rows[row], self._is_full = None, False
         new = [] if self._is_full else [seq for seq in seqs if seq not in self.rows]
         placed = [self._place(seq, self.width) for seq in _sorted(new)]
-        self._peak = max(self._peak, len(self.rows))
+        self.peak = max(self.peak, len(self.rows))
         if (
             len(self._blocks) > len(self.positions)
             or any(len(each.columns) + each.occupied() > self.width for each in self._blocks)
-            or 2 * len(self.rows) < self._peak
+            or 2 * len(self.rows) < self.peak
         ):
             self._build(seqs)
         elif placed:
@@ -111,7 +112,7 @@ class BlockManager:
             if count * width <= self._max_tokens or len(running) == 1:
                 break
             running = running[: len(running) * 3 // 4]
-        self.width, self._peak, self._is_full = width, len(running), len(running) < len(seqs)
+        self.width, self.peak, self._is_full = width, len(running), len(running) < len(seqs)
         self.builds += 1
         self.layers.clear()
         for layer, pool in self._cache.layers.items():

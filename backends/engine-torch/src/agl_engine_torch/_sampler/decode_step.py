@@ -27,7 +27,8 @@ def plan(
     """Advances each sequence a token. Returns the inputs, and each sequence's row of logits.
 
     The inputs are three tables, flattened: the distinct queries, each sequence's write into its
-    block, and each block's queries. `padded` repeats their last entries up to a size that recurs.
+    block, and each block's queries. `padded` repeats their last entries up to the most that the
+    blocks have held, so that one shape lasts until they are laid out afresh.
     """
     query_of_slot: dict[int, int] = {}
     query_of, queries, writes = {}, [], []
@@ -45,8 +46,8 @@ def plan(
     spanned = 1 + max(block for _, _, _, block, _ in queries)
     shape = Shape(len(queries), len(writes), spanned, max(map(len, grid)), blocks.longest())
     if padded:
-        count, most = _bucket(len(writes)), _bucket(shape.block_queries)
-        shape = Shape(count, count, len(grid), most, min(blocks.width, _bucket(shape.columns)))
+        count = _bucket(blocks.peak)
+        shape = Shape(count, count, len(grid), min(count, blocks.block_rows), blocks.width)
     cells = [each for own in grid[: shape.blocks] for each in _padded(own, shape.block_queries)]
     tables = (_padded(queries, shape.queries), _padded(writes, shape.seqs), cells)
     return shape, [number for table in tables for entry in table for number in entry], query_of
@@ -103,7 +104,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, params: AttentionPara
     if params.is_standard:
         attend = torch.nn.functional.scaled_dot_product_attention
         return attend(q, k, v, bias, scale=params.scale)
-    scores = (q @ k.mT).float() * params.scale
+    with torch.autocast(q.device.type, enabled=False):  # bfloat16 would round large scores
+        scores = q.float() @ k.float().mT * params.scale
     if params.softcap:
         scores = torch.tanh(scores / params.softcap) * params.softcap
     scores = scores + bias
@@ -115,8 +117,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, params: AttentionPara
 
 
 def _bucket(number: int) -> int:
-    """Rounds up by at most a quarter: 8, 10, 12, 14, 16, 20 and so on."""
-    step = 1 << max(0, number.bit_length() - 3)
+    """Rounds up by at most a half: 8, 12, 16, 24 and so on."""
+    step = 1 << max(0, number.bit_length() - 2)
     return -(-number // step) * step
 
 
