@@ -23,3 +23,8 @@ def test_it_says_what_to_install(torch_npu, cann, visible, message, tmp_path, mo
     monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path) if cann else "")
     (tmp_path / "ascend_toolkit_install.info").write_text(f"package_name=x\nversion={cann}\n")
     assert message in _ascend.Ascend().missing()
+
+
+def test_each_visible_npu_can_be_given_to_a_process(monkeypatch):
+    monkeypatch.setenv(name := "ASCEND_RT_VISIBLE_DEVICES", "2, 5")
+    assert _ascend.Ascend().environments() == [{name: "2"}, {name: "5"}]

@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`, which has no CPU build here. It runs in vLLM's own environment.
+"""Stands in for `vllm serve`, which takes too long to build for CI. It runs in vLLM's own environment.
 
 vLLM's own classes parse its flags and requests, and build its replies. Transformers samples.
 """
@@ -80,6 +80,9 @@ def sample(request, params, index):
             scores[torch.tensor(list(matcher.compute_logit_bias())) == 0] = -torch.inf
         if params.top_k > 0:
             scores[scores < scores.topk(params.top_k).values[-1]] = -torch.inf
+        if params.top_p < 1:
+            ranked, order = scores.softmax(0).sort(descending=True)
+            scores[order[1:][ranked.cumsum(0)[:-1] >= params.top_p]] = -torch.inf
         drawn = scores.softmax(0).multinomial(1, generator=draws)
         ids.append(token := int(drawn if params.temperature else scores.argmax()))
         reported = scores if flags.logprobs_mode == "processed_logprobs" else raw

@@ -1,9 +1,11 @@
 """The engine, against a server that is held to vLLM's own protocol classes."""
 
+import asyncio
 import contextlib
 import os
 import re
 import shlex
+import threading
 from pathlib import Path
 
 import peft
@@ -19,13 +21,14 @@ from agl import UsageError
 from agl._contracts.options import reject_unknown
 from agl.plugin import ChatRequest, EngineError, EngineSpec, Triplet
 from agl_conformance._checking import check, rules_of, subjects
+from agl_engine_torch._cpu import CPU
 from agl_engine_torch._model import quantization
 from agl_engine_vllm import _adapters
 from agl_engine_vllm._engine import VLLMEngine
 from agl_engine_vllm._options import VLLMOptions
 
 STAND_IN = [str(ROOT / ".envs/vllm/bin/python"), str(Path(__file__).with_name("stand_in.py"))]
-ENV = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1"}
+ENV = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def server_of(model, folder, *flags):
@@ -103,6 +106,60 @@ async def test_the_server_samples_from_the_adapter_that_was_trained(architecture
     assert not [p for p in psutil.Process().children(True) if model in p.cmdline()]
 
 
+@pytest.fixture
+def three_devices(monkeypatch):
+    cards = [{"CARD": name} for name in "abc"]
+    monkeypatch.setattr(CPU, "environments", lambda _: cards, raising=False)
+
+
+@pytest.mark.apart
+async def test_servers_on_other_devices_sample_while_a_step_is_taken(tiny, tmp_path, three_devices):
+    requests = [ChatRequest(say("Hi"), max_tokens=4, conversation=str(n)) for n in range(8)]
+    training, sampled = threading.Event(), threading.Event()
+
+    def loss(_, logprobs, __):
+        training.set()
+        assert sampled.wait(60)
+        return logprobs.sum()
+
+    program = str(stand_in_program(tmp_path))
+    async with started(tiny, vllm_program=program, vllm_env=ENV, sampler_devices="1,2") as engine:
+        servers = [p for p in psutil.Process().children() if tiny in p.cmdline()]
+        assert sorted(each.environ()["CARD"] for each in servers) == ["b", "c"]
+        assert not any("gpu-memory" in flag for each in servers for flag in each.cmdline())
+        step = asyncio.create_task(
+            update(engine, to_triplets(await engine.complete(requests[0]), 1), loss)
+        )
+        await asyncio.to_thread(training.wait, 60)
+        during = await asyncio.gather(*map(engine.complete, requests))
+        sampled.set()
+        await step
+        after = await asyncio.gather(*map(engine.complete, requests))
+        assert [answer.policy_version for answer in during + after] == [0] * 8 + [1] * 8
+        calls = [call for answer in after for call in to_triplets(answer, 1)]
+        for call, scored in zip(calls, await engine.learner.logprobs(calls), strict=True):
+            assert scored == pytest.approx(call.logprobs, abs=1e-3)
+    assert not any(each.is_running() for each in servers)
+
+
+@pytest.mark.parametrize(
+    ("url", "devices", "advice"),
+    [
+        (None, [3], "from 0 to 2"),
+        (None, [1, 1], "each device once"),
+        ("http://127.0.0.1:1", [1], "leave out endpoint"),
+    ],
+)
+def test_devices_that_it_cannot_use_are_refused(tiny, three_devices, url, devices, advice):
+    with pytest.raises(UsageError, match=advice):
+        VLLMEngine(EngineSpec(tiny, url), VLLMOptions(sampler_devices=devices))
+
+
+def test_a_cpu_has_no_sampler_devices(tiny):
+    with pytest.raises(UsageError, match="needs GPUs or NPUs"):
+        VLLMEngine(EngineSpec(tiny, device="cpu"), VLLMOptions(sampler_devices=[1]))
+
+
 @pytest.mark.apart
 async def test_a_server_that_ignores_the_adapter_is_refused(tiny, tmp_path):
     program, env = str(stand_in_program(tmp_path)), ENV | {"STAND_IN_IGNORES_ADAPTERS": "1"}
@@ -113,13 +170,16 @@ async def test_a_server_that_ignores_the_adapter_is_refused(tiny, tmp_path):
 
 async def test_a_server_that_ends_at_once_shows_the_cause_and_keeps_its_log(tiny, tmp_path):
     program = tmp_path / "vllm"
-    program.write_text('#!/bin/sh\necho "$@"; echo ValueError: no room; seq 99; exit 1\n')
+    program.write_text(
+        '#!/bin/sh\necho "$@" at $VLLM_HOST_IP; echo ValueError: no room; seq 99; exit 1\n'
+    )
     program.chmod(0o755)
     with pytest.raises(UsageError, match=r"(?s)vLLM ended.*no room.*99") as raised:
         async with started(tiny, vllm_program=str(program)):
             pass
     log = Path(re.search(r"Its log is (.*), and says", str(raised.value))[1])
     assert "--max-model-len=-1" in log.read_text()
+    assert "--gpu-memory-utilization=0.4" in log.read_text() and "at 127.0.0.1" in log.read_text()
     log.unlink()
 
 

@@ -55,6 +55,12 @@ class Ascend:
         npu = _npu()
         return npu.mem_get_info()[0] + npu.memory_reserved() - npu.memory_allocated()
 
+    def environments(self) -> list[dict[str, str]]:
+        """For each visible NPU, the variables under which a process sees it alone."""
+        visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+        names = visible.split(",") if visible else map(str, range(_npu().device_count()))
+        return [{"ASCEND_RT_VISIBLE_DEVICES": name.strip()} for name in names]
+
     def settings(self, library: Literal["verl", "vllm"]) -> dict[str, Any]:
         if _version("vllm") and not _version("vllm-ascend"):
             raise UsageError(

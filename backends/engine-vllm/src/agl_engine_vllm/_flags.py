@@ -12,9 +12,13 @@ from agl_renderer import Chat
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM builds kernels for
 
 
-def serve_arguments(spec: EngineSpec, options: VLLMOptions, chat: Chat, scratch: Path) -> list[str]:
+def serve_arguments(
+    spec: EngineSpec, options: VLLMOptions, chat: Chat, scratch: Path, *, beside_learner: bool
+) -> list[str]:
+    """A server with a device to itself takes vLLM's usual share of the memory."""
     arguments = ["serve", chat.base]
-    for key, value in _flags(spec, options, chat, scratch).items():
+    memory = {"gpu_memory_utilization": 0.4} if beside_learner else {}
+    for key, value in (memory | _flags(spec, options, chat, scratch)).items():
         name, text = key.replace("_", "-"), value if isinstance(value, str) else json.dumps(value)
         if text.lower() in ("true", "false"):
             arguments.append(f"--{name}" if text.lower() == "true" else f"--no-{name}")
@@ -47,6 +51,4 @@ def _flags(spec: EngineSpec, options: VLLMOptions, chat: Chat, scratch: Path) ->
         fitting = next((each for each in _RANKS if each >= rank), rank)
         flags |= {"enable_lora": True, "max_lora_rank": fitting, "max_loras": 2}
         flags["enable_mixed_moe_lora_format"] = experts or None
-    if spec.training:
-        flags["gpu_memory_utilization"] = 0.4  # the rest is the learner's
     return flags | {key.replace("-", "_"): value for key, value in options.vllm_flags.items()}

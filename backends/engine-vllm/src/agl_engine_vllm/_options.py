@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from agl_engine_torch import LearnerOptions
 
@@ -23,13 +23,18 @@ class VLLMOptions(LearnerOptions):
     vllm_servers: list[str] = Field(
         default=[], exclude=True, description="URLs of servers to join, beside `endpoint`."
     )
+    sampler_devices: list[NonNegativeInt] = Field(
+        default=[],
+        description="Starts a server on each of these devices, counted among the visible ones. The "
+        "learner has device 0, which by default one server shares.",
+    )
     vllm_program: str = Field(
         default="vllm", description="The program that starts a server of its own."
     )
     vllm_flags: dict[str, Any] = Field(
         default={},
-        description="More flags for that server. In training it gets 40% of the GPU's memory, and"
-        " without `context_length` the longest context that fits.",
+        description="More flags for that server. Beside the learner it gets 40% of the GPU's "
+        "memory. Without `context_length`, it takes the longest context that fits.",
     )
     vllm_env: dict[str, str] = Field(
         default={}, exclude=True, description="More environment variables for that server."

@@ -20,6 +20,8 @@ from agl import UsageError
 
 logger = logging.getLogger("agl")
 
+# Without VLLM_HOST_IP, vLLM finds its own address by opening a socket towards a public one.
+_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 # Stops the server when its standard input closes, so even a killed trainer frees the GPU.
 _SUPERVISOR = """
 import os, signal, subprocess, sys, threading, time
@@ -66,7 +68,7 @@ class Server:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env={"VLLM_NO_USAGE_STATS": "1", **os.environ, **env, **ours},
+                env={**_DEFAULTS, **os.environ, **env, **ours},
                 start_new_session=True,
             )
 

@@ -14,6 +14,7 @@ from agl_engine_vllm import _adapters
 from agl_engine_vllm._client import Client, root_of
 from agl_engine_vllm._flags import serve_arguments
 from agl_engine_vllm._options import VLLMOptions
+from agl_engine_vllm._placement import place
 from agl_engine_vllm._pool import ServerPool
 from agl_engine_vllm._process import Server, find_program
 from agl_renderer import Chat
@@ -23,6 +24,9 @@ class VLLMSampler:
     def __init__(self, spec: EngineSpec, options: VLLMOptions, chat: Chat) -> None:
         self._spec, self._options, self._chat = spec, options, chat
         self._urls = [root_of(url) for url in filter(None, (spec.endpoint, *options.vllm_servers))]
+        if self._urls and options.sampler_devices:
+            raise UsageError("sampler_devices starts servers: leave out endpoint and vllm_servers")
+        self._places = place(spec.device, options.sampler_devices)
         self._stack = contextlib.AsyncExitStack()
 
     async def start(self) -> None:
@@ -34,7 +38,7 @@ class VLLMSampler:
         scratch = tempfile.TemporaryDirectory(prefix="agl-vllm-", dir=options.adapter_folder)
         self._scratch = Path(self._stack.enter_context(scratch)).resolve()
         key = os.environ.get("AGL_ENDPOINT_KEY")
-        clients = [self._client(url, key) for url in self._urls] or [await self._start_server()]
+        clients = [self._client(url, key) for url in self._urls] or await self._start_servers()
         self._pool = ServerPool(self._chat, clients, training=self._spec.training)
         self._is_checked = False
         await self._pool.connect()
@@ -74,12 +78,17 @@ class VLLMSampler:
         self._stack.push_async_callback(client.close)
         return client
 
-    async def _start_server(self) -> Client:
-        options, server = self._options, Server()
-        program = find_program(options.vllm_program)
-        arguments = serve_arguments(self._spec, options, self._chat, self._scratch)
-        self._stack.push_async_callback(server.stop)
-        await server.start([program, *arguments], options.vllm_env)
-        client = self._client(server.url, server.key)
-        await server.wait_until(client.is_up, options.vllm_start_seconds)
-        return client
+    async def _start_servers(self) -> list[Client]:
+        """All start before any is waited for, since each takes minutes."""
+        options, program, started = self._options, find_program(self._options.vllm_program), []
+        for index, env in self._places.items():
+            shared, server = self._spec.training and index == 0, Server()
+            arguments = serve_arguments(
+                self._spec, options, self._chat, self._scratch, beside_learner=shared
+            )
+            self._stack.push_async_callback(server.stop)
+            await server.start([program, *arguments], options.vllm_env | env)
+            started.append((server, self._client(server.url, server.key)))
+        for server, client in started:
+            await server.wait_until(client.is_up, options.vllm_start_seconds)
+        return [client for _, client in started]
