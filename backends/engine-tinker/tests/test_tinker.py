@@ -5,13 +5,16 @@ import json
 import tarfile
 from types import SimpleNamespace
 
+import httpx
 import pytest
 import safetensors.torch
 import services
 import torch
 import transformers
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from harness import say
-from tinker import types
+from tinker import NotFoundError, types
 from torch_harness import save_adapter
 
 from agl import AGLError, UsageError
@@ -279,3 +282,44 @@ async def test_an_adapter_that_peft_would_read_in_part_is_never_merged(tiny, tmp
     await engine_of(saved).learner.export(tmp_path / "out", None, adapter=True)
     assert safetensors.torch.load_file(tmp_path / "out" / _adapter.WEIGHTS).keys() == weights.keys()
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [257]
+
+
+@pytest.mark.parametrize("exports", [True, False])
+async def test_an_adapter_downloads_by_either_route_and_the_key_follows_no_link(
+    tiny, tmp_path, nowhere, exports
+):
+    save_adapter(folder := tmp_path / "files", tiny)
+    with tarfile.open(tmp_path / "whole.tar", "w") as whole:
+        whole.add(folder, ".")
+    (tmp_path / "whole.tar").rename(folder / "whole.tar")
+    keys = {}
+
+    async def serve(request):
+        keys[name := request.path.rpartition("/")[2]] = request.headers.get("X-API-Key")
+        if name == "archive":
+            raise web.HTTPFound("/whole.tar")
+        return web.FileResponse(folder / name)
+
+    async def save(*_, **__):
+        return SimpleNamespace(path="tinker://run/name")
+
+    async def export(*_):
+        if not exports:
+            response = httpx.Response(404, request=httpx.Request("POST", nowhere))
+            raise NotFoundError("no such route", response=response, body=None)
+        return await save()
+
+    async def urls(_):
+        return SimpleNamespace(
+            urls={each.name: f"{nowhere}/{each.name}" for each in folder.iterdir()}
+        )
+
+    service, rest = Service(nowhere, 5), SimpleNamespace(get_external_weights_urls=urls)
+    service.client = SimpleNamespace(create_rest_client=lambda: rest)
+    client = SimpleNamespace(save_weights_external=export, save_weights_for_sampler=save)
+    async with RawTestServer(serve, port=int(nowhere.rpartition(":")[2])):
+        await TrainingClient(service, client).download(tmp_path / "adapter.tar")
+    _adapter.unpack(tmp_path / "adapter.tar", tmp_path, Chat(tiny))
+    assert (tmp_path / _adapter.WEIGHTS).read_bytes() == (folder / _adapter.WEIGHTS).read_bytes()
+    files = {_adapter.CONFIG: None, _adapter.WEIGHTS: None}
+    assert keys == (files if exports else {"archive": KEY, "whole.tar": None})

@@ -2,19 +2,23 @@
 
 import asyncio
 import os
+import tarfile
 import time
+import warnings
 from collections.abc import Awaitable
-from pathlib import Path
-from typing import TypeVar
-from urllib.parse import urlsplit
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+from urllib.parse import urljoin, urlsplit
 
 import aiohttp
 import tinker
 
 from agl import AGLError, UsageError
 from agl.plugin import EngineError, retrying
+from agl_engine_tinker._adapter import CONFIG, WEIGHTS
 
 Result = TypeVar("Result")
+Headers = dict[str, str] | None
 
 KEY_VARIABLE = "TINKER_API_KEY"
 HOSTED = "https://tinker.thinkingmachines.dev/services/tinker-prod"
@@ -30,6 +34,8 @@ class Service:
     def __init__(self, endpoint: str | None, outage_seconds: float) -> None:
         self.url = _checked(endpoint or os.environ.get("TINKER_BASE_URL") or HOSTED)
         self.name = f"Tinker at {self.url}"
+        self.exports_weights = True
+        """False once the server has shown that it lacks `save_weights_external`."""
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         self._outage_seconds = outage_seconds
         self._probing = asyncio.Lock()
@@ -45,6 +51,8 @@ class Service:
             )
         await self._expect_answer(min(self._outage_seconds, 3.0))
         os.environ.setdefault("TINKER_TELEMETRY", "0")
+        # The methods that newer clients prefer would block the event loop in older ones.
+        warnings.filterwarnings("ignore", r"DEPRECATED: \w+Client\.", FutureWarning)
         offered = await self.result("open a session", asyncio.to_thread(self._connect))
         models = {each.model_name or "": each for each in offered.supported_models}
         if model not in models:
@@ -74,14 +82,27 @@ class Service:
         finally:
             task.cancel()
 
-    async def download(self, path: str, file: Path) -> None:
-        """Writes the archive of the sampler's weights at this tinker:// path."""
-        # The client's own parser refuses the shorter paths that SkyRL gives.
+    async def download_files(self, path: str, archive: Path) -> None:
+        """Packs the adapter that was exported to this tinker:// path."""
+        rest: Any = self.client.create_rest_client()  # only newer clients have the method
+        found = await self.result(f"list {path}", rest.get_external_weights_urls(path))
+        urls = {PurePosixPath(name).name: url for name, url in found.urls.items()}
+        with tarfile.open(archive, "w") as files:
+            for name in (CONFIG, WEIGHTS):
+                if name not in urls:
+                    raise EngineError(f"{self.name} exported no {name} to {path}")
+                await self._download(path, urls[name], file := archive.with_name(name))
+                await asyncio.to_thread(files.add, file, name)
+
+    async def download_archive(self, path: str, archive: Path) -> None:
+        """SkyRL's only way to send the sampler's weights. Newer clients lack this route."""
         run, _, checkpoint = path.removeprefix("tinker://").partition("/")
-        call = self.client.create_rest_client().get_checkpoint_archive_url_async(run, checkpoint)
-        archive = await self.result(f"pack {path}", call)
+        url = f"{self.url}/api/v1/training_runs/{run}/checkpoints/{checkpoint}/archive"
+        await self._download(path, url, archive, {"X-API-Key": self._key})
+
+    async def _download(self, path: str, url: str, file: Path, key: Headers = None) -> None:
         try:
-            await retrying(_NETWORK_ERRORS, retries=3)(_fetch, archive.url, file)
+            await retrying(_NETWORK_ERRORS, retries=3)(_fetch, url, file, key)
         except _NETWORK_ERRORS as error:  # its text would show the signed address
             cause = getattr(error, "status", type(error).__name__)
             raise EngineError(f"{self.name} did not send {path} ({cause}): run again") from None
@@ -124,6 +145,11 @@ class Service:
                 f"{self.name} refused the key when asked to {action} ({cause}): check "
                 f"{KEY_VARIABLE}"
             )
+        if status == 422 and "load_weights" in cause and "model_id" in cause:
+            return UsageError(
+                f"{self.name} cannot load a checkpoint for this client, as SkyRL 0.5 cannot: "
+                "pip install 'tinker<0.28'"
+            )
         return EngineError(f"{self.name} failed to {action} ({type(error).__name__}: {cause})")
 
 
@@ -142,12 +168,14 @@ def _checked(url: str) -> str:
     return url.rstrip("/")
 
 
-async def _fetch(url: str, file: Path) -> None:
+async def _fetch(url: str, file: Path, key: Headers) -> None:
     timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=300)
     async with (
         aiohttp.ClientSession(timeout=timeout, trust_env=True, raise_for_status=True) as session,
-        session.get(url) as response,
+        session.get(url, headers=key, allow_redirects=not key) as response,
     ):
+        if key and response.status >= 300:  # the key must not follow a redirect to another host
+            return await _fetch(urljoin(url, response.headers.get("Location")), file, None)
         with file.open("wb") as out:
             async for chunk in response.content.iter_chunked(2**20):
                 out.write(chunk)

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +12,7 @@ from tinker import types
 from agl import AGLError
 from agl.plugin import EngineError, Loss, Triplet
 from agl_engine_tinker._data import for_averaging_server, weighted
-from agl_engine_tinker._service import Service
+from agl_engine_tinker._service import Result, Service
 
 SCRATCH_SECONDS = 6 * 3600
 """How long the server keeps weights that are saved only to be copied."""
@@ -89,9 +89,16 @@ class TrainingClient:
         return (await self._service.result("save a checkpoint", call)).path
 
     async def download(self, file: Path) -> None:
-        call = self._usable().save_weights_for_sampler(_new_name(), ttl_seconds=SCRATCH_SECONDS)
-        saved = await self._service.result("save the adapter", call)
-        await self._service.download(saved.path, file)
+        """Writes the adapter's files, as a tar archive."""
+        client, service = self._usable(), self._service
+        if service.exports_weights and (export := getattr(client, "save_weights_external", None)):
+            call = _unless_unknown(export(_new_name(), SCRATCH_SECONDS))
+            if exported := await service.result("export the adapter", call):
+                return await service.download_files(exported.path, file)
+            service.exports_weights = False
+        call = client.save_weights_for_sampler(_new_name(), ttl_seconds=SCRATCH_SECONDS)
+        saved = await service.result("save the adapter", call)
+        await service.download_archive(saved.path, file)
 
     def _usable(self) -> tinker.TrainingClient:
         if self._step_unfinished:
@@ -100,6 +107,14 @@ class TrainingClient:
                 "twice: run the same command again, to resume from the last checkpoint"
             )
         return self._client
+
+
+async def _unless_unknown(call: Awaitable[Result]) -> Result | None:
+    """None if the server has no such route."""
+    try:
+        return await call
+    except tinker.NotFoundError:
+        return None
 
 
 def _new_name() -> str:
