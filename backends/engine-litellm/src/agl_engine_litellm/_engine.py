@@ -58,6 +58,7 @@ class LiteLLMEngine:
 
     async def start(self) -> None:
         os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or it downloads its prices
+        os.environ.setdefault("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")  # and this list
         os.environ.setdefault("LITELLM_MODE", "PRODUCTION")  # or it reads any .env file
         self._litellm: Any = await asyncio.to_thread(importlib.import_module, "litellm")
         self._litellm.suppress_debug_info, self._litellm.telemetry = True, False
