@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`, which takes too long to build for CI. It runs in vLLM's own environment.
+"""Stands in for `vllm serve`, whose build is too slow for CI. It runs in vLLM's own environment.
 
 vLLM's own classes parse its flags and requests, and build its replies. Transformers samples.
 """
