@@ -117,7 +117,8 @@ class Mappings(Options):
     [
         *{"False": False, "2": 2, "1e-6": 1e-6, ".5": 0.5, "'2'": "2"}.items(),
         *{"[console,wandb]": ["console", "wandb"], '{"edge": 64}': {"edge": 64}}.items(),
-        *((same, same) for same in ("007", "off", "12:30", "a: b", "{% raw", "2026-13-01", "")),
+        ("off", False),
+        *((same, same) for same in ("007", "12:30", "a: b", "{% raw", "2026-13-01", "")),
     ],
 )
 def test_an_entry_from_the_command_line_is_read_by_its_mappings_type(text, value):
