@@ -89,7 +89,8 @@ def sample(request, params, index):
         logprobs.append(float(reported.log_softmax(0)[token]))
         if matcher:
             matcher.consume_token(token)
-        if token in params.stop_token_ids or any(s in tokenizer.decode(ids) for s in params.stop):
+        ends = [*params.stop_token_ids, tokenizer.eos_token_id]
+        if token in ends or any(s in tokenizer.decode(ids) for s in params.stop):
             reason = "stop"
     return protocol.CompletionResponseChoice(
         index=index,

@@ -76,7 +76,8 @@ async def test_a_server_that_cannot_serve_the_run_is_named(tiny, tmp_path):
         async with started(tiny, server.url, endpoint_retries=0) as engine:
             with pytest.raises(UsageError, match="processed_logprobs"):
                 await engine.complete(ChatRequest(say("Hi"), temperature=0.5))
-            answer = await engine.complete(ChatRequest(say("Hi"), max_tokens=4))
+            # vLLM takes at most four stop strings.
+            answer = await engine.complete(ChatRequest(say("Hi"), max_tokens=4, stop=[*"12345"]))
             (choice,) = answer.choices
             (scored,) = await engine.learner.logprobs(
                 [Triplet(answer.prompt_ids, choice.token_ids)]

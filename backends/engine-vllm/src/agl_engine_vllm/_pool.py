@@ -15,6 +15,7 @@ from agl_renderer import Chat, structured_outputs
 # Sent with every call, or vLLM would take them from the model's generation_config.json.
 _NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "frequency_penalty": 0.0}
 _NEUTRAL |= {"presence_penalty": 0.0}
+_MAX_STOPS = 4  # vLLM refuses more. The renderer cuts a reply at the others.
 
 
 @dataclass
@@ -98,7 +99,7 @@ class ServerPool:
             # vLLM refuses 0, which asks for the likeliest token alone.
             "top_p": max(request.top_p, 1e-9),
             "seed": request.seed,
-            "stop": list(request.stop),
+            "stop": list(request.stop)[:_MAX_STOPS],
             "stop_token_ids": sorted(request.stop_ids),
         }
         if request.schema is not None:
