@@ -153,6 +153,8 @@ async def test_trained_weights_are_cast_once_for_each_version(tiny):
 async def test_torch_compile_has_room_for_every_variant(tmp_path, monkeypatch):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **k: real(f, backend="eager", **k))
+    # With no GPU, torch 2.10's CUDA build crashes once the first thread that compiled has ended.
+    torch.compile(lambda x: x + 1)(torch.ones(1))
     torch.compiler.reset()
     model = save_tiny_model(tmp_path, "qwen3", head_dim=8)
     async with started(model, precision="bfloat16", compile=False) as engine:
