@@ -23,6 +23,7 @@ from agl.plugin import ChatRequest, EngineError, EngineSpec, Triplet
 from agl_conformance._checking import check, rules_of, subjects
 from agl_engine_torch._cpu import CPU
 from agl_engine_torch._model import quantization
+from agl_engine_torch._model.policies import Policies
 from agl_engine_vllm import _adapters
 from agl_engine_vllm._engine import VLLMEngine
 from agl_engine_vllm._options import VLLMOptions
@@ -182,6 +183,12 @@ async def test_a_server_that_ends_at_once_shows_the_cause_and_keeps_its_log(tiny
     assert "--max-model-len=-1" in log.read_text()
     assert "--gpu-memory-utilization=0.4" in log.read_text() and "at 127.0.0.1" in log.read_text()
     log.unlink()
+
+
+def test_a_model_with_several_policies_is_refused(tmp_path):
+    Policies(["a", "b"]).save(tmp_path)
+    with pytest.raises(UsageError, match="several policies"):
+        VLLMEngine(EngineSpec(str(tmp_path)), VLLMOptions())
 
 
 def test_an_adapter_of_a_quantized_model_is_refused(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """The `vllm` engine: vLLM samples, and the torch learner trains a LoRA adapter for it."""
 
 import dataclasses
+from pathlib import Path
 
 from agl import UsageError
 from agl.plugin import EngineSpec
@@ -19,6 +20,8 @@ class VLLMEngine(PairedEngine):
             raise UsageError(
                 "the vllm engine serves a LoRA adapter: use --algorithm verl to train all weights"
             )
+        if Path(spec.model, "policies.json").is_file():
+            raise UsageError(f"{spec.model} has several policies: use the torch engine")
         chat = Chat(spec.model, options.context_length, spec.pins)
         sampler = VLLMSampler(spec, options, chat)
         learner = TorchLearner(dataclasses.replace(spec, pins=chat.pins), options)
