@@ -18,7 +18,7 @@ WEIGHTS = {
 SETTINGS: dict[str, dict[str, Any]] = dict.fromkeys(("grpo", "ppo", "dpo", "sft"), WEIGHTS)
 SETTINGS |= dict.fromkeys(("grpo", "dpo"), WEIGHTS | PLAIN_GRPO)
 # It needs verl's environment and a Ray cluster. verl trains all weights, hence the lower rate.
-SETTINGS["verl"] = WEIGHTS | {"learning_rate": 2e-5, "max_prompt_tokens": 256}
+SETTINGS["verl"] = WEIGHTS | {"learning_rate": 2e-5, "max_prompt_tokens": 256, "adapters": "[]"}
 SETTINGS["apo"] = {"max_rollouts": 160, "race_tasks": 16, "critic_tokens": 48}
 
 if __name__ == "__main__":
@@ -31,7 +31,7 @@ if __name__ == "__main__":
         folder = (args.keep or Path(scratch)).resolve()
         flags = [*example_tasks("prompt", folder), "--model", SMOL, "--device", args.device]
         for name in args.algorithms:
-            settings = SETTINGS[name] | {"algorithm": name, "adapters": "openai", "val_every": 100}
+            settings = {"algorithm": name, "adapters": "openai", "val_every": 100} | SETTINGS[name]
             done = train("examples/prompt/agent.py:locate", folder / name, flags, settings)
             result = done.last_json()
             scores = {when: result[when]["mean_reward"] for when in ("before", "after")}
