@@ -93,6 +93,8 @@ class Trainer:
         self._verl = _trainer_class(settings.v1.trainer_mode)(config=config)
         self._verl.timing_raw = {}
         self._verl.init()
+        # Our own checkpoint holds the place in the data.
+        self._verl.train_dataloader = types.SimpleNamespace(state_dict=dict)
         names = (settings.project_name, settings.experiment_name)
         self._tracking = Tracking(*names, settings.logger, OmegaConf.to_container(config))
         return self._verl.get_llm_client(), self._verl.global_steps
