@@ -92,7 +92,7 @@ def accounting(subject: Subject) -> None:
         expect(marked == sent, "the rollouts marked as trained are not those that the engine got")
 
 
-@suite.rule(fix="Leave out the rollouts that agl.plugin.sift does, and go on with the rest.")
+@suite.rule(fix="Leave out what `ScoredGroup.dropped` lists, and go on with the rest.")
 def failures(subject: Subject) -> None:
     """A bad reward or a fault of the world neither stops the step nor counts as a zero."""
 
