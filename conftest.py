@@ -5,11 +5,14 @@ import functools
 import gc
 import importlib.util
 import os
+import signal
 
 import pytest
 import services
 from harness import SMOL, ModelServer, save_tiny_model
 
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(20_000)  # as the `agl` command does
 os.environ |= {
     "LANGSMITH_TRACING": "false",
