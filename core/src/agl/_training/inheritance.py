@@ -13,7 +13,7 @@ from agl._storage.checkpoints import STATE
 from agl._storage.lineage import locate
 from agl._storage.run_folder import RunFolder
 from agl._storage.versioned_files import read_versioned
-from agl._training.options import CoreOptions
+from agl._training.options import CoreOptions, chosen_engine
 
 Use = Literal["train", "eval", "host"]
 
@@ -66,20 +66,16 @@ def _resumed(values: Mapping[str, Any], recorded: Mapping[str, Any]) -> dict[str
 
 def _option_classes(settings: Mapping[str, Any]) -> list[type[Options]]:
     algorithm = load_plugin("algorithm", settings.get("algorithm") or "grpo")
-    kinds, engine = [CoreOptions, options_of(algorithm)], _engine_name(settings)
+    kinds, engine = [CoreOptions, options_of(algorithm)], chosen_engine(settings)
     if not (issubclass(algorithm, BringsEngine) or missing_package("engine", engine)):
         kinds.append(options_of(load_plugin("engine", engine)))
     return kinds
 
 
-def _engine_name(settings: Mapping[str, Any]) -> str:
-    return settings.get("engine") or ("endpoint" if settings.get("endpoint") else "torch")
-
-
 def _with_defaults(
     values: Mapping[str, Any], settings: Mapping[str, Any], names: tuple[str, ...]
 ) -> dict[str, Any]:
-    engine = _engine_name(values)
+    engine = chosen_engine(values)
     known = set(CoreOptions.model_fields)
     if any(settings.get(name) for name in set(names) - known) and not missing_package(
         "engine", engine

@@ -1,7 +1,9 @@
 """The core's settings."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pydantic import (
     Field,
@@ -13,6 +15,10 @@ from agl._contracts.reward import RewardPart
 from agl._gateway.options import CallOptions
 from agl._runner.options import RunnerOptions
 from agl._training.dataset_images import DatasetOptions
+
+
+def chosen_engine(settings: Mapping[str, Any]) -> str:
+    return settings.get("engine") or ("endpoint" if settings.get("endpoint") else "torch")
 
 
 class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
@@ -89,7 +95,7 @@ class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
 
     @property
     def engine_name(self) -> str:
-        return self.engine or ("endpoint" if self.endpoint else "torch")
+        return chosen_engine({"engine": self.engine, "endpoint": self.endpoint})
 
     @property
     def tries(self) -> tuple[int, int]:
