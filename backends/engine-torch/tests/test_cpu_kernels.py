@@ -11,7 +11,8 @@ pytestmark = pytest.mark.skipif(not CAN_COMPILE, reason="the kernels need AVX2 a
 
 @pytest.fixture(autouse=True, params=[1, 3], ids="{} threads".format)
 def threads(request, monkeypatch):
-    monkeypatch.setattr("agl_engine_torch._layers.cpu.kernels._threads", lambda: request.param)
+    for module in (cpu.kernels, cpu.packed):
+        monkeypatch.setattr(module, "_threads", lambda: request.param)
     torch.manual_seed(0)
 
 
@@ -42,10 +43,10 @@ def test_an_elementwise_kernel_has_the_plain_output_and_gradient(name):
 def test_the_packed_matmul_takes_any_number_of_rows():
     weight, downs = torch.randn(96, 50).bfloat16().float(), torch.randn(50, 32)
     ups = [torch.randn(64, 16), torch.randn(32, 16)]
-    packed, inexact = cpu.pack_weights([weight, weight + 1e-4])
+    panels, inexact = cpu.pack_weights([weight, weight + 1e-4])
     assert inexact is None
+    packed = cpu.PackedLinear(panels, bias := torch.randn(96)).with_lora(downs, ups)
     for rows in (*range(15), 97, 200):
         x = torch.randn(rows, 50)
-        wanted = x @ weight.T + x @ downs @ torch.block_diag(*ups).T
-        found = packed(x, packed.pack_lora(downs, ups))
-        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+        wanted = x @ weight.T + x @ downs @ torch.block_diag(*ups).T + bias
+        torch.testing.assert_close(packed(x), wanted, atol=1e-4, rtol=1e-4)

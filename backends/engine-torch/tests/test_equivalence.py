@@ -21,9 +21,10 @@ from torch_harness import (
 )
 
 from agl.plugin import ChatRequest
+from agl_engine_torch._layers import cpu
 from agl_engine_torch._model.packing import pack
 
-GRANITE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 48}
+GRANITE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 96}
 GRANITE |= {"position_embedding_type": "rope", "mamba_n_heads": 4, "attention_multiplier": 0.1}
 GRANITE |= {"embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 0.5}
 GEMMA_4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -131,7 +132,13 @@ async def test_logprobs_loss_and_gradients_equal_plain_rows(architecture, tmp_pa
 
 @pytest.mark.parametrize(
     ("architecture", "compiled"),
-    [("qwen2", True), ("qwen3", True), ("mistral", True), ("gemma3_text", True), ("qwen3", False)],
+    [
+        *(
+            (name, True)
+            for name in ("qwen2", "qwen3", "mistral", "granitemoehybrid", "gemma3_text")
+        ),
+        ("qwen3", False),
+    ],
 )
 async def test_compiled_kernels_and_their_fallback_equal_plain_rows(
     architecture, compiled, tmp_path
@@ -139,9 +146,19 @@ async def test_compiled_kernels_and_their_fallback_equal_plain_rows(
     model = save_tiny_model(
         tmp_path / "model", architecture, **ARCHITECTURES[architecture][1] | WIDE
     )
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model)
+    for (
+        weight
+    ) in loaded.parameters():  # norms start as ones and biases as zeros, which hide a mix-up
+        weight.data += (weight.ndim == 1) * 0.2 * torch.randn_like(weight)
+    loaded.save_pretrained(model)
     async with started(model, compile=compiled) as engine:
         assert runner_of(engine).uses_cpu_kernels == (compiled and CAN_COMPILE)
         await check_against_rows(engine, model, tmp_path / "saved")
+        await engine.complete(ChatRequest(say("Hi"), max_tokens=2, seed=0))
+        made = runner_of(engine).switch.cached.values()
+    in_one_call = any(isinstance(each, cpu.PackedDecoder) for each in made)
+    assert in_one_call == (compiled and CAN_COMPILE and architecture in FUSED)
 
 
 @pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3"])

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from peft.tuners import lora
@@ -14,6 +14,8 @@ from torch import Tensor
 from agl_engine_torch._layers import cpu
 from agl_engine_torch._layers.matmul import CAN_PACK, FEW_ROWS, is_amd, matmul, prepacked_matmul
 
+T = TypeVar("T")
+
 
 @dataclass
 class AdapterSwitch:
@@ -21,8 +23,14 @@ class AdapterSwitch:
     """The LoRA adapter in use. None leaves the base model alone."""
     layers: list[Any] = field(default_factory=list)
     """The adapted layers that PEFT still runs itself, such as a mixture's experts."""
-    cached: dict[tuple[object, str], Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """Inference-only forward functions on copies of trained weights. Stale once those change."""
+    cached: dict[tuple[object, str | None], Any] = field(default_factory=dict)
+    """Copies of trained weights, laid out for inference. Stale once those change."""
+
+    def cache(self, key: object, make: Callable[[], T]) -> T:
+        """Made once for each adapter, and each version of its weights."""
+        if (key, self.adapter) not in self.cached:
+            self.cached[key, self.adapter] = make()
+        return self.cached[key, self.adapter]
 
     def use(self, adapter: str | None) -> None:
         if adapter == self.adapter:
@@ -50,60 +58,62 @@ class LoRALinear:
             for base, own in zip(bases, columns, strict=True):
                 base.weight.data = self.weight[own]  # so that there is still one copy
         self._prepacked_matmul: Callable[[Tensor], Tensor] | None = None
-        self._packed_for_kernel: cpu.PackedWeight | None = None
+        self._packed_for_kernel: cpu.PackedLinear | None = None
         self._adapters: dict[str | None, list[tuple[slice, Tensor, Tensor, float]]] = {}
         for layer, own in zip(layers, columns, strict=True):
             for name, down in getattr(layer, "lora_A", {}).items():
                 part = (own, down.weight, layer.lora_B[name].weight, layer.scaling[name])
                 self._adapters.setdefault(name, []).append(part)
 
-    def use_packed(self, for_kernel: cpu.PackedWeight | None) -> None:
-        self._packed_for_kernel = for_kernel
-        self._prepacked_matmul = None if for_kernel else prepacked_matmul(self.weight)
+    def use_packed(self, panels: Tensor | None) -> None:
+        if panels is None:
+            self._prepacked_matmul = prepacked_matmul(self.weight)
+        else:
+            self._packed_for_kernel = cpu.PackedLinear(panels, self._bias)
+
+    def packed(self) -> cpu.PackedLinear | None:
+        """With the adapter in use, if the compiled kernel takes it."""
+        if not ((base := self._packed_for_kernel) and self._switch.adapter in self._adapters):
+            return base
+        return self._switch.cache(self, lambda: base.with_lora(*self._factors()))
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
             return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], len(self.weight))
         if x.dtype != self.weight.dtype:
             x = x.to(self.weight.dtype)
-        name = self._switch.adapter
-        parts = self._adapters.get(name, ())
+        parts = self._adapters.get(self._switch.adapter, ())
         if not torch.is_inference_mode_enabled():
             factors = [each for _, down, up, _ in parts for each in (down, up)]
             return _LoRAFunction.apply(x, self, parts, *factors)
-        if not (name and parts):
+        if not parts:
             return self.base_forward(x)
-        if (self, name) not in self._switch.cached:
-            self._switch.cached[self, name] = self._inference_forward(name)
-        return self._switch.cached[self, name](x)
+        if _prefers_cpu_kernel(x) and (packed := self.packed()):
+            return packed(x)
+        downs, ups = self._switch.cache((self, "dense"), self._dense_factors)
+        return self.base_forward(x).addmm_(torch.mm(x, downs), ups)
 
     def base_forward(self, x: Tensor) -> Tensor:
         if self._packed_for_kernel and _prefers_cpu_kernel(x):
-            output = self._packed_for_kernel(x)
-        elif self._prepacked_matmul and 0 < x.shape[0] <= FEW_ROWS:
+            return self._packed_for_kernel(x)
+        if self._prepacked_matmul and 0 < x.shape[0] <= FEW_ROWS:
             output = self._prepacked_matmul(x)
         else:
             output = matmul(x, self.weight)
-        return self._biased(output)
-
-    def _biased(self, output: Tensor) -> Tensor:
         return output if self._bias is None else output.add_(self._bias)
 
-    def _inference_forward(self, name: str) -> Callable[[Tensor], Tensor]:
-        parts = self._adapters[name]
+    def _factors(self) -> tuple[Tensor, list[Tensor]]:
+        """Every A side by side, and each scaled B."""
+        parts = self._adapters[self._switch.adapter]
         downs = torch.cat([down for _, down, _, _ in parts]).T.contiguous().to(self.weight.dtype)
-        kernel, scaled = self._packed_for_kernel, [up * scaling for _, _, up, scaling in parts]
+        return downs, [up * scaling for _, _, up, scaling in parts]
+
+    def _dense_factors(self) -> tuple[Tensor, Tensor]:
+        downs, scaled = self._factors()
         ups, row = downs.new_zeros(downs.shape[1], len(self.weight)), 0
-        for (columns, *_), up in zip(parts, scaled, strict=True):
+        for (columns, *_), up in zip(self._adapters[self._switch.adapter], scaled, strict=True):
             ups[row : (row := row + up.shape[1]), columns] = up.T
-        adapter = kernel and kernel.pack_lora(downs, scaled)
-
-        def project(x: Tensor) -> Tensor:
-            if kernel and adapter and _prefers_cpu_kernel(x):
-                return self._biased(kernel(x, adapter))
-            return self.base_forward(x).addmm_(torch.mm(x, downs), ups)
-
-        return project
+        return downs, ups
 
 
 def _prefers_cpu_kernel(x: Tensor) -> bool:
@@ -168,10 +178,8 @@ def cast_once(model: torch.nn.Module, switch: AdapterSwitch, dtype: torch.dtype)
         linear = torch.nn.functional.linear
         if not (torch.is_inference_mode_enabled() and torch.is_autocast_enabled(x.device.type)):
             return linear(x, layer.weight, layer.bias)
-        if (layer, "") not in switch.cached:
-            copies = {name: each.to(dtype) for name, each in layer.named_parameters()}
-            switch.cached[layer, ""] = functools.partial(linear, **copies)
-        return switch.cached[layer, ""](x)
+        weights = layer.named_parameters
+        return linear(x, **switch.cache(layer, lambda: {n: w.to(dtype) for n, w in weights()}))
 
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and layer.weight.requires_grad:

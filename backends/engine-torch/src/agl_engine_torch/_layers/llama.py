@@ -1,6 +1,6 @@
 """Llama-style decoder layers with merged QKV and gate/up projections, on the loaded weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from agl_engine_torch._layers import cpu
 from agl_engine_torch._layers.attention import Attend, UnsupportedError
 from agl_engine_torch._layers.attention_backends import AttentionParams
 from agl_engine_torch._layers.elementwise import ElementwiseOps
@@ -41,16 +42,34 @@ class FusedLlama:
         self, x: Any, positions: Tensor, attend: Attend, wanted: Tensor | None, recompute: int
     ) -> Tensor:
         """`x` are embeddings. The first `recompute` layers run again in the backward pass."""
-        decoder = self._decoder
-        x = x.float() * getattr(decoder, "embedding_multiplier", 1)
-        cos, sin = (each[0, :, None] for each in decoder.rotary_emb(x, positions[None]))
-        first, second = sin.chunk(2, -1)
-        rope = cos, torch.cat([-first, second], -1)
+        x, rope = self._inputs(x, positions)
         for index, layer in enumerate(self._layers):
             inputs = x, rope, attend, wanted if layer is self._layers[-1] else None
             is_recomputed = index < recompute
             x = checkpoint(layer, *inputs, use_reentrant=False) if is_recomputed else layer(*inputs)
-        return self.ops.rms_norm(x, decoder.norm.weight, decoder.norm.variance_epsilon)
+        return self._final_norm(x)
+
+    def decode_on_cpu(
+        self, tokens: Tensor, positions: Tensor, step: cpu.Step, caches: Iterable[Tensor]
+    ) -> Tensor | None:
+        """A decoding step in one compiled call, or None if the kernels cannot take every layer."""
+        if not (packed := self._switch.cache(self, self._pack)):
+            return None
+        x, rope = self._inputs(self._decoder.embed_tokens(tokens), positions)
+        return self._final_norm(packed(x, rope, step, caches))
+
+    def _pack(self) -> cpu.PackedDecoder | None:
+        layers = [packed for layer in self._layers if (packed := layer.packed())]
+        return cpu.PackedDecoder(layers) if len(layers) == len(self._layers) else None
+
+    def _inputs(self, x: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        x = x.float() * getattr(self._decoder, "embedding_multiplier", 1)
+        cos, sin = (each[0, :, None] for each in self._decoder.rotary_emb(x, positions[None]))
+        first, second = sin.chunk(2, -1)
+        return x, (cos, torch.cat([-first, second], -1))
+
+    def _final_norm(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self._decoder.norm.weight, self._decoder.norm.variance_epsilon)
 
     def _merged(self, layers: Sequence[Any]) -> Callable[[Tensor], Tensor]:
         if all(map(is_supported_linear, layers)):
@@ -80,6 +99,16 @@ class _DecoderLayer:
         norms += [getattr(attention, n) for n in ("q_norm", "k_norm") if hasattr(attention, n)]
         pairs = ((norm.weight, norm.variance_epsilon) for norm in norms)
         self._input_norm, self._mlp_norm, *self._qk_norms = pairs
+
+    def packed(self) -> cpu.PackedLayer | None:
+        own, params = (self._qkv, self._out, self._up, self._down), self._params
+        linears = [p for each in own if isinstance(each, LoRALinear) and (p := each.packed())]
+        if len(linears) < len(own) or not params.is_standard:
+            return None
+        norms = [self._input_norm, self._mlp_norm, *self._qk_norms]
+        attention = self._heads[0], self._heads[1], self._head_dim, params.window or 0, params.scale
+        layer = cpu.PackedLayer(linears, norms, *attention, self._residual_scale)
+        return layer if layer.is_supported() else None
 
     def __call__(
         self, x: Tensor, rope: tuple[Tensor, Tensor], attend: Attend, wanted: Tensor | None

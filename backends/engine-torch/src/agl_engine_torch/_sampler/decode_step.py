@@ -64,7 +64,12 @@ def run(
     blocks.positions[write_blocks, columns] = positions[sources]
     blocks.visible[rows, columns] = blocks.visible.new_ones(())
     mask = blocks.visible.data_ptr(), blocks.positions.data_ptr(), blocks.width
-    step = inputs.data_ptr(), *shape, *mask
+    step = cpu.Step(inputs.data_ptr(), *shape, *mask)
+    if runner.fused and runner.uses_cpu_kernels:
+        caches = (each.layers[n] for n in range(len(cache.layers)) for each in (cache, blocks))
+        if (states := runner.fused.decode_on_cpu(tokens, positions, step, caches)) is not None:
+            runner.forward_passes += 1
+            return runner.logits(states)
     prepared: dict[tuple[int, int, int | None], tuple[Tensor, Tensor, Tensor]] = {}
 
     def prepare(heads: int, key_heads: int, window: int | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,14 +8,27 @@ PyTorch version, which is also the reference in tests.
 
 from agl_engine_torch._layers.cpu.build import BuildError, load
 from agl_engine_torch._layers.cpu.kernels import (
-    PackedWeight,
     apply_rope,
     decode_attention,
-    pack_weights,
     rms_norm,
     silu_and_mul,
     tree_attention,
 )
+from agl_engine_torch._layers.cpu.packed import (
+    PackedDecoder,
+    PackedLayer,
+    PackedLinear,
+    pack_weights,
+)
+from agl_engine_torch._layers.cpu.structures import Step
 
-__all__ = ["BuildError", "PackedWeight", "load", "pack_weights"]
+__all__ = [
+    "BuildError",
+    "PackedDecoder",
+    "PackedLayer",
+    "PackedLinear",
+    "Step",
+    "load",
+    "pack_weights",
+]
 __all__ += ["apply_rope", "decode_attention", "rms_norm", "silu_and_mul", "tree_attention"]

@@ -1,7 +1,7 @@
 // Flash attention over a prefix tree. Each SIMD lane holds one query, so keys are read in place.
 #include <utility>
 
-#include "vectors.h"
+#include "kernels.h"
 
 constexpr long CHUNK = 48;
 constexpr float MASKED = -1e30f;
@@ -207,23 +207,14 @@ extern "C" void tree_backward(TREE_PARAMETERS, float *grad_output, float *grad_q
       }
 }
 
-// A decoding step's tables, as decode_step.py writes them.
-struct Query {
-  long token, position, slot, block, rank;
-};
-struct Write {
-  long query, block, row, column;
-};
-struct Cell {
-  long query, row;
-};
-
 // Stores the new keys and values, in the prefix cache and in the blocks, and then attends.
-extern "C" void decode(long threads, const Query *queries, long query_count, long write_count,
-                       long blocks, long block_queries, long columns, const bool *visible,
-                       const long *positions, long capacity, long heads, long key_heads, long width,
+extern "C" void decode(long threads, const Step *step, long heads, long key_heads, long width,
                        long window, double scale, float *q, long q_row, float *k, long k_row,
                        float *v, long v_row, float *cache, float *stored, float *output) {
+  const Query *queries = step->queries;
+  const long query_count = step->query_count, write_count = step->write_count;
+  const long blocks = step->blocks, block_queries = step->block_queries;
+  const long columns = step->columns, capacity = step->capacity;
   auto writes = (const Write *)(queries + query_count);
   auto cells = (const Cell *)(writes + write_count);
   long pair = 2 * width, group = heads / key_heads;
@@ -246,8 +237,8 @@ extern "C" void decode(long threads, const Query *queries, long query_count, lon
         Query own = queries[cell.query];
         if (own.block != block || own.rank != rank) break;  // padding
         tile.tokens.push_back(cell.query);
-        auto sees = (const uint8_t *)visible + cell.row * capacity;
-        const long *position = positions + block * capacity;
+        auto sees = (const uint8_t *)step->visible + cell.row * capacity;
+        const long *position = step->positions + block * capacity;
         long oldest = window ? own.position - window : -1;
 #pragma omp simd
         for (long j = 0; j < columns; j++)

@@ -12,20 +12,21 @@ from pathlib import Path
 
 import torch
 
+from agl_engine_torch._layers.cpu.structures import TYPES
+
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC"]
 _TREE = "ipiiiiiidpipipipp"
-# p is a pointer, i an integer and d a double.
 _SIGNATURES = {
-    "linear": "ippiiipppipip",
+    "linear": "ippip",
     "rms_norm": "ipppiipd",
     "apply_rope": "ipipiiippd",
     "silu_and_mul": "ipppii",
     "tree_forward": _TREE,
     "tree_backward": f"{_TREE}ppppi",
-    "decode": "ipiiiiippiiiiidpipipippp",
+    "decode": "ipiiiidpipipippp",
+    "decode_layers": "ippipppp",
 }
-_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_long, "d": ctypes.c_double}
 
 
 class BuildError(Exception):
@@ -46,7 +47,7 @@ def load() -> ctypes.CDLL:
         raise BuildError(error) from None
     for name, signature in _SIGNATURES.items():
         function = getattr(loaded, name)
-        function.argtypes, function.restype = [_TYPES[letter] for letter in signature], None
+        function.argtypes, function.restype = [TYPES[letter] for letter in signature], None
     return loaded
 
 
@@ -58,7 +59,7 @@ def _built(compiler: str) -> Path:
     sources = sorted(_HERE.glob("*.cpp"))
     # Machines may share a home folder, so the name hashes the compiler's and the CPU's macros too.
     texts = [run("-dM", "-E", "-x", "c++", os.devnull), *_FLAGS]
-    texts += [path.read_text() for path in (*sources, _HERE / "vectors.h")]
+    texts += [path.read_text() for path in (*sources, *sorted(_HERE.glob("*.h")))]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agl"
     path = folder / f"kernels-{hashlib.sha256(''.join(texts).encode()).hexdigest()[:16]}.so"
     if not path.exists():

@@ -1,5 +1,5 @@
 // RMSNorm, rotary positions and SwiGLU, each in one pass. Widths are multiples of LANES.
-#include "vectors.h"
+#include "kernels.h"
 
 #define EACH_ROW                                                                                 \
   _Pragma("omp parallel for num_threads(threads) if (rows > 32)") for (long row = 0; row < rows; \

@@ -1,70 +1,15 @@
 """Calls the compiled kernels on tensors. The C++ checks nothing, so shapes are checked here."""
 
-import contextlib
-import mmap
-from collections.abc import Sequence
+import ctypes
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from agl_engine_torch._layers.cpu.build import load
+from agl_engine_torch._layers.cpu.structures import Step
 
 _threads = torch.get_num_threads
-PackedLoRA = tuple[Tensor, Tensor, Tensor]
-
-
-def pack_weights(weights: Sequence[Tensor]) -> list["PackedWeight | None"]:
-    """The copies lie together on huge pages, which a decoding step reads a fifth faster."""
-    sizes = [weight.numel() for weight in weights]
-    memory = mmap.mmap(-1, max(1, sum(sizes)) * torch.bfloat16.itemsize, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # the system has no huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    places = torch.frombuffer(memory, dtype=torch.bfloat16)[: sum(sizes)].split(sizes)
-    return [
-        PackedWeight(weight, place) if _packs_exactly(weight) else None
-        for weight, place in zip(weights, places, strict=True)
-    ]
-
-
-def _packs_exactly(weight: Tensor) -> bool:
-    if weight.dtype != torch.float32 or len(weight) % (2 * load().lanes()):
-        return False
-    return all(torch.equal(rows, rows.bfloat16().float()) for rows in weight.split(256))
-
-
-class PackedWeight:
-    """A bfloat16 copy of a frozen weight, in panels that are two SIMD vectors wide."""
-
-    def __init__(self, weight: Tensor, memory: Tensor) -> None:
-        self._columns, self._depth = weight.shape
-        self._linear, self._lanes = load().linear, (lanes := load().lanes())
-        panels = weight.bfloat16().unflatten(0, (-1, 2, lanes))
-        self._panels = memory.view(len(panels), -1, lanes, 2).copy_(panels.permute(0, 3, 2, 1))
-
-    def pack_lora(self, downs: Tensor, ups: Sequence[Tensor]) -> PackedLoRA | None:
-        """`downs` is every A, as [depth, all ranks]. `ups` is each scaled B, as [columns, rank]."""
-        panel, rank = 2 * self._lanes, ups[0].shape[1]
-        if rank % self._lanes or any(len(up) % panel or up.shape[1] != rank for up in ups):
-            return None
-        if sum(map(len, ups)) != self._columns:  # one of the merged layers has no adapter
-            return None
-        offsets = [n * rank for n, up in enumerate(ups) for _ in range(len(up) // panel)]
-        panels = torch.cat(list(ups)).float().unflatten(0, (-1, panel)).mT.contiguous()
-        return downs.contiguous(), panels, torch.tensor(offsets)
-
-    def __call__(self, x: Tensor, adapter: PackedLoRA | None = None) -> Tensor:
-        x, (rows, depth) = x.contiguous(), x.shape
-        assert depth == self._depth and x.dtype == torch.float32
-        output, lora = x.new_empty((rows, self._columns)), (None, None, 0, None, 0, None)
-        if adapter:
-            downs, ups, offsets = adapter
-            inner = x.new_empty((rows, ranks := downs.shape[1]))
-            lora = inner.data_ptr(), downs.data_ptr(), ranks, ups.data_ptr(), ups.shape[1]
-            lora += (offsets.data_ptr(),)
-        arguments = x.data_ptr(), output.data_ptr(), rows, depth, self._columns
-        self._linear(_threads(), *arguments, self._panels.data_ptr(), *lora)
-        return output
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
@@ -163,18 +108,17 @@ def _tree_arguments(saved: Any, scale: float, window: int | None, table: Tensor)
 
 
 def decode_attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, step: Any, *caches: Tensor
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, step: Step, *caches: Tensor
 ) -> Tensor | None:
-    """Stores one new key and value for each sequence in both `caches`, and then attends.
-
-    `step` is the arguments of the C++ `decode` from `queries` to `capacity`, which layers share.
-    """
+    """Stores one new key and value for each sequence in both `caches`, and then attends."""
     if not _supports_attention(q, v):
         return None
     q, k, v = map(_contiguous_heads, (q, k, v))
     output = q.new_empty(q.shape)
     arguments = _qkv_arguments(q, k, v, scale, window)
-    load().decode(_threads(), *step, *arguments, *(each.data_ptr() for each in (*caches, output)))
+    load().decode(
+        _threads(), ctypes.byref(step), *arguments, *(each.data_ptr() for each in (*caches, output))
+    )
     return output
 
 
