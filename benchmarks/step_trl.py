@@ -10,6 +10,7 @@ from typing import Any
 
 import peft
 import transformers
+import vllm_server
 
 trl, datasets = map(importlib.import_module, ("trl", "datasets"))
 job = json.loads(sys.argv[1])
@@ -17,6 +18,14 @@ with open(job["tasks"], encoding="utf-8") as file:
     tasks = {task["prompt"]: task for task in map(json.loads, file)}
 tokenizer: Any = transformers.AutoTokenizer.from_pretrained(job["model"])
 totals = {"generation_seconds": 0.0, "response_tokens": 0}
+
+
+def sample(histories: list[list[int]], trainer: Any, *, is_first_turn: bool) -> list[list[int]]:
+    if not job["vllm"]:
+        return trainer._generate_single_turn(histories, None, {}, 8)[0]
+    # TRL's own client sends weights over NCCL, which needs a GPU. So here it is spared that work.
+    n = 8 if is_first_turn else 1
+    return vllm_server.sample(job["vllm"], histories[::n], n, trainer.args.max_completion_length)
 
 
 def roll_out(prompts: list[Any], trainer: Any) -> dict[str, Any]:
@@ -30,7 +39,7 @@ def roll_out(prompts: list[Any], trainer: Any) -> dict[str, Any]:
             time.monotonic(),
             [a + b for a, b in zip(rendered, completions, strict=True)],
         )
-        replies = trainer._generate_single_turn(histories, None, {}, 8)[0]
+        replies = sample(histories, trainer, is_first_turn=turn == 0)
         totals["generation_seconds"] += time.monotonic() - started
         for reply, own, completion, mask in zip(replies, outputs, completions, masks, strict=True):
             text = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"

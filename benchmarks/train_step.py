@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import json
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from statistics import median
 from typing import Any
 
 import step_cases
+import vllm_server
 from measuring import PLAIN_GRPO, SMOL, Failed, Watched, peer, report, spread, train, watched
 
 from agl.plugin import read_run
@@ -44,6 +46,9 @@ class Comparison:
         args, folder = self._args, self._folder
         job = {"model": str(folder / "model"), "tasks": str(folder / "tasks.jsonl"), "steps": steps}
         job |= {"tasks_per_step": args.tasks, "device": args.device, "dtype": args.dtype}
+        job["vllm"] = args.server
+        if args.server:  # as TRL does when the weights change
+            vllm_server.clear_cache(args.server)
         done = watched([self._python, "benchmarks/step_trl.py", json.dumps(job | setting)])
         self._check("TRL", done.last_json()["response_tokens"], steps)
         return done
@@ -51,7 +56,8 @@ class Comparison:
     def first_round(self) -> tuple[dict[str, Any], float, float]:
         """TRL's faster sampler and faster micro-batch, their seconds together, and their memory."""
         sampling, training, memory = {}, {}, {}
-        for continuous, size in ((False, 1), (True, 4 if self._args.device == "cpu" else 8)):
+        larger = 4 if self._args.device == "cpu" else 8
+        for continuous, size in ((False, 1), (not self._args.server, larger)):
             try:
                 done = self.theirs(self._steps, {"continuous": continuous, "micro_batch": size})
             except Failed as error:
@@ -59,11 +65,9 @@ class Comparison:
                     raise
                 print(f"TRL's continuous batching fails here:\n{error}", file=sys.stderr)
                 continue
-            sampling[continuous] = done.last_json()["generation_seconds"]
-            training[size], memory[size] = (
-                done.step_seconds()[-1] - sampling[continuous],
-                done.peak_gb,
-            )
+            seconds = done.last_json()["generation_seconds"]
+            sampling[continuous] = min(seconds, sampling.get(continuous, seconds))
+            training[size], memory[size] = done.step_seconds()[-1] - seconds, done.peak_gb
         print(
             f"TRL's seconds by sampler {sampling}, by micro-batch {training}; GB {memory}",
             file=sys.stderr,
@@ -104,10 +108,14 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", type=int, default=1, help="groups in a step")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--vllm", action="store_true", help="TRL samples on vLLM's CPU server")
+    vllm_server.add_flags(parser)
     args = parser.parse_args()
     if unknown := set(args.cases) - set(step_cases.CASES):
         parser.error(f"no case {min(unknown)}: choose from {', '.join(step_cases.CASES)}")
     with tempfile.TemporaryDirectory() as scratch:
-        tokenizer = step_cases.endless_model(SMOL, Path(scratch, "model"))
-        cases = {c: Comparison(c, args, Path(scratch), tokenizer).measure() for c in args.cases}
+        tokenizer = step_cases.endless_model(SMOL, model := Path(scratch, "model"))
+        server = vllm_server.serving(model, args) if args.vllm else contextlib.nullcontext()
+        with server as args.server:
+            cases = {c: Comparison(c, args, Path(scratch), tokenizer).measure() for c in args.cases}
     report(cases, args.json)
