@@ -46,6 +46,9 @@ def document(extensions: Sequence[AddsRoutes]) -> Json:
         path: _operation(inspect.getdoc(body) or "", "attemptKey", schemas[path])
         for path, body in ServerProtocol.model_routes.items()
     }
+    for route in [path for path in paths if "{model:.+}" in path]:
+        model = {"name": "model", "in": "path", "required": True, "schema": _TEXT}
+        paths[route.replace(":.+", "")] = paths.pop(route) | {"parameters": [model]}
     for path, about, body in added:
         paths[path] = paths.get(path, {}) | _operation(about, "token", body and schemas[path])
     for method, function in ServerProtocol.store_methods.items():

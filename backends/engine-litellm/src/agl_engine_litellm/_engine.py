@@ -84,6 +84,8 @@ class LiteLLMEngine:
             await self._litellm.close_litellm_async_clients()
 
     async def complete(self, request: ChatRequest) -> Completion:
+        if request.extra.get("raw_prompt"):
+            raise RequestError("the litellm engine answers only chats: use --endpoint for this API")
         reply = await self._call(self._arguments(request))
         if len(reply.choices) != request.n:
             raise EngineError(f"{self._name} sent {len(reply.choices)} choices for n={request.n}")

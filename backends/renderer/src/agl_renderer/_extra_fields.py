@@ -11,7 +11,12 @@ from agl_renderer import _images, _messages
 
 CONSTRAINTS = ("json", "choice", "regex")
 _HONOURED = {"chat_template_kwargs", "reasoning_effort", "logprobs", "max_completion_tokens"}
-_HONOURED |= {"parallel_tool_calls", "structured_outputs", *(f"guided_{c}" for c in CONSTRAINTS)}
+_HONOURED |= {
+    "raw_prompt",
+    "parallel_tool_calls",
+    "structured_outputs",
+    *(f"guided_{c}" for c in CONSTRAINTS),
+}
 # Ignoring one of these would change the question, so each is refused, with its remedy.
 _REFUSED = {
     "audio": "the model writes only text",

@@ -72,6 +72,10 @@ class Renderer:
 
     def render(self, request: ChatRequest) -> Prompt:
         _extra_fields.check(request)
+        if request.extra.get("raw_prompt"):  # its author writes any special tokens
+            text = request.messages[0]["content"]
+            schema = reply_schema(request, self._template, "off")
+            return Prompt(request, self._tokenizer.encode(text), text, schema)
         template, messages = self._template, [normalise(each) for each in request.messages]
         if request.tools and not template.is_native and not self._logged_hermes:
             self._logged_hermes = True
@@ -134,6 +138,8 @@ class Renderer:
     def encode(self, request: ChatRequest, reply: Message) -> tuple[list[int], list[int]]:
         """The tokens of a prompt, and of a reply that someone else wrote."""
         prompt, template, reply = self.render(request), self._template, normalise(reply)
+        if request.extra.get("raw_prompt"):
+            raise RequestError("a plain completion cannot be rewritten as another model's tokens")
         if len(reply.get("tool_calls", ())) > 1 and not template.takes_parallel_calls:
             raise RequestError("the reply makes several calls, and this model makes one at a time")
         if template.thinking:  # datasets often hold the thought in the content
@@ -152,6 +158,8 @@ class Renderer:
     def parse(self, prompt: Prompt, ids: list[int], logprobs: list[float]) -> Choice:
         request, ended = prompt.request, ids[-1] in self.end_ids
         body = ids[:-1] if ended else ids
+        if request.extra.get("raw_prompt"):
+            return self._continuation(prompt, ids, logprobs)
         json_calls = self._bare_json(prompt)
         syntax = json_calls and dataclasses.replace(json_calls, opener="", closer="")
         text = self._decode(body)
@@ -171,6 +179,17 @@ class Renderer:
         if request.extra.get("logprobs"):
             entries = list(map(self._logprob_entry, body[thinking:], logprobs[thinking:]))
         return Choice(message, finish, ids, logprobs, entries, reply.stop, thinking, reply.unparsed)
+
+    def _continuation(self, prompt: Prompt, ids: list[int], logprobs: list[float]) -> Choice:
+        ended, context = ids[-1] in self.end_ids, prompt.ids[-8:]
+        body = ids[:-1] if ended else ids
+        # Decoded alone, a SentencePiece token would lose the space before it.
+        text = self._decode(context + body)[len(self._decode(context)) :]
+        stop = min((s for s in prompt.request.stop if s in text), key=text.index, default=None)
+        message = {"role": "assistant", "content": text.partition(stop)[0] if stop else text}
+        wanted = prompt.request.extra.get("logprobs")
+        entries = list(map(self._logprob_entry, body, logprobs)) if wanted else None
+        return Choice(message, "stop" if ended or stop else "length", ids, logprobs, entries, stop)
 
     def _text(
         self, request: ChatRequest, messages: list[Message], *, open_reply: bool = True

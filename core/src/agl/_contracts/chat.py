@@ -32,7 +32,8 @@ class ChatRequest:
     conversation: str = ""
     """Calls with the same value may quote each other's replies in their history."""
     extra: dict[str, Any] = field(default_factory=dict)
-    """Other fields of the agent's request."""
+    """Other fields of the agent's request. With `raw_prompt`, its one message is a text to
+    continue, with no chat template."""
     agent: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""What the three chat APIs (Chat Completions, Responses and Messages) have in common."""
+"""What the APIs that the gateway answers have in common."""
 
 import json
 import re
@@ -28,6 +28,8 @@ class ParsedRequest:
     """Stored with the call, for a later call that names it in `previous_response_id`."""
     ignored: list[str] = field(default_factory=list)
     """The fields that no engine will see."""
+    call_item: Callable[[Json], Json] = dict
+    """Turns a sampled call's function into the form in which its tool was offered."""
 
 
 class ChatAPI(Protocol):
@@ -104,6 +106,21 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def arguments_of(call: Json) -> Json | None:
+    """None if they are not a JSON object."""
+    try:
+        arguments = json.loads(call["function"]["arguments"])
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def explained(refusal: RequestError, full_context: str) -> str:
+    """Clients know a full context by its provider's own words, and then trim their history."""
+    is_full = refusal.code == "context_length_exceeded"
+    return f"{full_context}: {refusal}" if is_full else str(refusal)
 
 
 def collapse_text(parts: list[Json]) -> str | list[Json]:

@@ -1,5 +1,6 @@
 """OpenAI's chat completions API."""
 
+import dataclasses
 import time
 from typing import Literal
 
@@ -14,6 +15,7 @@ from agl._gateway.api import (
     ParsedRequest,
     allowed_tools,
     drop_none,
+    explained,
     parse_body,
     reject_unsupported,
     unknown_fields,
@@ -22,6 +24,7 @@ from agl._gateway.api import (
 _UNSUPPORTED = {
     "functions": "it is the retired form of `tools`, so send `tools`",
     "function_call": "it is the retired form of `tool_choice`, so send `tool_choice`",
+    "raw_prompt": "send the text to /v1/completions",
 }
 
 
@@ -70,23 +73,43 @@ class _StreamOptions(Extensible):
     include_usage: bool | None = None
 
 
-class ChatBody(Extensible):
-    """OpenAI's chat completions."""
+class SamplingFields(Extensible):
+    """What chat completions and plain completions share."""
 
     model: str | None = None
-    messages: list[_Message] = Field(min_length=1)
-    tools: list[_Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedChoice | None = None
-    response_format: _ResponseFormat | None = None
     n: int | None = Field(default=None, ge=1, le=128)
     max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
     stop: str | list[str] | None = None
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, ge=0, le=1)
     seed: int | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+
+    def parsed(self, request: ChatRequest, fields: Json) -> ParsedRequest:
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        request = dataclasses.replace(
+            request,
+            n=self.n or 1,
+            max_tokens=request.max_tokens or self.max_tokens,
+            stop=[text for text in stop if text],
+            temperature=self.temperature,
+            top_p=self.top_p,
+        )
+        usage = self.stream_options and self.stream_options.include_usage
+        fields |= {"stream_options": {"include_usage": usage}}
+        ignored = unknown_fields(self.stream_options, "stream_options.")
+        return ParsedRequest(request, fields, self.stream, self.seed, ignored=ignored)
+
+
+class ChatBody(SamplingFields):
+    """OpenAI's chat completions."""
+
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool | _AllowedChoice | None = None
+    response_format: _ResponseFormat | None = None
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
@@ -113,23 +136,15 @@ async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
         allowed = body.tool_choice.allowed_tools
         names = [tool.function.name for tool in allowed.tools]
         tools, choice = allowed_tools(tools, names), allowed.mode
-    stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
     request = ChatRequest(
         messages=fields["messages"],
         tools=tools,
         tool_choice=choice,
         response_format=fields.get("response_format"),
-        n=body.n or 1,
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        stop=[text for text in stop if text],
-        temperature=body.temperature,
-        top_p=body.top_p,
+        max_tokens=body.max_completion_tokens,
         extra=extra,
     )
-    usage = body.stream_options and body.stream_options.include_usage
-    fields |= {"stream_options": {"include_usage": usage}}
-    ignored = unknown_fields(body.stream_options, "stream_options.")
-    return ParsedRequest(request, fields, body.stream, body.seed, ignored=ignored)
+    return body.parsed(request, fields)
 
 
 def reply(parsed: ParsedRequest, completion: Completion, call_id: str) -> Json:
@@ -163,4 +178,5 @@ def _choice(index: int, choice: Choice) -> Json:
 
 def error(refusal: RequestError) -> Json:
     kind = "invalid_request_error" if refusal.status < 500 else "server_error"
-    return {"error": {"message": str(refusal), "type": kind, "code": refusal.code, "param": None}}
+    message = explained(refusal, "This model's maximum context length is exceeded")
+    return {"error": {"message": message, "type": kind, "code": refusal.code, "param": None}}

@@ -47,6 +47,7 @@ class EndpointEngine:
         self._name = f"the model server at {url.scheme}://{url.netloc}"
         path = url.path.rstrip("/") or "/v1"
         self._url = url._replace(path=f"{path}/chat/completions").geturl()
+        self._raw_url = url._replace(path=f"{path}/completions").geturl()
         self._model = spec.model
         self._options = options
         self._key = os.environ.get("AGL_ENDPOINT_KEY")
@@ -86,7 +87,8 @@ class EndpointEngine:
         self._refused |= refused  # the call worked without them, so they were the cause
         ignored = [name for name in ("temperature", "top_p") if name in refused]
         try:
-            completion = self._completion(json.loads(text), request)
+            reply = json.loads(text)
+            completion = self._completion(reply if "messages" in body else _as_chat(reply), request)
             return dataclasses.replace(completion, ignored=ignored) if ignored else completion
         except (ValueError, LookupError, TypeError, AttributeError):
             message = f"{self._name} sent no chat completion: {self._excerpt(text)}"
@@ -108,7 +110,12 @@ class EndpointEngine:
             "logprobs": True,
         }
         given = {k: v for k, v in optional.items() if v is not None and k not in refused}
-        return request.extra | {"model": self._model, "messages": request.messages} | given
+        body = request.extra | {"model": self._model, "messages": request.messages} | given
+        if body.pop("raw_prompt", False):
+            body["prompt"] = body.pop("messages")[0]["content"]
+            body |= {"logprobs": 1} if "logprobs" in body else {}
+            body.setdefault("max_tokens", 512)  # a server's own default is 16
+        return body
 
     async def _post(self, body: dict[str, Any]) -> tuple[int, str]:
         retries, longest = self._options.endpoint_retries, self._options.max_retry_wait
@@ -121,8 +128,9 @@ class EndpointEngine:
 
     async def _post_once(self, body: dict[str, Any]) -> tuple[int, str]:
         assert self._session
+        url = self._url if "messages" in body else self._raw_url
         try:
-            async with self._session.post(self._url, data=json.dumps(body)) as response:
+            async with self._session.post(url, data=json.dumps(body)) as response:
                 text = await response.text("utf-8", errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise TransientError(self._excerpt(describe(error))) from None
@@ -175,3 +183,14 @@ def _choice(choice: dict[str, Any], request: ChatRequest) -> Choice:
 def _mentions(error: str, name: str) -> bool:
     """Whether an error names this field, other than in an echo of the request."""
     return bool(re.search(rf"""\b{name}\b(?!\\*["']?\s*[:=]\s*(?:[Tt]rue|[\d.]))""", error))
+
+
+def _as_chat(reply: dict[str, Any]) -> dict[str, Any]:
+    """A reply of /completions in the shape of a chat completion."""
+    for choice in reply["choices"]:
+        given = choice.get("logprobs") or {}
+        pairs = zip(given.get("tokens") or (), given.get("token_logprobs") or (), strict=True)
+        entries = [{"token": token, "logprob": logprob} for token, logprob in pairs]
+        choice["logprobs"] = {"content": given.get("content") or entries}
+        choice["message"] = {"role": "assistant", "content": choice["text"]}
+    return {"prompt_token_ids": reply["choices"][0].get("prompt_token_ids")} | reply

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from agl._contracts.chat import Delta
 from agl._contracts.errors import RequestError
-from agl._gateway import chat, messages
+from agl._gateway import chat, gemini, messages
 from agl._gateway.api import Json, ParsedRequest, drop_none
 
 
@@ -27,6 +27,10 @@ class Events(Protocol):
 
 def _sse(kind: str, **fields: Any) -> str:
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
+
+
+def _data(body: Json) -> str:
+    return f"data: {json.dumps(body)}\n\n"
 
 
 class ChatEvents:
@@ -61,14 +65,52 @@ class ChatEvents:
         yield "data: [DONE]\n\n"
 
     def fail(self, refusal: RequestError) -> str:
-        return f"data: {json.dumps(chat.error(refusal))}\n\n"
+        return _data(chat.error(refusal))
 
     def _choice(self, index: int, delta: Json, **more: Any) -> str:
         return self._chunk([{"index": index, "delta": delta, "finish_reason": None} | more])
 
     def _chunk(self, choices: list[Json], **more: Any) -> str:
-        chunk = {**self._head, "object": "chat.completion.chunk", "choices": choices, **more}
-        return f"data: {json.dumps(chunk)}\n\n"
+        return _data({**self._head, "object": "chat.completion.chunk", "choices": choices, **more})
+
+
+class CompletionsEvents(ChatEvents):
+    """The text comes whole, at the end: the engines' deltas are trimmed as a chat reply is."""
+
+    def begin(self) -> Iterator[str]:
+        return iter(())
+
+    def add(self, delta: Delta) -> Iterator[str]:
+        return iter(())
+
+    def end(self, whole: Json) -> Iterator[str]:
+        for choice in whole["choices"]:
+            yield _data(whole | {"choices": [choice], "usage": None})
+        if self._parsed.fields["stream_options"]["include_usage"]:
+            yield _data(whole | {"choices": []})
+        yield "data: [DONE]\n\n"
+
+
+class GeminiEvents:
+    def __init__(self, parsed: ParsedRequest, skeleton: Json) -> None:
+        self._parsed = parsed
+        self._head = {key: skeleton[key] for key in ("responseId", "modelVersion")}
+
+    def begin(self) -> Iterator[str]:
+        return iter(())
+
+    def add(self, delta: Delta) -> Iterator[str]:
+        if parts := gemini.text_parts(self._parsed, delta.thought, delta.words):
+            candidate = {"index": delta.choice, "content": {"role": "model", "parts": parts}}
+            yield _data(self._head | {"candidates": [candidate]})
+
+    def end(self, whole: Json) -> Iterator[str]:
+        for content in (candidate["content"] for candidate in whole["candidates"]):
+            content["parts"] = [p for p in content["parts"] if "text" not in p] or [{"text": ""}]
+        yield _data(whole)
+
+    def fail(self, refusal: RequestError) -> str:
+        return _data(gemini.error(refusal))
 
 
 class MessagesEvents:
@@ -160,6 +202,12 @@ class ResponsesEvents:
                 yield self._event(
                     "function_call_arguments.done", **at, name=item["name"], arguments=written
                 )
+            elif item["type"] == "custom_tool_call":
+                at, written = {"item_id": item["id"], "output_index": index}, item["input"]
+                opened = item | {"input": "", "status": "in_progress"}
+                yield self._event("output_item.added", output_index=index, item=opened)
+                yield self._event("custom_tool_call_input.delta", **at, delta=written)
+                yield self._event("custom_tool_call_input.done", **at, input=written)
             else:
                 yield from self._open(item)
                 (part,), at = item["content"], self._begun[item["type"]]

@@ -68,13 +68,13 @@ class Host:
         ]
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
-        api, headers, previous = http.APIS[request.path], request.headers, None
+        api, headers, previous = http.api_of(request.path), request.headers, None
 
         async def find_call(call_id: str) -> Span | None:
             nonlocal previous
             return (previous := await self._find_call(call_id))
 
-        parsed = await api.parse(await read_json(request), find_call)
+        parsed = await http.parse_call(request, find_call)
         agent = self._agent(unquote(headers.get("AGL-Agent", "")), parsed.fields.get("model"))
         retries = headers.get("X-Stainless-Retry-Count")
         hints = ConversationHints(

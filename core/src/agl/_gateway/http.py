@@ -1,6 +1,8 @@
 """What the gateway, the server and the relay share: routes, keys, errors and listening."""
 
 import contextlib
+import dataclasses
+import re
 from collections.abc import AsyncIterator, Iterable
 
 from aiohttp import web
@@ -15,21 +17,44 @@ from agl._contracts.errors import (
 )
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
-from agl._gateway import chat, messages, responses
-from agl._gateway.api import ChatAPI
+from agl._gateway import chat, completions, gemini, messages, responses
+from agl._gateway.api import ChatAPI, FindCall, ParsedRequest
+from agl._gateway.bodies import read_json
 
+# Anthropic's and Google's clients add a version to the base URL, and Vercel's expects it there.
+_MESSAGES = ("/v1/messages", "/v1/v1/messages", "/messages")
+ANY_MODEL = "{model:.+}"
 APIS: dict[str, ChatAPI] = {
     "/v1/chat/completions": chat,
     "/v1/responses": responses,
-    "/v1/messages": messages,
-    "/v1/v1/messages": messages,  # Anthropic's clients add /v1 to the base URL
+    "/v1/completions": completions,
+    **dict.fromkeys(_MESSAGES, messages),
+    **{
+        f"{version}/models/{ANY_MODEL}:{method}": gemini
+        for version in ("/v1beta", "/v1/v1beta")
+        for method in ("generateContent", "streamGenerateContent")
+    },
 }
-COUNTING_ROUTES = ("/v1/messages/count_tokens", "/v1/v1/messages/count_tokens")
+"""By route, as aiohttp writes one."""
+COUNTING_ROUTES = tuple(f"{path}/count_tokens" for path in _MESSAGES)
 RETRY_HEADER = "AGL-Retry"
 """Marks a 503 that the relay should retry: the server, trainer or database is restarting."""
 CALL_HEADER = "AGL-Call"
 
-_FORWARDED = ("authorization", "content-type", "idempotency-key", "agl-", "x-api-key", "x-s")
+_FORWARDED = ("authorization", "content-type", "idempotency-key", "agl-", "x-s")
+_KEY_HEADERS = ("x-api-key", "x-goog-api-key")
+
+
+def api_of(path: str) -> ChatAPI | None:
+    return APIS.get(re.sub("/models/.+:", f"/models/{ANY_MODEL}:", path))
+
+
+async def parse_call(request: web.Request, find_call: FindCall) -> ParsedRequest:
+    parsed = await (api_of(request.path) or chat).parse(await read_json(request), find_call)
+    if model := request.match_info.get("model"):  # Google puts these two in the path
+        stream = request.path.endswith(":streamGenerateContent")
+        return dataclasses.replace(parsed, fields=parsed.fields | {"model": model}, stream=stream)
+    return parsed
 
 
 def passed_on(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -37,13 +62,15 @@ def passed_on(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {
         name: value
         for name, value in headers
-        if name.lower().startswith(_FORWARDED) and value.isascii() and value.isprintable()
+        if name.lower().startswith(_FORWARDED + _KEY_HEADERS)
+        and value.isascii()
+        and value.isprintable()
     }
 
 
 def keys_of(request: web.Request) -> list[str]:
     bearer = request.headers.get("Authorization", "").partition(" ")[2]
-    return [key for key in (bearer, request.headers.get("X-Api-Key")) if key]
+    return [key for key in (bearer, *map(request.headers.get, _KEY_HEADERS)) if key]
 
 
 def model_list(names: Iterable[str]) -> web.Response:
@@ -78,10 +105,13 @@ async def errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     except AGLError as error:
         refusal = RequestError(str(error), "store_error", 500)
     except web.HTTPClientError as error:
-        served = "model calls go to /v1/chat/completions, /v1/responses and /v1/messages"
+        served = (
+            "model calls go to /v1/chat/completions, /v1/responses, /v1/completions, "
+            "/v1/messages and /v1beta/models/MODEL:generateContent"
+        )
         refusal = RequestError(f"no {request.method} {request.path}: {served}", status=error.status)
         headers |= {name: value for name, value in error.headers.items() if name == "Allow"}
-    body = APIS.get(request.path.removesuffix("/count_tokens"), chat).error(refusal)
+    body = (api_of(request.path.removesuffix("/count_tokens")) or chat).error(refusal)
     return web.json_response(body, status=refusal.status, headers=headers)
 
 

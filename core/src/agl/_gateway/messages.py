@@ -14,8 +14,10 @@ from agl._gateway.api import (
     Json,
     ParsedRequest,
     add_thought,
+    arguments_of,
     collapse_text,
     drop_none,
+    explained,
     function_tool,
     parse_body,
     reject_unsupported,
@@ -29,6 +31,10 @@ _UNSUPPORTED = {
     "container": "give the model a tool that runs code",
     "mcp_servers": "connect to them in the agent, and send their tools",
 }
+# The API demands `max_tokens`, so a client that has no limit in mind sends Claude's own.
+_NO_LIMIT = 32_000
+# Claude Code's first system block is meant for Anthropic's servers, and varies with the prompt.
+_BILLING = "x-anthropic-billing-header:"
 
 
 class _Text(Extensible):
@@ -55,10 +61,20 @@ class _ToolUse(Extensible):
     input: Json
 
 
+class _ToolReference(Extensible):
+    """A tool that the agent's own tool search found."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+_Result = Annotated[_Text | _Image | _ToolReference, Field(discriminator="type")]
+
+
 class _ToolResult(Extensible):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+    content: str | list[_Result] = ""
 
 
 class _Thought(Extensible):
@@ -80,6 +96,7 @@ class _Tool(Extensible):
     name: str
     description: str | None = None
     input_schema: Json
+    defer_loading: bool | None = None
 
 
 class _ToolChoice(Extensible):
@@ -126,17 +143,22 @@ async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
     reject_unsupported(fields, _UNSUPPORTED)
     if body.messages[-1].role == "assistant":
         raise RequestError("the gateway cannot continue a prefilled reply: end with a user turn")
-    messages = [{"role": "system", "content": _content(body.system)}] if body.system else []
+    system = body.system
+    if isinstance(system, list):
+        system = [block for block in system if not block.text.startswith(_BILLING)]
+    messages = [{"role": "system", "content": _content(system)}] if system else []
+    found, is_unlimited = set(_found_tools(body.messages)), (body.max_tokens or 0) >= _NO_LIMIT
+    tools = [tool for tool in body.tools or () if not tool.defer_loading or tool.name in found]
     wanted = body.output_config and body.output_config.format
     switch = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
     one_call = body.tools and body.tool_choice and body.tool_choice.disable_parallel_tool_use
     request = ChatRequest(
         messages=messages + [message for turn in body.messages for message in _messages(turn)],
-        tools=[function_tool(t.name, t.description, t.input_schema) for t in body.tools or ()],
+        tools=[function_tool(t.name, t.description, t.input_schema) for t in tools],
         tool_choice=_tool_choice(body.tool_choice),
         response_format=wanted
         and {"type": "json_schema", "json_schema": {"name": "output", "schema": wanted.schema_}},
-        max_tokens=body.max_tokens,
+        max_tokens=None if is_unlimited else body.max_tokens,
         stop=[text for text in body.stop_sequences or () if text],
         temperature=body.temperature,
         top_p=body.top_p,
@@ -147,7 +169,14 @@ async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
             chat_template_kwargs=switch | (body.chat_template_kwargs or {}) or None,
         ),
     )
-    return ParsedRequest(request, fields, body.stream, ignored=unknown_fields(body))
+    ignored = unknown_fields(body) + [f"max_tokens of {_NO_LIMIT:,} or more"] * is_unlimited
+    return ParsedRequest(request, fields, body.stream, ignored=ignored)
+
+
+def _found_tools(turns: list[_Turn]) -> Iterator[str]:
+    for block in (block for turn in turns for block in turn.content):
+        if isinstance(block, _ToolResult):
+            yield from (b.tool_name for b in block.content if isinstance(b, _ToolReference))
 
 
 def _messages(turn: _Turn) -> Iterator[Message]:
@@ -160,20 +189,22 @@ def _messages(turn: _Turn) -> Iterator[Message]:
     ]
     for each in results:
         yield {"role": "tool", "tool_call_id": each.tool_use_id, "content": _content(each.content)}
-    if (content := _content(turn.content)) or calls or not results:
+    if (content := _content(turn.content)) or calls or not (results or turn.role == "system"):
         message = {"role": turn.role, "content": content} | drop_none(tool_calls=calls or None)
         for block in blocks:
             add_thought(message, block.thinking if isinstance(block, _Thought) else "")
         yield message
 
 
-def _content(blocks: str | list[_Block] | list[_Text] | list[_Text | _Image]) -> str | list[Json]:
+def _content(blocks: str | list[_Block] | list[_Text] | list[_Result]) -> str | list[Json]:
     if isinstance(blocks, str):
         return blocks
     parts: list[Json] = []
     for block in blocks:
         if isinstance(block, _Text):
             parts.append({"type": "text", "text": block.text})
+        elif isinstance(block, _ToolReference):
+            parts.append({"type": "text", "text": f"The tool {block.tool_name} is now available."})
         elif isinstance(block, _Image):
             url = block.source.url or f"data:{block.source.media_type};base64,{block.source.data}"
             parts.append({"type": "image_url", "image_url": {"url": url}})
@@ -224,11 +255,7 @@ def reply(parsed: ParsedRequest, completion: Completion, call_id: str) -> Json:
 def _block(call: Json) -> Json:
     """A tool_use block, or a text block if the arguments are not a JSON object."""
     function = call["function"]
-    try:
-        arguments = json.loads(function["arguments"])
-    except ValueError:
-        arguments = None
-    if isinstance(arguments, dict):
+    if (arguments := arguments_of(call)) is not None:
         return {"type": "tool_use", "id": call["id"], "name": function["name"], "input": arguments}
     return {"type": "text", "text": f"{function['name']}({function['arguments']})"}
 
@@ -236,4 +263,5 @@ def _block(call: Json) -> Json:
 def error(refusal: RequestError) -> Json:
     usual = "invalid_request_error" if refusal.status < 500 else "api_error"
     kind = _ERROR_TYPES.get(refusal.status, usual)
-    return {"type": "error", "error": {"type": kind, "message": str(refusal), "code": refusal.code}}
+    message = explained(refusal, "prompt is too long")
+    return {"type": "error", "error": {"type": kind, "message": message, "code": refusal.code}}

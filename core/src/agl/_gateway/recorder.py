@@ -239,7 +239,7 @@ class Recorder:
 
 
 def _attributes(request: ChatRequest, completion: Completion) -> dict[str, Any]:
-    names = ("chat_template_kwargs", "reasoning_effort")
+    names = ("chat_template_kwargs", "reasoning_effort", "raw_prompt")
     return {
         **{name: value for name, value in vars(completion).items() if name != "ignored"},
         "choices": [vars(choice) | {"logprob_entries": None} for choice in completion.choices],

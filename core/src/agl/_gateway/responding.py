@@ -8,7 +8,7 @@ from aiohttp import web
 
 from agl._contracts.chat import Choice, Completion, Delta
 from agl._contracts.errors import AGLError, RequestError
-from agl._gateway import chat, events, http, messages, responses
+from agl._gateway import chat, completions, events, gemini, http, messages, responses
 from agl._gateway.api import ChatAPI, ParsedRequest
 
 OnDelta = Callable[[Delta], None]
@@ -17,6 +17,8 @@ Answer = Callable[[OnDelta | None], Awaitable[Completion]]
 
 _EVENTS: dict[ChatAPI, type[events.Events]] = {
     chat: events.ChatEvents,
+    completions: events.CompletionsEvents,
+    gemini: events.GeminiEvents,
     messages: events.MessagesEvents,
     responses: events.ResponsesEvents,
 }
@@ -26,7 +28,7 @@ async def respond(
     request: web.Request, parsed: ParsedRequest, call_id: str, answer: Answer
 ) -> web.StreamResponse:
     """Raises ConnectionError, or is cancelled, if the client does not get it all."""
-    api, headers = http.APIS[request.path], {http.CALL_HEADER: call_id}
+    api, headers = http.api_of(request.path) or chat, {http.CALL_HEADER: call_id}
     if parsed.stream:
         return await _Stream(request, parsed, call_id).send(answer)
     response = web.json_response(api.reply(parsed, await answer(None), call_id), headers=headers)
@@ -42,7 +44,7 @@ class _Stream:
         self._request = request
         self._parsed = parsed
         self._call_id = call_id
-        self._api = http.APIS[request.path]
+        self._api = http.api_of(request.path) or chat
         headers = {http.CALL_HEADER: call_id, "Content-Type": "text/event-stream; charset=utf-8"}
         self._response = web.StreamResponse(headers=headers)
         self._events: events.Events | None = None

@@ -1,6 +1,7 @@
 """OpenAI's Responses API, translated to and from chat messages."""
 
 import math
+import re
 import time
 from typing import Annotated, Any, Literal
 
@@ -24,6 +25,7 @@ from agl._gateway.api import (
     tool_call,
     unknown_fields,
 )
+from agl._gateway.response_tools import AnyTool, Toolbox, custom_arguments, flat_name
 
 error = chat.error
 
@@ -66,7 +68,24 @@ class _Message(_Item):
 class _Call(_Item):
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
+
+
+class _CustomCall(_Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+
+class _Reference(_Item):
+    """Stands for an item of an earlier response."""
+
+
+class _MoreTools(_Item):
+    role: str | None = None
+    tools: list[AnyTool]
 
 
 class _Output(_Item):
@@ -87,20 +106,24 @@ class _Thought(_Item):
 _AnyItem = Annotated[
     Annotated[_Message, Tag("message")]
     | Annotated[_Call, Tag("function_call")]
+    | Annotated[_CustomCall, Tag("custom_tool_call")]
     | Annotated[_Thought, Tag("reasoning")]
+    | Annotated[_Reference, Tag("item_reference")]
+    | Annotated[_MoreTools, Tag("additional_tools")]
+    | Annotated[_Output, Tag("custom_tool_call_output")]
     | Annotated[_Output, Tag("function_call_output")],
     Discriminator(lambda item: str(item.get("type", "message")) if type(item) is dict else None),
 ]
 
 
 class _Function(Extensible):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
+    namespace: str | None = None
 
-
-class _Tool(_Function):
-    description: str | None = None
-    parameters: Json | None = None
+    @property
+    def flat_name(self) -> str:
+        return flat_name(self.namespace, self.name)
 
 
 class _AllowedTools(Extensible):
@@ -133,7 +156,7 @@ class ResponsesBody(Extensible):
     input: str | list[_AnyItem] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
-    tools: list[_Tool] | None = None
+    tools: list[AnyTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Function | _AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     text: _TextOptions | None = None
@@ -154,17 +177,29 @@ async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
     messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
     if body.previous_response_id:
         messages += await _history(body.previous_response_id, find_call)
-    if not (messages := messages + _messages(body.input)):
+    items = (
+        [_Message(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    )
+    said = [
+        await _referred(item.id or "", find_call) if isinstance(item, _Reference) else item
+        for item in items
+        if not isinstance(item, _MoreTools)
+    ]
+    if not (messages := messages + _messages(said)):
         raise RequestError("input: there is nothing to answer")
     choice = body.tool_choice or "auto"
-    tools = [function_tool(t.name, t.description, t.parameters) for t in body.tools or ()]
+    more = [tool for item in items if isinstance(item, _MoreTools) for tool in item.tools]
+    toolbox = Toolbox([*(body.tools or ()), *more])
+    tools = toolbox.functions()
     if isinstance(choice, _AllowedTools):
-        tools, choice = allowed_tools(tools, [tool.name for tool in choice.tools]), choice.mode
+        tools, choice = allowed_tools(tools, [each.flat_name for each in choice.tools]), choice.mode
     included = body.include or []
     request = ChatRequest(
         messages=messages,
         tools=tools,
-        tool_choice=choice if isinstance(choice, str) else function_tool(choice.name, None, None),
+        tool_choice=choice
+        if isinstance(choice, str)
+        else function_tool(choice.flat_name, None, None),
         response_format=_response_format(body.text.format if body.text else None),
         max_tokens=body.max_output_tokens,
         temperature=body.temperature,
@@ -179,7 +214,22 @@ async def parse(raw: bytes, find_call: FindCall) -> ParsedRequest:
     )
     ignored = unknown_fields(body) + [f"include.{each}" for each in included if each != _LOGPROBS]
     notes = {"instructions": bool(body.instructions)}
-    return ParsedRequest(request, fields, body.stream, notes=notes, ignored=ignored)
+    ignored += toolbox.set_aside
+    return ParsedRequest(request, fields, body.stream, None, notes, ignored, toolbox.item)
+
+
+async def _referred(item_id: str, find_call: FindCall) -> _Message | _Thought | _Call:
+    named = re.fullmatch(r"(msg|rs|fc)_([0-9a-f]+)(?:_(\d{1,6}))?", item_id)
+    if named and (earlier := await find_call(named[2])):
+        message = earlier.attributes["choices"][0]["message"]
+        if named[1] == "msg":
+            return _Message(role="assistant", content=message.get("content") or "")
+        if named[1] == "rs":
+            thought = message.get("reasoning_content") or ""
+            return _Thought(content=[_ThoughtText(type="reasoning_text", text=thought)])
+        for call in (message.get("tool_calls") or [])[int(named[3] or 0) :]:
+            return _Call(call_id=call["id"], **call["function"])
+    raise RequestError(f"the item_reference {item_id!r} names no item of this rollout's responses")
 
 
 async def _history(response_id: str, find_call: FindCall) -> list[Message]:
@@ -193,9 +243,7 @@ async def _history(response_id: str, find_call: FindCall) -> list[Message]:
     return [*sent, stored["choices"][0]["message"]]
 
 
-def _messages(items: str | list[_AnyItem]) -> list[Message]:
-    if isinstance(items, str):
-        return [{"role": "user", "content": items}]
+def _messages(items: list[_Message | _Thought | _Call | _CustomCall | _Output]) -> list[Message]:
     messages: list[Message] = []
     # One reply's thought, text and calls are separate items, and must be one turn again.
     for item, previous in zip(items, [None, *items], strict=False):
@@ -213,7 +261,10 @@ def _messages(items: str | list[_AnyItem]) -> list[Message]:
                 parts = item.content or item.summary or ()
                 add_thought(messages[-1], "\n".join(part.text for part in parts))
             else:
-                call = tool_call(item.call_id, item.name, item.arguments)
+                written = (
+                    item.arguments if isinstance(item, _Call) else custom_arguments(item.input)
+                )
+                call = tool_call(item.call_id, flat_name(item.namespace, item.name), written)
                 messages[-1].setdefault("tool_calls", []).append(call)
     return messages
 
@@ -262,8 +313,8 @@ def reply(parsed: ParsedRequest, completion: Completion, call_id: str) -> Json:
         message = {"type": "message", "id": f"msg_{call_id}", "role": "assistant"}
         output.append(message | {"status": status, "content": [part]})
     for index, call in enumerate(calls):
-        item = {"type": "function_call", "id": f"fc_{call_id}_{index}", "call_id": call["id"]}
-        output.append(item | {"status": "completed", **call["function"]})
+        item = {"id": f"fc_{call_id}_{index}", "call_id": call["id"], "status": "completed"}
+        output.append(item | parsed.call_item(call["function"]))
     echoed = ("instructions", "max_output_tokens", "previous_response_id", "text", "metadata")
     return {
         "id": f"resp_{call_id}",

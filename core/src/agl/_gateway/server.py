@@ -17,6 +17,7 @@ from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
 from agl._gateway import http, messages, otlp, stopwatch
+from agl._gateway.api import FindCall
 from agl._gateway.bodies import read_json
 from agl._gateway.recorder import Call, Recorder
 from agl._gateway.responding import OnDelta, respond
@@ -52,21 +53,26 @@ class Gateway:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         claim = await http.authorize(self._store, http.keys_of(request))
-        find_call = functools.partial(self._find_call, claim)
-        parsed = await messages.parse(await read_json(request), find_call)
+        parsed = await messages.parse(await read_json(request), self._finder(claim))
         count = await self._recorder.count_tokens(parsed.request)
         return web.json_response({"input_tokens": count})
 
-    async def _find_call(self, claim: Claim, call_id: str) -> Span | None:
-        stored = await self._store.spans(claim.attempt.id, "model")
-        calls = expanded(await load_span_images(self._store, stored))
-        return next((call for call in calls if call.id == call_id), None)
+    def _finder(self, claim: Claim) -> FindCall:
+        calls: dict[str, Span] = {}  # read once, since a request may name every earlier call
+
+        async def find_call(call_id: str) -> Span | None:
+            if not calls:
+                stored = await self._store.spans(claim.attempt.id, "model")
+                calls.update(
+                    (c.id, c) for c in expanded(await load_span_images(self._store, stored))
+                )
+            return calls.get(call_id)
+
+        return find_call
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
         claim = await http.authorize(self._store, http.keys_of(request))
-        api, headers = http.APIS[request.path], request.headers
-        find_call = functools.partial(self._find_call, claim)
-        parsed = await api.parse(await read_json(request), find_call)
+        parsed, headers = await http.parse_call(request, self._finder(claim)), request.headers
         parent_id = headers.get("AGL-Parent", "")
         call = Call(
             claim,

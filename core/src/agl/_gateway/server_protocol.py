@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
-from agl._gateway import bodies, chat, http, messages, otlp, responses, tunnel
+from agl._gateway import bodies, chat, completions, gemini, http, messages, otlp, responses, tunnel
 from agl._storage import wire
 
 
@@ -27,6 +27,8 @@ class ServerProtocol:
     """A trainer's WebSocket, down which its run's model calls go."""
     model_routes: ClassVar[dict[str, type[BaseModel]]] = {
         **{path: messages.MessagesBody for path in (*http.APIS, *http.COUNTING_ROUTES)},
+        **{path: gemini.GeminiBody for path, api in http.APIS.items() if api is gemini},
+        "/v1/completions": completions.CompletionsBody,
         "/v1/chat/completions": chat.ChatBody,
         "/v1/responses": responses.ResponsesBody,
     }

@@ -30,7 +30,7 @@ _SDKS = (
         "OpenAI",
         "https://api.openai.com/v1",
         "OPENAI_BASE_URL",
-        ("/chat/completions", "/responses"),
+        ("/chat/completions", "/responses", "/completions"),
     ),
     SDK(
         "anthropic",

@@ -91,5 +91,8 @@ def _environment(llm: LLM) -> dict[str, str]:
         "OPENAI_MODEL": llm.model,
         "ANTHROPIC_BASE_URL": llm.base_url.removesuffix("/v1"),
         "ANTHROPIC_API_KEY": llm.api_key,
+        "GOOGLE_GEMINI_BASE_URL": llm.base_url.removesuffix("/v1"),
+        "GOOGLE_API_KEY": llm.api_key,
+        "GEMINI_API_KEY": llm.api_key,
     }
     return tracing | {k: v for k, v in os.environ.items() if k not in SECRET_VARIABLES} | models

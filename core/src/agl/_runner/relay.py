@@ -21,7 +21,8 @@ from agl._gateway.bodies import read_body
 from agl._gateway.http import CALL_HEADER, RETRY_HEADER, passed_on
 from agl._tracing.spans import Trace
 
-_PROVIDED = ("embeddings", "moderations", "rerank", "audio", "images", "files", "vector_stores")
+_KINDS = ("embeddings", "moderations", "rerank", "audio", "images", "files", "vector_stores")
+_PROVIDED = tuple(f"/v1/{kind}" for kind in _KINDS)
 
 
 class Relay:
@@ -35,7 +36,7 @@ class Relay:
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
         app = web.Application(middlewares=[http.errors])
-        app.router.add_route("*", "/v1/{rest:.*}", self._forward)
+        app.router.add_route("*", "/{path:.*}", self._forward)
         timeout = aiohttp.ClientTimeout(sock_connect=10)  # the engine bounds the rest
         connector = aiohttp.TCPConnector(limit=0)
         async with (
@@ -48,7 +49,7 @@ class Relay:
         trace = next(filter(None, map(self.traces.get, http.keys_of(request))), None)
         if trace is None:
             raise http.no_attempt()
-        if self._has_provider and request.match_info["rest"].partition("/")[0] in _PROVIDED:
+        if self._has_provider and request.path.startswith(_PROVIDED):
             if ".." in request.path:
                 raise RequestError(f"no {request.method} {request.path}", status=404)
             return await _ask_provider(request)
@@ -65,7 +66,7 @@ class Relay:
             return response
         finally:
             # Records that the agent got this reply, timed by the same clock as its rewards.
-            if request.path in http.APIS:
+            if http.api_of(request.path):
                 id, fields = secrets.token_hex(8), {"call": call}
                 span = Span(
                     id, trace.attempt_id, "relay", "relay", started, time.time(), attributes=fields
