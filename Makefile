@@ -33,6 +33,7 @@ setup: .venv/installed
 	@touch $@
 
 envs: $(ENVS:%=.envs/%/installed) .envs/verl/installed .envs/vllm/installed
+envs: .envs/traced/installed .envs/harnesses/installed
 
 define with-torch
 $(BIN)/uv venv --quiet --clear --no-python-downloads --python $(or $1,$(BIN)/python) $(@D)
@@ -52,6 +53,18 @@ endef
 	$(with-torch)
 	$(BIN)/uv pip install --quiet --python $(@D) $(TORCH) -r $<
 	$(BIN)/uv pip install --quiet --python $(@D) --no-deps vllm==$(VLLM)
+	@touch $@
+
+# Frameworks that have no adapter, and are named by their own traces.
+.envs/traced/installed: tests/traced/requirements.txt | setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) -e core -e conformance -r $<
+	@touch $@
+
+# Codex CLI, Claude Code and Vercel's AI SDK. They need Node.js 20.
+.envs/harnesses/installed: examples/coding/package.json
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --silent --no-package-lock --no-audit --no-fund --no-update-notifier
 	@touch $@
 
 # The same vLLM, whole, built from its source for an x86-64 CPU. It needs micromamba.

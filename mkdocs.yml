@@ -43,6 +43,8 @@ nav:
   - Train:
       - your-agent.md
       - frameworks.md
+      - traces.md
+      - coding-agents.md
       - models.md
       - images.md
       - rewards.md

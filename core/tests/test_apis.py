@@ -196,7 +196,7 @@ def test_an_image_is_passed_on_and_what_cannot_be_is_refused_by_name(server, tmp
     url = picture()
     source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
     refused = [
-        ("/responses", {"input": "?", "tools": [{"type": "web_search"}]}, "tools.0"),
+        ("/responses", {"input": "?", "tools": [{"type": "file_search"}]}, "tools.0"),
         ("/responses", {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
         ("/responses", {"input": say([{"type": "input_file", "file_id": "f"}])}, "input_file"),
         ("/responses", {"input": "?", "conversation": "c"}, "use previous_response_id"),

@@ -127,7 +127,7 @@ def test_schemathesis_finds_no_server_error_in_the_store(kind, database, tmp_pat
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error_in_the_gateway(served, attempts, tmp_path):
-    fuzz(served, attempts[0], "^/v1/(chat|responses|messages|models|traces)", tmp_path)
+    fuzz(served, attempts[0], "^/v1/(chat|completions|responses|messages|models|traces)", tmp_path)
 
 
 def fuzz(server, key, paths, folder):

@@ -4,6 +4,11 @@ from agl._contracts.registry import hookimpl
 
 
 @hookimpl
+def agl_adapters() -> dict[str, str]:
+    return {"opentelemetry": "agl._tracing.capture:OpenTelemetryAdapter"}
+
+
+@hookimpl
 def agl_stores() -> dict[str, str]:
     client = "agl._storage.http_store:HTTPStore"
     return {"sqlite": "agl._storage.sqlite.store:SQLiteStore", "http": client, "https": client}

@@ -39,6 +39,7 @@ from agl._contracts.rollouts import (
 from agl._contracts.sampler import Sample, Sampler, TokenRequest
 from agl._contracts.store import Store, StoreReader
 from agl._contracts.trajectories import Span, Trajectory, Triplet
+from agl._contracts.workspace import Workspace, Workspaces
 from agl._reports.run_contents import read_run
 from agl._reports.stored_run import StoredRun
 from agl._runner.fleet import Fleet, RunnerHandle
@@ -110,6 +111,8 @@ __all__ = [
     "TransientError",
     "Triplet",
     "Weights",
+    "Workspace",
+    "Workspaces",
     "are_equal",
     "capabilities",
     "exclusive",

@@ -48,7 +48,8 @@ def document(extensions: Sequence[AddsRoutes]) -> Json:
     }
     for route in [path for path in paths if "{model:.+}" in path]:
         model = {"name": "model", "in": "path", "required": True, "schema": _TEXT}
-        paths[route.replace(":.+", "")] = paths.pop(route) | {"parameters": [model]}
+        operation = paths.pop(route)["post"] | {"parameters": [model]}
+        paths[route.replace(":.+", "")] = {"post": operation}
     for path, about, body in added:
         paths[path] = paths.get(path, {}) | _operation(about, "token", body and schemas[path])
     for method, function in ServerProtocol.store_methods.items():

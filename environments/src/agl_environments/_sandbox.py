@@ -1,5 +1,6 @@
 """Runs Python with limits on time, memory and output, and with no network or host files."""
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -129,7 +130,7 @@ def started(code: str, limits: Limits, descriptors: Sequence[int] = ()) -> Itera
         except OSError as error:
             raise Retry(f"the sandbox does not start: {error}") from error
         stack.enter_context(process)
-        stack.callback(_kill, process)
+        stack.callback(kill, process)
         printed = b""
         for byte in _output([process], Deadline(_START_SECONDS), size=1):
             if byte == _STARTED:
@@ -153,7 +154,7 @@ def watch(process: Process, limits: Limits, others: Sequence[Process] = ()) -> E
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(left)
         limit = "time" if process.returncode is None else None
-    _kill(process)
+    kill(process)
     exit_code, text = process.wait(), output[: limits.output_bytes].decode(errors="replace")
     if not limit and exit_code and text.rstrip().endswith("MemoryError"):
         limit = "memory"
@@ -187,6 +188,6 @@ def _anonymous_file(content: bytes) -> Iterator[int]:
         yield file.fileno()
 
 
-def _kill(process: Process) -> None:
+def kill(process: "Process | asyncio.subprocess.Process") -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)

@@ -1,5 +1,7 @@
 """The rules for an adapter. Its kit holds the sample agents."""
 
+import json
+
 from agl.plugin import ScriptedEngine
 from agl_conformance._rules import Subject, Suite, expect, expect_equal
 from agl_conformance._suites.sample_runs import (
@@ -27,6 +29,8 @@ def _expect_captured(run: SampleRun) -> None:
     wanted = _CALLERS.get(run.trajectory.rollout.task["sample"], ["writer"])
     expect_equal(len(calls), len(wanted), "the number of calls captured")
     sampled = ScriptedEngine.decode(calls[-1].response_ids)
+    if sampled.startswith("["):  # a call of the final tool
+        (sampled,) = json.loads(json.loads(sampled)[0]["function"]["arguments"]).values()
     expect(sampled in run.returned, f"the agent got {run.returned!r}, not {sampled!r}")
 
 

@@ -29,6 +29,8 @@ CONCURRENT_ROLLOUTS = 50
 CASE = re.compile(r"case-\d+-[a-z]+")
 REFUSAL = "the scripted model refuses"
 TOOL_FAULT = "the scripted tool fails"
+FINAL_TOOL = "final_answer"
+"""Where a framework offers this tool, calling it is the only way to answer."""
 
 
 class CaseEngine(ScriptedEngine):
@@ -45,9 +47,15 @@ class CaseEngine(ScriptedEngine):
             raise RequestError(REFUSAL)
         if case.endswith("crowd"):
             await self._gather(case)
-        if request.tools and not any(message["role"] == "tool" for message in request.messages):
-            return self.calling(request.tools[0], case, f"call_{secrets.token_hex(6)}")
-        return {"role": "assistant", "content": f"Reply {secrets.token_hex(4)} to {case}."}
+        tools = {tool["function"]["name"]: tool for tool in request.tools}
+        final, call_id = tools.pop(FINAL_TOOL, None), f"call_{secrets.token_hex(6)}"
+        after_a_call = "assistant" if final else "tool"  # smolagents gives results as a user's
+        if tools and not any(message["role"] == after_a_call for message in request.messages):
+            return self.calling(next(iter(tools.values())), case, call_id)
+        text = f"Reply {secrets.token_hex(4)} to {case}."
+        return (
+            self.calling(final, text, call_id) if final else {"role": "assistant", "content": text}
+        )
 
     async def _gather(self, case: str) -> None:
         """Holds the first calls, so that the rollouts overlap whatever the machine's speed."""
@@ -83,7 +91,8 @@ class SampleRun:
         return str(self.spans("object")[-1].attributes["object"])
 
     def spans(self, kind: str) -> list[Span]:
-        return sorted((s for s in self.trajectory.spans if s.kind == kind), key=lambda s: s.start)
+        found = (s for s in self.trajectory.spans if s.kind == kind and s.name != FINAL_TOOL)
+        return sorted(found, key=lambda span: span.start)
 
     def nearest(self, span: Span, *kinds: str) -> Span | None:
         """The closest span of these kinds above this one."""
@@ -133,6 +142,7 @@ def run_samples(
         attempts=1,
         timeout=120,
         max_calls=12,
+        **subject.settings,
     )
     trainer.evaluate(
         agent, [{"sample": s, "case": f"case-{n}-{mode}"} for n, s in enumerate(samples)]

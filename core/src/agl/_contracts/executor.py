@@ -23,6 +23,12 @@ class RunnerSpec:
     """The interpreter of the agent's environment, if it is not this one."""
     policy_models: list[str] | None = None
     """The model names that tell the policy's clients from a judge's, where nothing else does."""
+    workspace: str | None = None
+    """None means "sandbox" if the reward takes a `workspace`, and otherwise none."""
+    workspace_reads: list[str] = field(default_factory=list)
+    workspace_memory_mb: int = 1024
+    runners: int = 1
+    """How many may share this machine's memory."""
 
 
 class Executor(Protocol):

@@ -15,6 +15,7 @@ PACKAGES = {
     ("engine", "vllm"): (*_TORCH, "agl-engine-vllm"),
     ("engine", "tinker"): (*_TORCH, "agl-engine-tinker"),
     ("engine", "litellm"): ("agl-engine-litellm",),
+    **{("workspace", name): ("agl-environments",) for name in ("sandbox", "folder")},
     ("device", "cuda"): ("agl-device-cuda",),
     ("device", "ascend"): ("agl-device-ascend",),
     **{("algorithm", name): ("agl-algorithm-rl",) for name in ("grpo", "ppo", "dpo", "sft")},

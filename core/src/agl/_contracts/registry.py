@@ -17,7 +17,7 @@ from agl._contracts.installing import PACKAGES, install_command
 from agl._contracts.loading import load_function
 
 KINDS = ("adapter", "store", "engine", "device", "algorithm", "executor", "chat_format")
-KINDS += ("reward", "logger", "command")
+KINDS += ("reward", "logger", "command", "workspace")
 # As with pytest's own plugins, these need no entry point.
 _BUILT_IN = ("agl_server", "agl_dashboard", "agl_rewards", "agl_loggers")
 
@@ -65,6 +65,10 @@ class _Hooks:
     @_hookspec
     def agl_commands(self) -> dict[str, str] | None:
         """Subcommands of `agl` by name."""
+
+    @_hookspec
+    def agl_workspaces(self) -> dict[str, str] | None:
+        """Places for a `--command` to work in, by name."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ async def read_trajectory(
 def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
     rollout, calls = rollout.blended(), sorted(delivered(spans), key=_end)
     agent_spans = [span for span in spans if span.kind == "agent"]
-    agents = {call.id: _agent_of(call, agent_spans) for call in calls}
+    parents = {span.id: span.parent_id for span in spans}
+    agents = {call.id: _agent_of(call, agent_spans, parents) for call in calls}
     steps, by_agent, agent_steps, unplaced = _emitted(spans, calls, agents)
     if not rollout.stored_earnings and (steps or by_agent or unplaced):
         # Store formats 1 and 2 kept these in spans alone.
@@ -120,13 +121,19 @@ def _extends(prompt_ids: list[int], images: list[str], earlier: Triplet) -> bool
     return prompt_ids[: len(seen)] == seen and images[: len(earlier.images)] == earlier.images
 
 
-def _agent_of(call: Span, agent_spans: Sequence[Span]) -> str | None:
+def _agent_of(
+    call: Span, agent_spans: Sequence[Span], parents: dict[str, str | None]
+) -> str | None:
     """A bare HTTP client sends no agent name: use the enclosing agent span, if there is one."""
     if call.agent or call.parent_id:
         return call.agent
     around = [span for span in agent_spans if span.start <= call.start and call.end <= span.end]
-    parents = {span.parent_id for span in around}
-    innermost = {span.agent for span in around if span.id not in parents}
+    outer: set[str] = set()
+    for above in (span.parent_id for span in around):
+        while above and above not in outer:  # a tool's span often lies between two agents'
+            outer.add(above)
+            above = parents.get(above)
+    innermost = {span.agent for span in around if span.id not in outer}
     return innermost.pop() if len(innermost) == 1 else None
 
 

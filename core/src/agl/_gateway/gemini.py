@@ -29,7 +29,9 @@ from agl._gateway.api import (
 
 _STATUSES = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 404: "NOT_FOUND", 503: "UNAVAILABLE"}
 _MODES = {"ANY": "required", "NONE": "none"}
-_UNSUPPORTED = dict.fromkeys(("cachedContent", "cached_content"), "send it in `contents`")
+_UNSUPPORTED: dict[str, str] = dict.fromkeys(
+    ("cachedContent", "cached_content"), "send it in `contents`"
+)
 
 
 class _Object(Extensible):

@@ -31,7 +31,7 @@ APIS: dict[str, ChatAPI] = {
     **dict.fromkeys(_MESSAGES, messages),
     **{
         f"{version}/models/{ANY_MODEL}:{method}": gemini
-        for version in ("/v1beta", "/v1/v1beta")
+        for version in ("/v1beta", "/v1", "/v1/v1beta", "/v1/v1")
         for method in ("generateContent", "streamGenerateContent")
     },
 }

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import inspect
 import threading
 import time
@@ -14,9 +15,11 @@ from typing import Any
 from agl._contracts.errors import UsageError, describe
 from agl._contracts.executor import RunnerSpec
 from agl._contracts.loading import load_function
+from agl._contracts.registry import load_plugin
 from agl._contracts.rollouts import Rollout, Task
+from agl._contracts.workspace import Workspace, Workspaces
 from agl._runner.case_insensitive import case_insensitive
-from agl._runner.command import AgentError, run_command
+from agl._runner.command import AgentError, run_command, run_in
 from agl._runner.transient import chain_of, is_transient
 from agl._tracing import spans
 from agl._tracing.parameters import arguments_for, name_of, prompts_of
@@ -44,11 +47,12 @@ class Agent:
         target = spec.reward if spec.command else spec.agent
         assert target
         self.is_command = bool(spec.command)
-        by_otlp = self.is_command and target == "otlp"
+        by_otlp = self.rewards_by_otlp = self.is_command and target == "otlp"
         self._function = (lambda task, output: None) if by_otlp else load_function(target)
+        self.workspaces = _workspaces(spec, self._function)
         if spec.command:
             try:
-                inspect.signature(self._function).bind("task", "output")
+                inspect.signature(self._function).bind("task", "output", **_given(self._function))
             except TypeError:
                 raise UsageError(f"{name_of(target)} must take (task, output)") from None
         else:
@@ -79,6 +83,8 @@ class Agent:
 
     async def run(self, rollout: Rollout, trace: spans.Trace, resources: Mapping[str, Any]) -> Any:
         task = case_insensitive(rollout.task)
+        if self.workspaces:
+            return await self._run_in_workspace(self.workspaces, task, trace)
         if self._command:
             output = await run_command(self._command, task, trace.llm)
             return await self._call(trace, task, lambda: self._function(task, output), {})
@@ -87,6 +93,18 @@ class Agent:
         prompts = {} if rollout.step else prompts_of(self._function)
         about = {"prompts": prompts} if prompts.keys() - resources.keys() else {}
         return await self._call(trace, task, lambda: self._function(task, **arguments), about)
+
+    async def _run_in_workspace(self, places: Workspaces, task: Task, trace: spans.Trace) -> Any:
+        try:
+            async with places.open(task) as workspace:
+                output = await run_in(workspace, trace.llm, sends_traces=self.rewards_by_otlp)
+                given = _given(self._function, workspace)
+                reward = functools.partial(self._function, task, output, **given)
+                return await self._call(trace, task, reward, {})
+        except AgentError:
+            raise
+        except Exception as error:
+            raise _agent_error(error, task) from None
 
     async def _call(
         self, trace: spans.Trace, task: Task, call: Callable[[], Any], about: dict[str, Any]
@@ -151,6 +169,17 @@ class Agent:
         tick()
         self._loop.run_forever()
         self._loop.close()
+
+
+def _given(reward: Callable[..., Any], workspace: Workspace | None = None) -> dict[str, Any]:
+    return {"workspace": workspace} if "workspace" in inspect.signature(reward).parameters else {}
+
+
+def _workspaces(spec: RunnerSpec, reward: Callable[..., Any]) -> Workspaces | None:
+    if spec.workspace and not spec.command:
+        raise UsageError("the setting workspace is for a --command: leave it out")
+    name = spec.workspace or ("sandbox" if spec.command and _given(reward) else None)
+    return load_plugin("workspace", name)(spec) if name else None
 
 
 def _is_resource_error(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import secrets
 import ssl
 import threading
@@ -15,7 +16,7 @@ import wrapt
 
 from agl._contracts.errors import UsageError
 from agl._runner.agent import SHARED_LOOP_THREAD
-from agl._runner.routing import SDK, check_outside_rollouts, is_policy_client
+from agl._runner.routing import SDK, check_outside_rollouts, is_named, is_policy_client
 from agl._tracing import spans
 from agl._tracing.patching import patched
 
@@ -54,7 +55,12 @@ def route_clients() -> Iterator[None]:
         for name in (sdk.client, f"Async{sdk.client}"):
             stack.enter_context(patched(getattr(module, name), "request", around))
 
+    def route_google(module: Any) -> None:
+        if not ended:
+            stack.enter_context(patched(module.BaseApiClient, "_build_request", _google_request))
+
     with contextlib.ExitStack() as stack:
+        wrapt.register_post_import_hook(route_google, "google.genai._api_client")
         for sdk in _SDKS:
             wrapt.register_post_import_hook(functools.partial(route, sdk), sdk.module)
         try:
@@ -80,9 +86,7 @@ def _request(
             **(options.headers or {}),
             "Authorization": f"Bearer {llm.api_key}",
             "X-Api-Key": llm.api_key,
-            "Idempotency-Key": secrets.token_hex(8),  # the client's retries keep it
-            "AGL-Parent": span._id,
-            "AGL-Agent": quote(span._agent or "", errors="replace"),
+            **_call_headers(span),
         }
         is_async = isinstance(client, getattr(module, f"Async{sdk.client}"))
         if is_async:  # a pooled connection would outlive its loop, and break a later call
@@ -97,6 +101,28 @@ def _request(
         url = llm.base_url + options.url.removeprefix("/v1")
         options = options.model_copy(update={"url": url, "headers": headers})
     return request(client, cast_to, options, *args, **kwargs)
+
+
+def _call_headers(span: spans.TracedSpan) -> dict[str, str]:
+    return {
+        "Idempotency-Key": secrets.token_hex(8),  # the client's retries keep it
+        "AGL-Parent": span._id,
+        "AGL-Agent": quote(span._agent or "", errors="replace"),
+    }
+
+
+def _google_request(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Only for a model in `policy_models`: Gemini is a common judge, and has no base URL then."""
+    request, span = build(*args, **kwargs), spans.current_span()
+    call = re.search(r"/models/(.+):(generateContent|streamGenerateContent\?alt=sse)$", request.url)
+    if call and span:
+        llm = span._trace.llm
+        if is_named(call[1]):
+            request.url = f"{llm.base_url}/v1beta{call[0]}"
+            request.headers["x-goog-api-key"] = llm.api_key
+        if request.headers.get("x-goog-api-key") == llm.api_key:
+            request.headers |= _call_headers(span)
+    return request
 
 
 @functools.cache

@@ -5,9 +5,11 @@ import contextlib
 import json
 import os
 import signal
+from asyncio.subprocess import PIPE, Process
 
 from agl._contracts.chat import LLM
 from agl._contracts.rollouts import Task
+from agl._contracts.workspace import Workspace
 from agl._runner.transient import RETRY_EXIT_CODE, is_transient_line
 from agl._storage.opening import SECRET_VARIABLES
 
@@ -24,12 +26,39 @@ class AgentError(Exception):
 
 
 async def run_command(command: str, task: Task, llm: LLM) -> str:
-    pipe = asyncio.subprocess.PIPE
+    own = {name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES}
+    env = _tracing_variables(llm) | own | _model_variables(llm)
+    if not (own.get("GOOGLE_API_KEY") or own.get("GEMINI_API_KEY")):  # or Gemini may be a judge
+        env |= _google_variables(llm)
     process = await asyncio.create_subprocess_shell(
-        command, stdin=pipe, stdout=pipe, stderr=pipe, env=_environment(llm), start_new_session=True
+        command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
     )
+    output, tail = await _communicate(process, json.dumps(task))
+    if code := process.returncode:
+        is_transient = code == RETRY_EXIT_CODE or any(map(is_transient_line, _raised(tail)))
+        raise AgentError(_exit_message(code, tail), is_transient=is_transient)
+    return output
+
+
+async def run_in(workspace: Workspace, llm: LLM, *, sends_traces: bool) -> str:
+    """No exit earns a retry: here the model can print anything, and choose the exit code."""
+    variables = (_tracing_variables(llm) if sends_traces else {}) | _model_variables(llm)
+    async with workspace.started(variables | _google_variables(llm), llm.base_url) as process:
+        output, tail = await _communicate(process, workspace.prompt)
+    if process.returncode:
+        raise AgentError(_exit_message(process.returncode, tail or output[-_TAIL:].strip()))
+    return output
+
+
+def _exit_message(code: int, tail: str) -> str:
+    last_line = tail.rpartition("\n")[2]
+    return f"the command exited with {code}: {last_line}\n{tail}"
+
+
+async def _communicate(process: Process, text: str) -> tuple[str, str]:
+    """Its output, and the end of its standard error."""
     assert process.stdin and process.stdout and process.stderr
-    process.stdin.write(json.dumps(task).encode() + b"\n")
+    process.stdin.write(text.encode(errors="replace") + b"\n")
     process.stdin.close()
     errors = asyncio.create_task(_tail(process.stderr))
     try:
@@ -51,14 +80,7 @@ async def run_command(command: str, task: Task, llm: LLM) -> str:
             else:
                 process.kill()
         process._transport.close()  # type: ignore[attr-defined]  # or unread pipes stay open
-    if process.returncode:
-        last_line = tail.rpartition("\n")[2]
-        raise AgentError(
-            f"the command exited with {process.returncode}: {last_line}\n{tail}",
-            is_transient=process.returncode == RETRY_EXIT_CODE
-            or any(map(is_transient_line, _raised(tail))),
-        )
-    return output.decode(errors="replace")
+    return output.decode(errors="replace"), tail
 
 
 def _raised(printed: str) -> list[str]:
@@ -79,20 +101,26 @@ async def _tail(stream: asyncio.StreamReader) -> str:
     return tail.decode(errors="replace").strip()
 
 
-def _environment(llm: LLM) -> dict[str, str]:
-    tracing = {
+def _tracing_variables(llm: LLM) -> dict[str, str]:
+    return {
         "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{llm.base_url}/traces",
         "OTEL_EXPORTER_OTLP_TRACES_HEADERS": f"authorization=Bearer%20{llm.api_key}",
     }
-    models = {
+
+
+def _model_variables(llm: LLM) -> dict[str, str]:
+    return {
         "OPENAI_BASE_URL": llm.base_url,
         "OPENAI_API_BASE": llm.base_url,
         "OPENAI_API_KEY": llm.api_key,
         "OPENAI_MODEL": llm.model,
         "ANTHROPIC_BASE_URL": llm.base_url.removesuffix("/v1"),
         "ANTHROPIC_API_KEY": llm.api_key,
+    }
+
+
+def _google_variables(llm: LLM) -> dict[str, str]:
+    return {
         "GOOGLE_GEMINI_BASE_URL": llm.base_url.removesuffix("/v1"),
-        "GOOGLE_API_KEY": llm.api_key,
         "GEMINI_API_KEY": llm.api_key,
     }
-    return tracing | {k: v for k, v in os.environ.items() if k not in SECRET_VARIABLES} | models

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import os
 import socket
@@ -61,7 +62,12 @@ async def connected(
         if is_server(spec.store) or spec.command:
             from agl._runner.relay import Relay  # a local runner starts faster without aiohttp
 
-            relay = Relay(gateway, has_provider=bool(spec.command))
+            relay = Relay(
+                gateway,
+                in_users_folder=agent.is_command and not agent.workspaces,
+                in_workspace=bool(agent.workspaces),
+                takes_rewards=agent.rewards_by_otlp,
+            )
             gateway, traces = await stack.enter_async_context(relay.serving()), relay.traces
         # A separate task, since a runner that waits for its store has not hung.
         stack.callback(asyncio.create_task(heartbeat()).cancel)
@@ -72,6 +78,9 @@ async def serve(
     spec: RunnerSpec, agent: Agent, alive: Callable[[], None], draining: Callable[[], bool]
 ) -> None:
     running: dict[str, asyncio.Task[None]] = {}
+    if agent.workspaces:
+        most = min(spec.concurrency, agent.workspaces.capacity)
+        spec = dataclasses.replace(spec, concurrency=most)
     async with connected(spec, agent, alive, spec.lease / 4) as (store, attempt):
         if agent.is_importable:
             attempt = CrashIsolator(spec, store, attempt).run

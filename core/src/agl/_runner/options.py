@@ -28,6 +28,21 @@ class RunnerOptions(Options):
         description="Where AGL cannot tell the policy's client from a judge's, the policy is the "
         "one that asks for one of these model names. Without it, the run stops and asks.",
     )
+    workspace: str | None = Field(
+        default=None,
+        description="Where each rollout of a `--command` gets a fresh folder and `HOME`: "
+        "`sandbox`, or `folder` for no sandbox. By default `sandbox`, if the reward takes a "
+        "`workspace`.",
+    )
+    workspace_reads: list[str] = Field(
+        default=[], description="Further files and folders that a sandboxed command may read."
+    )
+    workspace_memory_mb: int = Field(
+        default=1024,
+        ge=32,
+        description="The memory of each workspace. As many run at once as fit in half the free "
+        "memory.",
+    )
     runners: int = Field(default=1, ge=0, description="The fewest runner processes.")
     max_runners: int | None = Field(
         default=None, ge=1, description="Add runners up to this many while rollouts wait."

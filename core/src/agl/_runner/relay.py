@@ -1,10 +1,12 @@
 """A loopback stand-in for the gateway, so that agents never see a server restart.
 
 A `--command` program has one base URL for everything, so its other calls go on to its provider.
+In a workspace the model's own commands can call the relay, so it passes on model calls alone.
 """
 
 import contextlib
 import os
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -16,18 +18,34 @@ from aiohttp import web
 from agl._contracts.errors import RequestError, describe
 from agl._contracts.retries import TransientError, retrying
 from agl._contracts.trajectories import Span
-from agl._gateway import http, stopwatch
+from agl._gateway import http, otlp, stopwatch
 from agl._gateway.bodies import read_body
 from agl._gateway.http import CALL_HEADER, RETRY_HEADER, passed_on
 from agl._tracing.spans import Trace
 
 _KINDS = ("embeddings", "moderations", "rerank", "audio", "images", "files", "vector_stores")
 _PROVIDED = tuple(f"/v1/{kind}" for kind in _KINDS)
+# What coding harnesses call the tools that run commands or change files. Inside a JSON string
+# the quotes would be escaped, so no message's text matches.
+_SHELL_TOOL = re.compile(
+    rb'"name"\s*:\s*"((?i:bash|shell|powershell|terminal)|exec_command|shell_command|execute_bash'
+    rb'|execute_command|run_shell_command|run_terminal_cmd|apply_patch|Edit|Write)"'
+    rb'|"type"\s*:\s*"custom"\s*,\s*"name"\s*:\s*"(exec)"'
+)
 
 
 class Relay:
-    def __init__(self, gateway: str, *, has_provider: bool = False) -> None:
-        self._has_provider = has_provider
+    def __init__(
+        self,
+        gateway: str,
+        *,
+        in_users_folder: bool = False,
+        in_workspace: bool = False,
+        takes_rewards: bool = False,
+    ) -> None:
+        self._in_users_folder, self._in_workspace = in_users_folder, in_workspace
+        self._workspace_routes = {"/v1/models", stopwatch.ROUTE, *http.COUNTING_ROUTES}
+        self._workspace_routes |= {otlp.ROUTE} if takes_rewards else set()
         self.traces: dict[str, Trace] = {}
         """The trace of each running attempt, by its API key."""
         self._waited: WeakKeyDictionary[Trace, stopwatch.Stopwatch] = WeakKeyDictionary()
@@ -49,9 +67,9 @@ class Relay:
         trace = next(filter(None, map(self.traces.get, http.keys_of(request))), None)
         if trace is None:
             raise http.no_attempt()
-        if self._has_provider and request.path.startswith(_PROVIDED):
-            if ".." in request.path:
-                raise RequestError(f"no {request.method} {request.path}", status=404)
+        if not self._passes(request.path):
+            raise web.HTTPNotFound
+        if self._in_users_folder and request.path.startswith(_PROVIDED):
             return await _ask_provider(request)
         # The relay times the wait itself, so that a server's restart is not charged to the agent.
         waited = self._waited.setdefault(trace, stopwatch.Stopwatch())
@@ -73,8 +91,17 @@ class Relay:
                 )
                 trace.add(span, wait=False)
 
+    def _passes(self, path: str) -> bool:
+        if re.search(r"\.\.|[?#%]", path):  # it would be another path, once forwarded
+            return False
+        if http.api_of(path) or path in self._workspace_routes:
+            return True
+        return path.startswith("/v1/") and not self._in_workspace
+
     async def _until_answered(self, request: web.Request, trace: Trace) -> web.Response:
         body, headers = await read_body(request), passed_on(request.headers.items())
+        if self._in_users_folder and http.api_of(request.path):
+            _refuse_shell_tools(body, trace)
         if "Idempotency-Key" not in request.headers:
             headers["Idempotency-Key"] = secrets.token_hex(8)
 
@@ -94,6 +121,19 @@ class Relay:
 
         transient = (TransientError, aiohttp.ClientError, TimeoutError)
         return await retrying(transient, pauses=(0.1, 0.5))(once)
+
+
+def _refuse_shell_tools(body: bytes, trace: Trace) -> None:
+    """Stops the run before any command is sampled."""
+    if found := _SHELL_TOOL.search(body):
+        message = (
+            f"the command offers the model the tool {(found[1] or found[2]).decode()!r}, which "
+            "would run in your own folder. Give each rollout a sandbox: let the reward take "
+            "(task, output, workspace), or set workspace=sandbox"
+        )
+        id, now = secrets.token_hex(8), time.time()
+        trace.add(Span(id, trace.attempt_id, "fatal", "fatal", now, now, error=message), wait=False)
+        raise RequestError(message)
 
 
 async def _ask_provider(request: web.Request) -> web.Response:

@@ -44,7 +44,7 @@ def policy_models_set(models: Sequence[str] | None) -> Iterator[None]:
 
 
 def is_policy_client(sdk: SDK, client: Any, model: str | None, trace: spans.Trace) -> bool:
-    if (answer := _has_default_url(sdk, client)) is None and (answer := _is_named(model)) is None:
+    if (answer := _has_default_url(sdk, client)) is None and (answer := is_named(model)) is None:
         _stop(
             [trace],
             f"a client that asks for {model!r} has the URL in {sdk.variable}, and AGL cannot tell "
@@ -61,7 +61,7 @@ def check_outside_rollouts(sdk: SDK, client: Any, model: str | None) -> None:
     running = [each for each in traces if each and each.pid == os.getpid() and not each.closed]
     if not running or in_trainer.get():
         return
-    if False in (_is_named(model), _has_default_url(sdk, client)):
+    if False in (is_named(model), _has_default_url(sdk, client)):
         return
     _stop(
         running,
@@ -71,7 +71,7 @@ def check_outside_rollouts(sdk: SDK, client: Any, model: str | None) -> None:
     )
 
 
-def _is_named(model: str | None) -> bool | None:
+def is_named(model: str | None) -> bool | None:
     named = os.environ.get(_POLICY_MODELS)
     return None if named is None else model in json.loads(named)
 

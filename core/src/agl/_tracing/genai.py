@@ -7,6 +7,7 @@ _OPERATIONS = {
     "invoke_agent": ("agent", "gen_ai.agent.name"),
     "execute_tool": ("tool", "gen_ai.tool.name"),
 }
+_OPENINFERENCE = {"AGENT": ("agent", "agent.name"), "TOOL": ("tool", "tool.name")}
 
 
 class GenAIAdapter:
@@ -35,4 +36,7 @@ def role_of(name: str, attributes: Mapping[str, Any]) -> tuple[str, str] | None:
     if found := _OPERATIONS.get(str(attributes.get("gen_ai.operation.name", operation))):
         kind, name_key = found
         return kind, str(attributes.get(name_key) or subject or kind)
+    if found := _OPENINFERENCE.get(str(attributes.get("openinference.span.kind"))):
+        kind, name_key = found
+        return kind, str(attributes.get(name_key) or name.removesuffix(".run"))
     return None

@@ -69,7 +69,9 @@ class Trace:
         if close:
             self._limit = math.inf  # never block: only our caller empties the buffer
             for span in list(self.open.values()):
-                span.end({"unfinished": True})
+                # OpenInference marks the span of an agent that raises, and may never end it.
+                error = span._status_error
+                span.end(None if error else {"unfinished": True}, error)
         with self._has_room:
             spans, self._spans = self._spans, []
             self.closed |= close
@@ -97,6 +99,8 @@ class TracedSpan:
         self._attributes: Mapping[str, Any] = {}
         """Stored even if the span ends with an error."""
         self._agent = agent or (parent._agent if parent else None)
+        self._is_claimed = bool(agent or (parent and parent._is_claimed))
+        """Whether `agl.agent` or a framework's own adapter named it, and not a bare trace."""
         self._parent_id = parent._id if parent else None
         self._otel = adopted or otel.start(name, trace.attempt_id, parent and parent._otel)
         # An adopted span's own id comes from `random`, which the agent may have seeded.
@@ -104,6 +108,10 @@ class TracedSpan:
             os.urandom(8).hex() if adopted else f"{self._otel.get_span_context().span_id:016x}"
         )
         trace.open[self._id] = self
+
+    @property
+    def _status_error(self) -> str | None:
+        return None if self._otel.status.is_ok else self._otel.status.description or "error"
 
     def end(
         self, attributes: Mapping[str, Any] | None = None, error: BaseException | str | None = None

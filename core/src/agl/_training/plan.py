@@ -104,4 +104,6 @@ def runner_spec(
     shared = options.model_dump(
         include={"concurrency", "lease", "adapters", "python", "policy_models"}
     )
+    shared |= options.model_dump(include={"workspace", "workspace_reads", "workspace_memory_mb"})
+    shared["runners"] = max(options.bounds[1], 1)
     return RunnerSpec(run, with_password(store), gateway, **shared, **vars(program))
