@@ -21,7 +21,7 @@ def _array(items: Json) -> Json:
 
 
 _TEXT = {"type": "string"}
-_ERROR = _object(error=_object(message=_TEXT, code=_TEXT))
+_ERROR = _object(error=_object(message=_TEXT, code={"type": ["string", "integer"]}))
 _SPAN = _object(
     spanId={"type": "string", "pattern": "^[0-9a-fA-F]{16}$"},
     name=_TEXT,

@@ -59,7 +59,7 @@ class Workspace:
         with runner:
             with inside:
                 arguments, options = self._launch(command, {}, inside, 0)
-                process = subprocess.Popen(arguments, **options, **streams)
+                process = subprocess.Popen[bytes](arguments, **options, **streams)
             with process, _memory.limited(process.pid, megabytes) as exceeded:
                 try:
                     if self._mounts:
