@@ -16,7 +16,7 @@ from torch_harness import (
     to_triplets,
 )
 
-from agl.plugin import ChatRequest
+from agl.plugin import ChatRequest, TokenRequest
 from agl_engine_torch._layers import cpu, elementwise
 from agl_engine_torch._layers.attention import UnsupportedError
 from agl_engine_torch._model import fast_paths
@@ -206,3 +206,18 @@ def test_torch_compile_is_used_only_where_it_gives_the_same_results(monkeypatch,
         and broken.silu_and_mul is elementwise.silu_and_mul
     )
     assert "torch.compile does not work here" in caplog.text
+
+
+async def test_unrelated_prompts_of_mixed_lengths_take_little_more_than_their_own_room(tiny):
+    draws, in_flight = random.Random(0), asyncio.Semaphore(32)
+    lengths = [draws.randint(60, 260) for _ in range(160)]
+
+    async def call(length):
+        async with in_flight:
+            ids = draws.choices(range(250), k=length)
+            await engine.sampler.sample(TokenRequest(ids, draws.randint(4, 12)))
+            return decoder_of(engine)._blocks.positions.numel() + decoder_of(engine).tokens_held
+
+    async with started(tiny) as engine:
+        held = await asyncio.gather(*map(call, lengths))
+    assert max(held) < 5 * 32 * sum(lengths) / len(lengths)

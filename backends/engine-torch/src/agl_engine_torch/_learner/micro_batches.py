@@ -24,6 +24,7 @@ Reader = Callable[[SharedPrefix, Pack], Sequence[T]]
 class MicroBatcher:
     def __init__(self, model: SharedModel, options: LearnerOptions) -> None:
         self._runner, self._grammars, self._options = model.runner, model.grammars, options
+        self._cores = model.thread.cores
         runner, chosen = model.runner, options.micro_batch_tokens
         size = activation_bytes_per_token(runner.config, runner.dtype)
         self._limits = TrainingLimits(chosen, size, model.device.memory, runner.device.type)
@@ -115,5 +116,6 @@ class MicroBatcher:
                 yield prefix, pack({i: rows[i][len(prefix) :] for i in indices}, self._batch_tokens)
 
     def _score(self, prefix: SharedPrefix, packed: Pack, triplets: Sequence[Triplet]) -> Scores:
+        self._cores.adjust()
         responses = Responses(packed.paths, triplets, self._grammars)
         return responses.score(self._runner, prefix.hidden_states(packed, responses.places))

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol, TypeVar
 
+from agl_engine_torch._model.cores import FreeCores
+
 T = TypeVar("T")
 _Job = tuple[Callable[[], Any] | None, Future[Any]]
 _MAX_IN_FLIGHT = 256
@@ -30,6 +32,7 @@ class ModelThread:
     def __init__(self) -> None:
         self.scheduler: Scheduler | None = None
         self.busy_seconds = 0.0
+        self.cores = FreeCores()
         self._inbox: queue.SimpleQueue[list[Any] | _Job] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="agl-torch", daemon=True).start()
 
@@ -50,6 +53,7 @@ class ModelThread:
         while True:
             job, done = self._sample_until_job()
             if job is None:
+                self.cores.restore()
                 return resolve(done, None)
             try:
                 resolve(done, self._timed(job))
@@ -73,6 +77,7 @@ class ModelThread:
                 return job
 
     def _timed(self, work: Callable[[], T]) -> T:
+        self.cores.adjust()
         started = time.monotonic()
         result = work()
         self.busy_seconds += time.monotonic() - started

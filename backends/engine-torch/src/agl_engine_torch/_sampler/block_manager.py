@@ -18,6 +18,7 @@ from agl_engine_torch._sampler.sequence import Sequence
 # Each query is multiplied by all keys of its block, so a sequence with more gets another block.
 _MAX_OWN_TOKENS = 128
 _SPARE_TOKENS = 32
+_COPIED_AT_ONCE = 2048
 
 
 @dataclass
@@ -104,11 +105,7 @@ class BlockManager:
         """Lays out all blocks afresh, with an eighth to spare so that this stays rare."""
         running = list(seqs)
         while True:
-            self.clear()
-            limit = 2 * max(len(seq.slots) for seq in running) + self.block_rows * _MAX_OWN_TOKENS
-            placed = [self._place(seq, limit) for seq in _sorted(running)]
-            longest = max(len(b.columns) + b.occupied() * _SPARE_TOKENS for b in self._blocks)
-            count, width = len(self._blocks) * 9 // 8, -(-longest * 9 // 8 // 64) * 64
+            placed, count, width = self._lay_out(running)
             if count * width <= self._max_tokens or len(running) == 1:
                 break
             running = running[: len(running) * 3 // 4]
@@ -119,12 +116,37 @@ class BlockManager:
             _, heads, depth = pool.shape
             size = count * heads * width * depth
             if len(self._memory.get(layer, ())) < size:
+                self._memory.pop(layer, None)
                 # Zeros, since what is masked must still be finite.
                 self._memory[layer] = pool.new_zeros(size)
             self.layers[layer] = self._memory[layer][:size].view(count, heads, width, depth)
         self.positions = torch.zeros(count, width, dtype=torch.long, device=self._device)
         self.visible = self.positions.new_zeros(count * self.block_rows, width, dtype=torch.bool)
         self._fill(placed)
+
+    def _lay_out(self, seqs: list[Sequence]) -> tuple[list[tuple[Sequence, int]], int, int]:
+        """Returns what `_place` does for each, and the number and width of the blocks.
+
+        All blocks have one width. If that is mostly padding, narrower limits are tried.
+        """
+
+        def within(limit: int) -> tuple[list[tuple[Sequence, int]], int, int]:
+            self.clear()
+            placed = [self._place(seq, limit) for seq in ordered]
+            widest = max(len(b.columns) + b.occupied() * _SPARE_TOKENS for b in self._blocks)
+            return placed, len(self._blocks) * 9 // 8, -(-widest * 9 // 8 // 32) * 32
+
+        ordered, longest = _sorted(seqs), max(len(seq.slots) for seq in seqs)
+        limit = 2 * longest + self.block_rows * _MAX_OWN_TOKENS
+        _, count, width = found = within(limit)
+        used = sum(len(b.columns) + b.occupied() * _SPARE_TOKENS for b in self._blocks)
+        if count * width <= 2 * used:
+            return found
+        sizes = {limit: count * width}
+        while limit > longest:
+            _, count, width = within(limit := max(longest, limit // 2))
+            sizes[limit] = count * width
+        return within(min(sizes, key=sizes.__getitem__))
 
     def _fill(self, placed: list[tuple[Sequence, int]]) -> None:
         visible, copies = np.zeros((len(placed), self.width), bool), []
@@ -137,10 +159,10 @@ class BlockManager:
         rows = [self.rows[seq] for seq, _ in placed]
         self.visible[rows] = torch.from_numpy(visible).to(self._device)
         table = torch.from_numpy(np.concatenate(copies, 1)).to(self._device)
-        blocks, columns, slots, positions = table
-        self.positions[blocks, columns] = positions
-        for layer, pool in self._cache.layers.items():
-            self.layers[layer].transpose(1, 2)[blocks, columns] = pool.index_select(0, slots)
+        for blocks, columns, slots, positions in table.split(_COPIED_AT_ONCE, 1):
+            self.positions[blocks, columns] = positions
+            for layer, pool in self._cache.layers.items():
+                self.layers[layer].transpose(1, 2)[blocks, columns] = pool.index_select(0, slots)
 
 
 def _sorted(seqs: list[Sequence]) -> list[Sequence]:

@@ -65,7 +65,7 @@ def run(
     blocks.visible[rows, columns] = blocks.visible.new_ones(())
     mask = blocks.visible.data_ptr(), blocks.positions.data_ptr(), blocks.width
     step = cpu.Step(inputs.data_ptr(), *shape, *mask)
-    if runner.fused and runner.uses_cpu_kernels:
+    if runner.fused and runner.uses_cpu_kernels and runner.dtype == torch.float32:
         caches = (each.layers[n] for n in range(len(cache.layers)) for each in (cache, blocks))
         if (states := runner.fused.decode_on_cpu(tokens, positions, step, caches)) is not None:
             runner.forward_passes += 1

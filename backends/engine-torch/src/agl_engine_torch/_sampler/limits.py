@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from agl_engine_torch._model.cores import most_threads
 from agl_engine_torch._options import TorchOptions
 
 logger = logging.getLogger("agl")
@@ -18,7 +19,9 @@ class SamplingLimits:
     ) -> None:
         self._options, self.token_bytes, self._free = options, size, free
         self._share = 0.5 if device == "cpu" else 0.8  # the agents need a CPU's memory too
-        self._defaults = (128, 512) if device == "cpu" else (256, 4096)
+        # A few cores are busy with 32 rows. More would take memory, and be no faster.
+        cpu_rows = min(128, max(32, 16 * most_threads()))
+        self._defaults = (cpu_rows, 512) if device == "cpu" else (256, 4096)
         self.max_sequences, self.max_prefill_tokens = self._defaults
         self._cache_scale = 1.0
 

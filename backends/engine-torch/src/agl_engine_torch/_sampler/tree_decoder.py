@@ -8,6 +8,7 @@ from torch import Tensor
 
 from agl_engine_torch._layers.tree_layout import TreeLayout
 from agl_engine_torch._model.image_tokens import continues_image
+from agl_engine_torch._model.memory import release_memory
 from agl_engine_torch._model.runner import ModelRunner
 from agl_engine_torch._sampler import decode_step
 from agl_engine_torch._sampler.block_manager import BlockManager
@@ -27,6 +28,8 @@ class TreeDecoder:
     ) -> None:
         self._runner, self._policy, self._limits, self.graphs = runner, policy, limits, graphs
         self.tokens_computed = 0
+        self._is_revisited = False
+        """Whether a call has built on one that had ended. Until then, few of those are kept."""
         self.clear()
 
     def clear(self) -> None:
@@ -51,14 +54,17 @@ class TreeDecoder:
         if not self._capacity:
             self._capacity, block_tokens = self._limits.cache_tokens()
             self._blocks = BlockManager(self._cache, block_tokens, self._runner)
-        seqs = seqs[: self._limits.max_sequences]
         self._peak_sequences = max(self._peak_sequences, len(seqs))
+        seqs = seqs[: self._limits.max_sequences]
         previous, self._current = self._current, set(seqs)
         self._finished += [seq.slots for seq in previous - self._current]
         del self._finished[: -self._peak_sequences]
         # Before any eviction, or a long history would be evicted to make room for itself.
         for seq in seqs:
             self._cache.skip_cached(seq)
+        if not self._is_revisited:
+            running = previous & self._current
+            self._is_revisited = any(_revisits(seq, running) for seq in self._current - previous)
         admitted = self._admit(seqs)
         if prefilling := [seq for seq in admitted if seq.uncomputed > 1 or not seq.slots]:
             return self._prefill(prefilling)
@@ -157,9 +163,22 @@ class TreeDecoder:
             if not keeps(seq.slots, self._capacity - oldest.uncomputed):
                 seq.slots = []
         spare = self._capacity * 7 // 8 - uncomputed
+        if not self._is_revisited:
+            spare = min(spare, count + max(_FIRST_SLOTS // 4, count // 16))
         self._finished = [path for path in reversed(self._finished) if keeps(path, spare)][::-1]
-        wanted = max(_FIRST_SLOTS, (count + one_pass + self._limits.max_prefill_tokens) * 3 // 2)
-        self._cache.keep(kept, min(self._capacity, wanted))
+        needed = count + one_pass + self._limits.max_prefill_tokens
+        # Growing copies the cache, so it waits until little would be left to spare.
+        wanted = needed * 5 // 4 if needed * 9 // 8 > self._cache.size else 0
+        release_memory()
+        self._cache.keep(kept, min(self._capacity, max(_FIRST_SLOTS, wanted)))
         self._blocks.clear()
         self.graphs.clear()
         self._evicted_for = self._current
+
+
+def _revisits(seq: Sequence, running: set[Sequence]) -> bool:
+    """Whether a good part of a new sequence was cached, and not thanks to a running one."""
+    end = len(seq.slots)
+    if 4 * end < len(seq.tokens):
+        return False
+    return all(other.slots[end - 1 : end] != seq.slots[-1:] for other in running)

@@ -36,28 +36,41 @@ void panel_tile(long rows, const Panel &p, const float *x, const float *inner, f
 
 extern "C" long lanes() { return LANES; }
 
-extern "C" void linear(long threads, const float *x, float *out, long m, const Linear *layer) {
-  // Not a structured binding, which older compilers cannot share with OpenMP's threads.
-  const long depth = layer->depth, n = layer->columns, ranks = layer->ranks, rank = layer->rank;
+// Fills in `x_t`, as [depth][count], and `inner`, which is x A^T.
+static void prepare_tile(const Linear &layer, const float *x, long count, float *x_t, float *inner) {
+  for (long k = 0; k < layer.depth; k++)
+    for (long i = 0; i < count; i++) x_t[k * count + i] = x[i * layer.depth + k];
+  multiply({x_t, 1, count}, layer.downs, inner, layer.ranks, count, layer.depth, layer.ranks, 0);
+}
+
+static float *scratch(long size) {
   static thread_local Table memory;
-  memory.resize(std::max<size_t>(memory.size(), BLOCK_ROWS * (ranks + depth)));
-  float *inner = memory.data(), *x_t = inner + BLOCK_ROWS * ranks;  // x A^T, and x in tiles
+  memory.resize(std::max<size_t>(memory.size(), size));
+  return memory.data();
+}
+
+extern "C" void linear(long threads, const float *x, float *out, long m, const Linear *layer) {
+  const long depth = layer->depth, n = layer->columns, ranks = layer->ranks, rank = layer->rank;
   long blocks = round_up(m, BLOCK_ROWS) / BLOCK_ROWS, bytes = depth * LANES * 4;
+  // Each thread prepares a lone tile for itself, which is quicker than waiting for another's.
+  bool is_lone = m <= MAX_ROWS;
+  float *shared = scratch(BLOCK_ROWS * (ranks + depth));
 #pragma omp parallel num_threads(threads) if (m * depth * n > 1 << 17)
   for (long block = 0; block < blocks; block++) {
+    float *inner = is_lone ? scratch(BLOCK_ROWS * (ranks + depth)) : shared;
+    float *x_t = inner + BLOCK_ROWS * ranks;
     long first = m * block / blocks, rows = m * (block + 1) / blocks - first;
     long tiles = round_up(rows, MAX_ROWS) / MAX_ROWS, starts[BLOCK_ROWS / MAX_ROWS + 1];
     for (long tile = 0; tile <= tiles; tile++) starts[tile] = rows * tile / tiles;
+    if (is_lone) {
+      prepare_tile(*layer, x, m, x_t, inner);
+    } else {
 #pragma omp for
-    for (long tile = 0; tile < tiles; tile++) {
-      long row = first + starts[tile], count = starts[tile + 1] - starts[tile];
-      float *own = x_t + starts[tile] * depth;
-      for (long k = 0; k < depth; k++)
-        for (long i = 0; i < count; i++) own[k * count + i] = x[(row + i) * depth + k];
-      multiply({own, 1, count}, layer->downs, inner + starts[tile] * ranks, ranks, count, depth,
-               ranks, 0);
+      for (long tile = 0; tile < tiles; tile++)
+        prepare_tile(*layer, x + (first + starts[tile]) * depth, starts[tile + 1] - starts[tile],
+                     x_t + starts[tile] * depth, inner + starts[tile] * ranks);
     }
-#pragma omp for schedule(static)
+#pragma omp for schedule(static) nowait
     for (long panel = 0; panel < n / PANEL; panel++) {
       const uint32_t *own = layer->weights + panel * depth * LANES;
       const float *own_ups = layer->ups + panel * rank * PANEL;
@@ -72,6 +85,9 @@ extern "C" void linear(long threads, const float *x, float *out, long m, const L
                    inner + starts[tile] * ranks + (rank ? layer->offsets[panel] : 0),
                    out + row * n + panel * PANEL);
       }
+    }
+    if (block + 1 < blocks) {
+#pragma omp barrier
     }
   }
 }
