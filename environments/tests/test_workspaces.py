@@ -76,11 +76,22 @@ def test_the_command_sees_no_answer_secret_or_file_of_the_users(run, monkeypatch
     task = {"prompt": script, "answer": "secret-3"}
 
     def look(output, workspace):
-        return output + workspace.run(script).output
+        return output + workspace.run("env; cat").output
 
     (printed,) = run(task, look=look, workspace_reads=["shown.txt"])
     assert "secret" not in printed and "shown" in printed and "HOME=/sandbox/home" in printed
     assert (answers.read_text(), shown.read_text()) == ("secret-2", "shown")
+
+
+def test_the_reward_runs_tests_and_programs_that_the_agent_could_not_see(run, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    (hidden := Path("hidden.py").absolute()).write_text("import psutil; print(open('a').read())")
+
+    def look(output, workspace):
+        return output, workspace.run(f"python {hidden}").output, workspace.run("yes").limit
+
+    task = {"prompt": f"cat {hidden}; printf 7 > a"}
+    assert run(task, look=look) == [("", "7\n", "output")]
 
 
 def test_it_reaches_the_gateways_model_routes_and_nothing_else(run, monkeypatch):

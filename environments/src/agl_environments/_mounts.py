@@ -1,5 +1,6 @@
 """What a sandboxed command can read: the system, and the programs and files that it names."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -17,15 +18,10 @@ PYTHON = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
 
 
 class Mounts:
-    def __init__(self, command: str, reads: Sequence[str]) -> None:
+    def __init__(self, commands: Sequence[str], reads: Sequence[str]) -> None:
         self._system = [*map(Path, _SYSTEM), *(Path("/etc", name) for name in _SETTINGS)]
         self._private = [Path.cwd(), Path.home()]
-        lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
-        lexer.whitespace_split = True
-        try:
-            words = list(lexer)
-        except ValueError as error:
-            raise UsageError(f"--command is no shell command ({error})") from None
+        words = [word for command in commands for word in _words(command)]
         # npm's programs are scripts for node, and this Python starts the command.
         programs = filter(None, map(shutil.which, ["node", *(w for w in words if "/" not in w)]))
         files = [word for word in words if os.path.isabs(word) and os.path.isfile(word)]
@@ -61,6 +57,13 @@ class Mounts:
     def programs(self) -> list[Path]:
         """Where a link may lead, as a virtual environment's `python` does."""
         return [Path("/usr/bin"), *(root for root in self.roots if root.is_file())]
+
+
+def _words(command: str) -> Iterator[str]:
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    with contextlib.suppress(ValueError):  # a here-document may hold a lone quote
+        yield from lexer
 
 
 def _is_in(path: Path, folders: Sequence[Path]) -> bool:

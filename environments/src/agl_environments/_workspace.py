@@ -51,10 +51,7 @@ class Workspace:
         """Runs a shell command in the folder, in the agent's sandbox but with no gateway."""
         megabytes = self._spec.workspace_memory_mb
         (limits := Limits(seconds, megabytes, output_bytes, "none")).check()
-        streams: dict[str, Any] = _PIPES | {
-            "stdin": subprocess.DEVNULL,
-            "stderr": subprocess.STDOUT,
-        }
+        streams: Any = {**_PIPES, "stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
         runner, inside = socket.socketpair()
         with runner:
             with inside:
@@ -64,9 +61,8 @@ class Workspace:
                 try:
                     if self._mounts:
                         if not (listener := _bridge.listener_from(runner)):
-                            raise Retry(
-                                f"the sandbox does not start: {watch(process, limits).output}"
-                            )
+                            printed = watch(process, limits).output
+                            raise Retry(f"the sandbox does not start: {printed.strip()}")
                         listener.close()
                     done = watch(process, limits)
                 finally:
@@ -111,21 +107,15 @@ class Workspace:
         if not self._mounts:
             env |= {"HOME": str(self.home), "TMPDIR": scratch}
             return ["/bin/sh", "-c", command], options | {"env": env}
+        # The reward's command may name programs and tests that the agent's did not.
+        mounts = Mounts([self._spec.command or "", command], self._spec.workspace_reads)
         flags: list[Any] = [shutil.which("bwrap"), "--unshare-all", "--unshare-user"]
         flags += ["--as-pid-1"]  # so that nothing which it started is alive once it has ended
         flags += ["--die-with-parent", "--cap-drop", "ALL", "--uid", 1000, "--gid", 1000]
-        flags += [
-            "--hostname",
-            "sandbox",
-            "--proc",
-            "/proc",
-            "--remount-ro",
-            "/proc",
-            "--dev",
-            "/dev",
-        ]
+        flags += ["--hostname", "sandbox", "--dev", "/dev"]
+        flags += ["--proc", "/proc", "--remount-ro", "/proc"]
         flags += ["--bind", scratch, "/tmp", "--bind", scratch, "/dev/shm"]
-        flags += ["--bind", self.folder, _FOLDER, "--bind", self.home, _HOME, *self._mounts.flags()]
+        flags += ["--bind", self.folder, _FOLDER, "--bind", self.home, _HOME, *mounts.flags()]
         for name in _ETC:
             flags += ["--ro-bind", self._root / name, f"/etc/{name}"]
         flags += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", _FOLDER]
@@ -162,7 +152,7 @@ class Sandboxes(Folders):
         if not shutil.which("bwrap"):
             needs = "install bubblewrap (Linux)"
             raise UsageError(f"there is no sandbox to run the command in: {needs}, {_OPT_OUT}")
-        self._mounts = Mounts(spec.command or "", spec.workspace_reads)
+        self._mounts = Mounts([spec.command or ""], spec.workspace_reads)
         with tempfile.TemporaryDirectory() as root:
             try:
                 Workspace(Path(root).resolve(), {"prompt": "?"}, spec, self._mounts).run("true")
