@@ -88,7 +88,7 @@ def test_parquet_rows_become_json(tmp_path):
         ("t.csv", b"q,q\n1,2\n", "two columns are named 'q'"),
         ("t.csv", b'q,a\n"open,2\n', "not valid CSV"),
         ("t.parquet", b"text", "not valid Parquet"),
-        ("t.xlsx", b"", "not a .jsonl"),
+        ("t.xls", b"", "not a .jsonl"),
     ],
 )
 def test_a_broken_dataset_is_refused_with_its_place(tmp_path, name, data, message):

@@ -31,14 +31,29 @@ def read_csv(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
         tables = [_sniffed(lines, n, separators) for n in itertools.islice(filled, _TOP_LINES)]
         if not tables:
             return
-        table = next((t for n, t in enumerate(tables) if n and t.is_under_title(tables[:n])), None)
-        if table:
-            logger.warning("%s: the header is line %d, under a title.", path, table.line)
-        else:
-            table = _first_if_sure(tables, lines)
+        if not (table := _under_title(path, tables)):
+            _check_columns(table := _first_if_sure(tables), lines)
         yield from _records(_rows(lines, table.line, table.separator, table.is_spaced, strict=True))
     except ValueError as error:
         raise UsageError(f"{path} {error}") from None
+
+
+def read_cells(path: Path, rows: list[_Row]) -> Iterator[tuple[str, dict[str, str]]]:
+    """The same for a sheet's rows that are not blank. Raises ValueError."""
+    tables = [
+        Table(line, "", False, [row for _, row in rows[n : n + _SAMPLE_ROWS]])
+        for n, (line, _) in enumerate(rows[:_TOP_LINES])
+    ]
+    if tables:
+        table = _under_title(path, tables, "row") or _first_if_sure(tables)
+        yield from _records(iter(rows[tables.index(table) :]))
+
+
+def _under_title(path: Path, tables: list[Table], unit: str = "line") -> Table | None:
+    table = next((t for n, t in enumerate(tables) if n and t.is_under_title(tables[:n])), None)
+    if table:
+        logger.warning("%s: the header is %s %d, under a title.", path, unit, table.line)
+    return table
 
 
 def _sniffed(lines: list[str], line: int, separators: str) -> Table:
@@ -54,17 +69,21 @@ def _sniffed(lines: list[str], line: int, separators: str) -> Table:
     return Table(line, separator, is_spaced, [row for _, row in sample])
 
 
-def _first_if_sure(tables: list[Table], lines: list[str]) -> Table:
+def _first_if_sure(tables: list[Table]) -> Table:
     table, *later = tables
     if later and later[0].may_be_under_title(table):
         raise ValueError(
             f"line {later[0].line}: this or line {table.line} may be the header; remove a "
             "title, or move a row of data down"
         )
-    if table.starts_with_data or lines[table.line - 1].startswith("```"):
+    if table.starts_with_data or table.rows[0][0].startswith("```"):
         raise ValueError(f"line {table.line}: the first line must name the columns")
+    return table
+
+
+def _check_columns(table: Table, lines: list[str]) -> None:
     if len(table.rows[0]) > 1:
-        return table
+        return
     # A separator in a few rows is just text. In most rows, it probably separates columns.
     for separator in ",\t" if table.has_usual_name else _SEPARATORS:
         _, *rows = itertools.islice(_rows(lines, table.line, separator), _SAMPLE_ROWS)
@@ -74,7 +93,6 @@ def _first_if_sure(tables: list[Table], lines: list[str]) -> Table:
                 f"line {parted[0]}: several fields under one column name; quote the field, or "
                 f"if line {table.line} is a title, remove it"
             )
-    return table
 
 
 def _rows(

@@ -1,4 +1,4 @@
-"""Reads tasks from JSONL, JSON, CSV and Parquet files, or takes them from a list or a table."""
+"""Reads tasks from JSONL, JSON, CSV, Excel and Parquet files, a list or a table."""
 
 import dataclasses
 import datetime
@@ -8,6 +8,7 @@ import io
 import json
 import math
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from agl._contracts.errors import UsageError, describe, suggest
 from agl._contracts.rollouts import Task
 from agl._training.csv_files import read_csv
 from agl._training.dataset_images import embedded, read_paths
+from agl._training.excel_files import read_excel
 from agl._training.text_files import read_bytes, read_text
 
 Dataset = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -31,10 +33,13 @@ def load_tasks(
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         label, folder = str(path), path.parent
-        if path.suffix.lower() not in _READERS:
-            problem = "not a .jsonl, .json, .csv or .parquet file; save or export it as one"
+        if sheet := re.fullmatch(r"(?is)(.*\.xlsx)#(.*)", path.name):
+            rows = read_excel(path.with_name(sheet[1]), sheet[2])
+        elif path.suffix.lower() in _READERS:
+            rows = _READERS[path.suffix.lower()](path)
+        else:
+            problem = "not a .jsonl, .json, .csv, .xlsx or .parquet file; save or export it as one"
             raise UsageError(f"{path}: {problem if path.exists() else 'no such file'}")
-        rows = _READERS[path.suffix.lower()](path)
     else:
         rows = _numbered(_records(source, label))
     placed = [(place, _task(row, f"{label} {place}")) for place, row in rows]
@@ -179,5 +184,6 @@ _READERS: dict[str, Callable[[Path], _Rows]] = {
     ".json": _json,
     ".csv": read_csv,
     ".tsv": read_csv,
+    ".xlsx": read_excel,
     ".parquet": _parquet,
 }
