@@ -28,7 +28,8 @@ def test_a_broken_plugin_is_caught_by_its_rule(kind, rule, tmp_path):
     assert result.fix == rule.fix != ""
 
 
-def test_the_adapter_that_they_were_made_from_passes():
-    (subject,) = subjects("adapter", "broken.adapter:Sound", {}, None)
-    results = [check("adapter", rule, subject) for rule in rules_of("adapter")]
+@pytest.mark.parametrize("kind", ["adapter", pytest.param("environment", marks=pytest.mark.slow)])
+def test_the_plugin_that_they_were_made_from_passes(kind):
+    (subject,) = subjects(kind, f"broken.{kind}:Sound", {}, None)
+    results = [check(kind, rule, subject) for rule in rules_of(kind)]
     assert [result for result in results if result.status != "passed"] == []

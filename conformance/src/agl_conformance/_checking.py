@@ -22,6 +22,7 @@ from agl_conformance._rules import Broken, NotApplicable, Rule, Subject
 from agl_conformance._servers import offline
 
 KINDS = ("adapter", "store", "engine", "sampler", "learner", "device", "algorithm", "executor")
+KINDS += ("environment",)
 _RULE_SECONDS = 240
 
 
@@ -57,6 +58,11 @@ def subjects(kind: str, name: str, settings: Mapping[str, Any], kit: str | None)
         raise UsageError(
             f"the adapter {name!r} has no sample agents: name their module in its class's "
             "`conformance`, or pass --kit"
+        )
+    if kind == "environment" and not kits:
+        raise UsageError(
+            f"the environment {name!r} has no kit: name its module in the class's `conformance`, "
+            "or pass --kit"
         )
     if kind == "device" and (missing := plugin().missing()):
         raise AbsentHardware(f"device {name!r} is not available: {missing}")
@@ -115,11 +121,11 @@ def check(kind: str, rule: Rule, subject: Subject) -> Result:
 
 @contextlib.contextmanager
 def _surroundings(kind: str) -> Iterator[list[str]]:
-    """Quiet, and for an adapter offline: a call that escapes must not reach a provider."""
+    """Quiet, and for an agent offline: a call that escapes must not reach a provider."""
     with (
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
-        offline() if kind == "adapter" else contextlib.nullcontext([]) as refused,
+        offline() if kind in ("adapter", "environment") else contextlib.nullcontext([]) as refused,
     ):
         yield refused
 

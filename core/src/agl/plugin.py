@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from agl._contracts import capabilities
 from agl._contracts.adapter import Adapter, OpenSpan
 from agl._contracts.algorithm import Algorithm, Run
-from agl._contracts.chat import ChatRequest, Choice, Completion, Delta, Message
+from agl._contracts.chat import SIMULATED_USER, ChatRequest, Choice, Completion, Delta, Message
 from agl._contracts.command import Command
 from agl._contracts.device import Device
 from agl._contracts.earnings import Earnings
 from agl._contracts.engine import Engine, EngineSpec, Helper, TrainableEngine
+from agl._contracts.environment import Environment, EnvironmentArgs, Split
 from agl._contracts.errors import (
     EngineError,
     RequestError,
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from agl._training.trainer import open_run
 
 __all__ = [
+    "SIMULATED_USER",
     "Adapter",
     "Algorithm",
     "Attempt",
@@ -69,6 +71,8 @@ __all__ = [
     "Engine",
     "EngineError",
     "EngineSpec",
+    "Environment",
+    "EnvironmentArgs",
     "Executor",
     "Filter",
     "Fleet",
@@ -99,6 +103,7 @@ __all__ = [
     "ScoringError",
     "ScriptedEngine",
     "Span",
+    "Split",
     "StaleAttemptError",
     "Standing",
     "Store",

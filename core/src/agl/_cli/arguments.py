@@ -14,6 +14,7 @@ from agl._training.options import CoreOptions
 # Flags that are settings too, each with its metavar.
 RUNNER_FLAGS = {
     "command": "PROGRAM",
+    "env": "KIND:NAME",
     "reward": "FILE:FUNCTION",
     "runners": "N",
     "max_runners": "N",
@@ -24,7 +25,8 @@ EVAL_FLAGS |= RUNNER_FLAGS | {"timeout": "SECONDS", "attempts": "N", "device": "
 TRAIN_FLAGS = EVAL_FLAGS | {"algorithm": "NAME", "steps": "N", "agent_match": "REGEX"}
 _OTHER_HELP = {
     "command": "A program to run as the agent. It reads the task on standard input.",
-    "reward": "Scores the command's output: function(task, output). Or `otlp`.",
+    "env": "An environment, in place of AGENT: mcp:SERVER, reasoning-gym:NAME or verifiers:ID.",
+    "reward": "Scores a command's or an environment's output: function(task, output). Or `otlp`.",
     "server": "An `agl serve` to keep rollouts in. With no AGENT, runners come through it.",
 }
 
@@ -53,7 +55,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         help="try a few tasks on a scripted model, and keep nothing",
     )
     evaluate = command("eval", "score an agent and a model on a dataset")
-    evaluate.add_argument("--data", required=True, metavar="FILE", help="the tasks")
+    evaluate.add_argument("--data", metavar="FILE", help="the tasks, unless --env has its own")
     evaluate.add_argument("--baseline", metavar="MODEL", help="compare with this model")
     runner = command("run", "run an agent on the rollouts that a server hands out")
     runner.add_argument("--server", required=True, metavar="URL", help="its token is in AGL_TOKEN")

@@ -25,12 +25,12 @@ from agl._reports.stored_run import StoredRun
 from agl._reports.transcripts import transcripts
 from agl._runner.options import RunnerOptions
 from agl._storage.opening import is_server, without_password
-from agl._training.config import parse_assignment, read_config
+from agl._training.config import fold_dotted, parse_assignment, read_config
 from agl._training.dataset_images import DatasetOptions
 from agl._training.datasets import load_tasks
 from agl._training.export import export
 from agl._training.invocation import Invocation
-from agl._training.plan import Program
+from agl._training.plan import Program, take_environment
 from agl._training.trainer import Trainer
 
 
@@ -50,13 +50,14 @@ def _tasks(path: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _train(args: argparse.Namespace) -> int:
     given = Invocation(args.agent, args.train, args.val, _settings(args)).merged_with_saved()
-    if not given.train:
+    if not (given.train or given.settings.get("env")):
         raise UsageError(
-            "--train is required, unless --run names a run that remembers it (see agl train --help)"
+            "--train is required, unless --run names a run that remembers it, or --env has tasks "
+            "(see agl train --help)"
         )
     args.agent, args.val = given.agent, given.val
     # Before the plugins are imported, which takes seconds.
-    train = _tasks(given.train, given.settings)
+    train = _tasks(given.train, given.settings) if given.train else None
     val = _tasks(given.val, given.settings) if given.val else None
     with contextlib.redirect_stdout(sys.stderr):
         trainer = Trainer(**given.settings, dry_run=args.dry_run)
@@ -66,6 +67,8 @@ def _train(args: argparse.Namespace) -> int:
         _show(args, dataclasses.asdict(result), output.format_dry_run(result.dry_run))
         return 0
     evaluate = [args.agent] if args.agent else []
+    if env := given.settings.get("env"):
+        evaluate += ["--env", masked_settings(env)]
     for name in ("command", "reward", "config"):
         evaluate += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
     for setting in args.set:
@@ -77,13 +80,16 @@ def _train(args: argparse.Namespace) -> int:
         evaluate += ["--endpoint", args.endpoint.partition("?")[0]]
     if args.server or is_server(args.store):
         evaluate += ["--server", without_password(args.server or args.store)]
-    evaluate += ["--data", args.val or "TASKS.jsonl"]
+    if given.train or args.val:
+        evaluate += ["--data", args.val or "TASKS.jsonl"]
     _show(args, dataclasses.asdict(result), output.format_training(result, evaluate))
     return 0
 
 
 def _eval(args: argparse.Namespace) -> int:
-    tasks = _tasks(args.data, _settings(args))
+    if not (args.data or _settings(args).get("env")):
+        raise UsageError("--data is required, unless --env has tasks (see agl eval --help)")
+    tasks = _tasks(args.data, _settings(args)) if args.data else None
     with contextlib.redirect_stdout(sys.stderr):
         trainer = Trainer(**_settings(args))
         trainer._remember(Invocation(args.agent, val=args.data))
@@ -95,9 +101,10 @@ def _eval(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    values = _settings(args)
+    values = fold_dotted(_settings(args))
     del values["server"]
-    program = Program(args.agent, values.pop("command", None), values.pop("reward", None))
+    env = take_environment(values)
+    program = Program(args.agent, values.pop("command", None), values.pop("reward", None), **env)
     reject_unknown(values, [RunnerOptions])
     until_stopped(run_runners(program, args.server, parse(RunnerOptions, values)))
     return 0

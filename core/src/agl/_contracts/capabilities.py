@@ -37,6 +37,13 @@ class Pins(Protocol):
 
 
 @runtime_checkable
+class HasPolicies(Protocol):
+    def policy_of(self, agent: str | None) -> str | None:
+        """Which adapter answers that agent. None for the frozen base."""
+        ...
+
+
+@runtime_checkable
 class Streams(Protocol):
     async def stream(self, request: ChatRequest, on_delta: Callable[[Delta], None]) -> Completion:
         """As `complete`. Meanwhile it calls `on_delta` with each piece, on the event loop."""

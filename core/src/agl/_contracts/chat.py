@@ -5,6 +5,9 @@ from typing import Any, NotRequired, TypedDict
 
 Message = dict[str, Any]
 
+SIMULATED_USER = "simulated-user"
+"""A frozen model answers the calls of the agent with this name, and they are never trained."""
+
 
 @dataclass(frozen=True)
 class LLM:

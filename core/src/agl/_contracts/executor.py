@@ -29,6 +29,9 @@ class RunnerSpec:
     workspace_memory_mb: int = 1024
     runners: int = 1
     """How many may share this machine's memory."""
+    env: str | None = None
+    """KIND:NAME of an environment, which brings the agent."""
+    env_args: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 class Executor(Protocol):

@@ -24,6 +24,9 @@ PACKAGES = {
     **{("store", name): ("agl-store-postgres",) for name in ("postgres", "postgresql")},
     **{("store", name): ("agl-store-mongo",) for name in ("mongodb", "mongodb+srv")},
     ("executor", "ray"): ("agl-executor-ray",),
+    ("environment", "mcp"): ("agl-environments", "agl-environment-mcp"),
+    ("environment", "reasoning-gym"): ("agl-environment-reasoning-gym",),
+    ("environment", "verifiers"): ("agl-environment-verifiers",),
 }
 
 
@@ -34,11 +37,9 @@ def install_command(*packages: str) -> str:
 
 def _folder_of(package: str) -> str:
     kind, _, name = package.removeprefix("agl-").partition("-")
-    return (
-        f"{kind}s/{name}"
-        if kind in ("adapter", "algorithm")
-        else f"backends/{package.removeprefix('agl-')}"
-    )
+    if kind in ("adapter", "algorithm", "environment"):
+        return f"{kind}s/{name}"
+    return f"backends/{kind}-{name}" if kind != "environments" else kind
 
 
 def requirement(name: str, like: metadata.Distribution, folder: str | None = None) -> str:

@@ -17,7 +17,7 @@ from agl._contracts.installing import PACKAGES, install_command
 from agl._contracts.loading import load_function
 
 KINDS = ("adapter", "store", "engine", "device", "algorithm", "executor", "chat_format")
-KINDS += ("reward", "logger", "command", "workspace")
+KINDS += ("environment", "reward", "logger", "command", "workspace")
 # As with pytest's own plugins, these need no entry point.
 _BUILT_IN = ("agl_server", "agl_dashboard", "agl_rewards", "agl_loggers")
 
@@ -53,6 +53,10 @@ class _Hooks:
     @_hookspec
     def agl_chat_formats(self) -> dict[str, str] | None:
         """How a family of models writes tool calls and thinking, by family."""
+
+    @_hookspec
+    def agl_environments(self) -> dict[str, str] | None:
+        """Environments by the KIND of `--env KIND:NAME`."""
 
     @_hookspec
     def agl_rewards(self) -> dict[str, str] | None:

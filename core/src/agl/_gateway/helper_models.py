@@ -27,8 +27,12 @@ class HelperModels:
 
     async def get(self, model: str, engine: str | None, endpoint: str | None) -> Engine:
         if (key := (model, engine, endpoint)) not in self._started:
-            self._started[key] = self._build(*key)
-            await self._started[key].start()
+            built = self._started[key] = self._build(*key)
+            try:
+                await built.start()
+            except Exception:  # or a second try would get an engine that never started
+                await self.release(built)
+                raise
         return self._started[key]
 
     async def release(self, engine: Engine) -> None:

@@ -9,12 +9,12 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from agl._contracts.capabilities import Renders
-from agl._contracts.chat import ChatRequest, Completion
+from agl._contracts.chat import SIMULATED_USER, ChatRequest, Completion
 from agl._contracts.deltas import RecentCalls
 from agl._contracts.engine import Engine
 from agl._contracts.errors import (
@@ -69,6 +69,7 @@ class _CallLog:
     repeats: Counter[str] = field(default_factory=Counter)
     latest: dict[str, str] = field(default_factory=dict)
     calls: int = 0
+    user_calls: int = 0
     waited: Stopwatch = field(default_factory=Stopwatch)
     recent: RecentCalls = field(default_factory=RecentCalls)
 
@@ -83,6 +84,8 @@ class Recorder:
         self.tokens = 0
         self.demonstrations: dict[str, Demonstration] = {}
         """By rollout."""
+        self.user_engine: Callable[[], Awaitable[Engine]] | None = None
+        """Gives the engine that plays the simulated user."""
         self._store = store
         self._options = options
         self._defaults = options.request_defaults
@@ -119,9 +122,28 @@ class Recorder:
         logs = self._attempts.setdefault(call.claim.rollout.id, {})
         log = logs.setdefault(call.claim.attempt.id, _CallLog())
         # An agent that goes on asking past max_calls must still time out.
-        is_over = log.calls > self._options.max_calls
+        is_over = max(log.calls, log.user_calls) > self._options.max_calls
         with contextlib.nullcontext() if is_over else log.waited.running():
+            if call.agent == SIMULATED_USER and self.user_engine:
+                return await self._answer_as_user(call, log, on_delta)
             return await self._answer(call, log, on_delta)
+
+    async def _answer_as_user(
+        self, call: Call, log: _CallLog, on_delta: OnDelta | None
+    ) -> Completion:
+        """It leaves no model span, so nothing can train on it. It keeps its own sampling."""
+        log.user_calls += 1
+        if log.user_calls > (most := self._options.max_calls):
+            message = f"the simulated user has used its {most} model calls (max_calls)"
+            raise RequestError(message, "call_limit_exceeded")
+        source = f"{call.claim.rollout.sampling.seed}/user/{log.user_calls}"
+        seed = int.from_bytes(hashlib.sha256(source.encode()).digest()[:4]) >> 1
+        request = dataclasses.replace(
+            await self._images.validate(call.request),
+            seed=seed if call.seed is None else call.seed,
+            agent=SIMULATED_USER,
+        )
+        return await self._ask(request, on_delta, self.user_engine)
 
     async def _answer(self, call: Call, log: _CallLog, on_delta: OnDelta | None) -> Completion:
         call.digest = hashlib.sha256(json.dumps(vars(call.request)).encode()).hexdigest()[:32]
@@ -185,11 +207,17 @@ class Recorder:
         attempt = call.claim.attempt.id
         return dataclasses.replace(request, seed=seed, conversation=attempt, agent=call.agent)
 
-    async def _complete(self, request: ChatRequest, on_delta: OnDelta | None = None) -> Completion:
+    async def _ask(
+        self,
+        request: ChatRequest,
+        on_delta: OnDelta | None,
+        other: Callable[[], Awaitable[Engine]] | None = None,
+    ) -> Completion:
         assert self._engine
         started = time.monotonic()
         try:
-            completion = await self.meter.complete(self._engine, request, on_delta)
+            engine = await other() if other else self._engine
+            completion = await self.meter.complete(engine, request, on_delta)
         except RequestError:
             raise
         except Exception as error:
@@ -203,7 +231,10 @@ class Recorder:
                 self.failure = EngineError(message)
             raise RequestError(message, "engine_error", 502) from error
         self._failed_rounds = 0
-        completion = overrides.normalize(completion, request)
+        return overrides.normalize(completion, request)
+
+    async def _complete(self, request: ChatRequest, on_delta: OnDelta | None = None) -> Completion:
+        completion = await self._ask(request, on_delta)
         self._warnings.ignored(completion.ignored)
         for choice in completion.choices:
             self._warnings.replied(choice)

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
+from agl._contracts.environment import load_environment
 from agl._contracts.errors import UsageError, describe
 from agl._contracts.executor import RunnerSpec
 from agl._contracts.loading import load_function
@@ -45,16 +46,15 @@ class Agent:
         self._on_main_thread = on_main_thread
         self._command = spec.command
         target = spec.reward if spec.command else spec.agent
+        if spec.env:
+            target = _environment_agent(spec.env, spec)
         assert target
         self.is_command = bool(spec.command)
         by_otlp = self.rewards_by_otlp = self.is_command and target == "otlp"
         self._function = (lambda task, output: None) if by_otlp else load_function(target)
         self.workspaces = _workspaces(spec, self._function)
         if spec.command:
-            try:
-                inspect.signature(self._function).bind("task", "output", **_given(self._function))
-            except TypeError:
-                raise UsageError(f"{name_of(target)} must take (task, output)") from None
+            _check_reward(self._function, target, **_given(self._function))
         else:
             arguments_for(self._function, {"llm": None})
         self._abandoned: dict[threading.Event, float] = {}
@@ -180,6 +180,22 @@ def _workspaces(spec: RunnerSpec, reward: Callable[..., Any]) -> Workspaces | No
         raise UsageError("the setting workspace is for a --command: leave it out")
     name = spec.workspace or ("sandbox" if spec.command and _given(reward) else None)
     return load_plugin("workspace", name)(spec) if name else None
+
+
+def _environment_agent(env: str, spec: RunnerSpec) -> Callable[..., Any]:
+    reward = None
+    if spec.reward:
+        _check_reward(reward := load_function(spec.reward), spec.reward)
+    return load_environment(env, spec.env_args).agent(reward)
+
+
+def _check_reward(
+    function: Callable[..., Any], target: str | Callable[..., Any], **more: Any
+) -> None:
+    try:
+        inspect.signature(function).bind("task", "output", **more)
+    except TypeError:
+        raise UsageError(f"{name_of(target)} must take (task, output)") from None
 
 
 def _is_resource_error(error: BaseException) -> bool:

@@ -92,6 +92,15 @@ def follow_move(folder: RunFolder) -> None:
     folder.update(home=new, start=moved(folder.record.get("start")))
 
 
+def base_model(model: str) -> str:
+    """The model with which a line of runs began. For any other model, that model."""
+    seen = set()
+    while model not in seen and (located := locate(model)):
+        seen.add(model)
+        model = located[0].record.get("settings", {}).get("model", model)
+    return model
+
+
 def locate(model: str) -> tuple[RunFolder, Path] | None:
     """The run and the checkpoint that a model stands for, if it is either."""
     path = Path(model)

@@ -50,6 +50,7 @@ class DryRun:
         own.pop("algorithm", None)
         here = {"store": None, "queue": None, "runners": 1, "max_runners": None, "attempts": 1}
         free = {"engine": "scripted", "endpoint": None, "budget": None, "log_to": []}
+        free |= dict.fromkeys(("user_model", "user_engine", "user_endpoint"))
         self._scripted = Plan(own | here | free | {"rewards": _dry_run_rewards(core.rewards)})
 
     async def run(self, program: Program, train: list[Task], val: list[Task]) -> DryRunResult:
@@ -66,6 +67,8 @@ class DryRun:
                 started(plan, program, Path(path)) as services,
                 services.session(plan, engine, prompts, name="the scripted model") as session,
             ):
+                needs = self._plan.algorithm()[0].needs if self._plan else "gradients"
+                session.recorder.needs_tokens = needs != "text"
                 validations = Validations(session.store, session.folder, plan.core)
                 run = TrainingRun(session, validations, train, val)
                 # Two of each at once, as in a group: state that rollouts share shows up here.

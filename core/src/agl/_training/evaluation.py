@@ -81,7 +81,7 @@ async def evaluate(
                     step, prompts = first + index, resolve_prompts(models[index])
                     # Training's resources have the versions from 0 up.
                     async with services.session(
-                        plan, engine, prompts, first_version=-1 - step
+                        plan, engine, prompts, first_version=-1 - step, user=core
                     ) as session:
                         if not (index or "settings" in folder.record):
                             await session.describe(settings)

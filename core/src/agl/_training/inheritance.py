@@ -20,6 +20,7 @@ Use = Literal["train", "eval", "host"]
 # How the model is prompted, and where it stops.
 _ALWAYS = ("chat_template_kwargs", "reasoning_effort", "max_tokens", "max_calls", "context_length")
 _ALWAYS += ("max_images", "max_image_bytes", "max_image_pixels")
+_ALWAYS += ("user_model", "user_engine", "user_endpoint")  # whom it talks to
 # How it answered in validation. Only evaluation and hosting inherit these.
 _INFERENCE_ONLY = ("val_temperature", "policies", "precision")
 

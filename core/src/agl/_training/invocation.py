@@ -20,6 +20,7 @@ from agl._training.inheritance import migrated
 logger = logging.getLogger("agl")
 
 _URL_KEYS = ("endpoint", "store", "server")
+_AGENT_KEYS = {"command", "env"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Invocation:
         If it names no agent, this changes to the folder where that run was started.
         """
         run = Path(str(self.settings.get("run") or ""))
-        folder, names_agent = RunFolder(run), self.agent or self.settings.get("command")
+        folder, names_agent = RunFolder(run), self.agent or self.settings.keys() & _AGENT_KEYS
         stored = dict(folder.record.get("invocation", {}) if run.name else {})
         # A run that saved nothing may be started again in another way.
         if not stored or (names_agent and not folder.checkpoints.steps()):
@@ -43,7 +44,10 @@ class Invocation:
         home = (run.resolve() / stored.pop("folder")).resolve()
         earlier, given = Invocation(**stored), self
         if names_agent:
-            kept = {k: v for k, v in earlier.settings.items() if k not in ("command", "reward")}
+            dropped = {*_AGENT_KEYS, "reward", "env_args"}
+            if self.settings.get("env", "") == earlier.settings.get("env"):
+                dropped = set()  # the same environment keeps its arguments
+            kept = {k: v for k, v in earlier.settings.items() if k.partition(".")[0] not in dropped}
             train, val = (
                 each and os.path.relpath(home / each) for each in (earlier.train, earlier.val)
             )

@@ -67,6 +67,12 @@ class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
         default=None,
         description="Train only the calls of agents whose name matches this regular expression.",
     )
+    user_model: str | None = Field(
+        default=None,
+        description="The model that plays a simulated user. By default the run's base, frozen.",
+    )
+    user_engine: str | None = Field(default=None, description="The engine that runs that model.")
+    user_endpoint: str | None = Field(default=None, description="The server that has that model.")
     timeout: float = Field(
         default=600.0,
         gt=0,

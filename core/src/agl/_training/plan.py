@@ -1,8 +1,10 @@
 """Checked settings, the plugins that they choose, and the user's program."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic import Field
 
 from agl._contracts import registry
 from agl._contracts.algorithm import Algorithm
@@ -24,17 +26,32 @@ Function = str | Callable[..., Any]
 
 @dataclass(frozen=True)
 class Program:
-    """The user's agent: a function, or a command and the function that rewards its output."""
+    """The user's agent: a function, a command or an environment. `reward` scores the last two."""
 
     agent: Function | None
     command: str | None
     reward: Function | None
+    env: str | None = None
+    env_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if bool(self.agent) == bool(self.command):
-            raise UsageError("give one agent: file.py:function, or --command with --reward")
-        if bool(self.command) != bool(self.reward):
+        if sum(map(bool, (self.agent, self.command, self.env))) != 1:
+            raise UsageError("give one agent: file.py:function, --command with --reward, or --env")
+        if not self.env and bool(self.command) != bool(self.reward):
             raise UsageError("--command and --reward go together: give both, or neither")
+        if self.env_args and not self.env:
+            raise UsageError("env_args are an environment's: pass --env, or leave them out")
+
+
+class EnvOptions(Options):
+    env: str | None = None
+    env_args: dict[str, Any] = Field(default={})
+
+
+def take_environment(values: dict[str, Any]) -> dict[str, Any]:
+    """Removes `env` and `env_args` from the settings, and returns them checked."""
+    given = {key: values.pop(key) for key in EnvOptions.model_fields if key in values}
+    return parse(EnvOptions, given).model_dump()
 
 
 class Plan:

@@ -22,6 +22,7 @@ from agl._reports.comparison import validation_at
 from agl._reports.diagnosis import DiagnosisLogger
 from agl._reports.scores import commonest_failure, validation_metrics
 from agl._reports.step_metrics import StepMetrics
+from agl._training import speakers
 from agl._training.session import Session
 from agl._training.validations import Validations
 
@@ -221,6 +222,8 @@ class TrainingRun(Run):
         for span in trajectory.spans:
             if span.kind == "rollout":
                 self.prompts = span.attributes.get("prompts", {}) | self.prompts
+        if self._pattern is None and self._session.recorder.needs_tokens:
+            self._check_speakers(trajectory)
         for triplet in trajectory.triplets:
             self._agents_seen.add(triplet.agent)
             if self.selects(triplet):
@@ -231,6 +234,23 @@ class TrainingRun(Run):
                     "that name it teach nothing: return those, or name an agent that is trained."
                 )
         return trajectory.rollout
+
+    def _check_speakers(self, trajectory: Trajectory) -> None:
+        """With no --agent-match or policies every call trains, and some may not be the agent's."""
+        calls = [each for each in trajectory.calls if each.model_call.get("policy", "") == ""]
+        heard = speakers.heard_as_user(calls)
+        unnamed = [pair for pair in heard if not all(agent for agent, _ in pair)]
+        if any(heard[a, b] and (b, a) in heard for a, b in unnamed):
+            raise UsageError(
+                "two conversations answer each other, and the model would be trained on both "
+                f"sides. {speakers.ADVICE} To train both, name both, or pass --agent-match ''"
+            )
+        names = {call.agent for call in calls}
+        if len(names) > 1 or any(heard[pair] for pair in unnamed):
+            self._session.warn_once(
+                "A rollout's calls come from more than one speaker, and all are trained: "
+                f"--agent-match chooses among them. {speakers.ADVICE}"
+            )
 
     def _matches(self, agent: str | None) -> bool:
         return not self._pattern or (agent is not None and bool(re.search(self._pattern, agent)))

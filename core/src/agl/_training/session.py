@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from agl._contracts.chat import SIMULATED_USER
 from agl._contracts.engine import Engine
 from agl._contracts.errors import UsageError
 from agl._contracts.images import store_images
@@ -145,6 +146,11 @@ class Session:
                 elif span.kind == "fatal":
                     raise UsageError(span.error or span.name)
             callers = {call.agent or "(unnamed)" for call in trajectory.calls}
+            if SIMULATED_USER in callers:  # the name came from a span, after the policy answered
+                raise UsageError(
+                    "the policy answered for the simulated user, since its client did not say who "
+                    f"was calling: send the header AGL-Agent: {SIMULATED_USER}"
+                )
             if callers and any(name and value for name, value in trajectory.unplaced.items()):
                 self.warn_once(
                     "emit_reward names an agent that made no call, so that reward goes to the "

@@ -28,10 +28,12 @@ from agl._storage.lineage import follow_move
 from agl._storage.opening import is_server, open_store, with_retries, without_password
 from agl._storage.run_folder import RunFolder
 from agl._storage.waiting import Waiter
+from agl._training.options import CoreOptions
 from agl._training.plan import Plan, Program, runner_spec
 from agl._training.progress import Progress
 from agl._training.reward_parts import RewardParts
 from agl._training.session import Session
+from agl._training.user_model import UserModel
 
 logger = logging.getLogger("agl")
 
@@ -70,8 +72,12 @@ class Services:
         *,
         name: str | None = None,
         first_version: int = 0,
+        user: CoreOptions | None = None,
     ) -> AsyncIterator[Session]:
-        """Load the engine. While the block runs, dead runners are replaced."""
+        """Load the engine. While the block runs, dead runners are replaced.
+
+        `user` has the settings that choose the simulated user, if they are not the plan's.
+        """
         options, folder, store, recorder = plan.core, self.folder, self.store, self.recorder
         model = name or options.model
         waiter = Waiter(store, folder.id, lambda: recorder.failure, recorder.forget)
@@ -107,6 +113,8 @@ class Services:
             logger.info("Loading %s", model)
             await engine.start()
             recorder.use(engine, options)
+            trains = bool(plan.pinned)
+            recorder.user_engine = UserModel(user or options, models, engine, options.model, trains)
             await store.put_resource(
                 folder.id, Resource(ATTEMPTS, "setting", json.dumps(options.tries), tries)
             )

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from agl._contracts.algorithm import Run
+from agl._contracts.environment import Environment, Split, load_environment
 from agl._contracts.errors import UsageError
 from agl._contracts.options import parse
+from agl._contracts.rollouts import Task
 from agl._storage.lineage import locate
 from agl._storage.opening import is_server
 from agl._training.blocking import run_to_end
@@ -22,7 +24,7 @@ from agl._training.evaluation import EvalResult, evaluate
 from agl._training.fitting import TrainResult, fit, training
 from agl._training.inheritance import with_inherited
 from agl._training.invocation import Invocation
-from agl._training.plan import Function, Plan, Program
+from agl._training.plan import Function, Plan, Program, take_environment
 
 
 class Trainer:
@@ -47,6 +49,7 @@ class Trainer:
                 )
             values["store"] = server
         self._command, self._reward = values.pop("command", None), values.pop("reward", None)
+        self._env = take_environment(values)
         self._values = values
         self._plan = DryRun(values) if dry_run else Plan(values)
         self._images = parse(DatasetOptions, values).image_columns
@@ -54,10 +57,20 @@ class Trainer:
         self._invocation: Invocation | None = None
 
     def fit(
-        self, agent: Function | None, train_dataset: Dataset, val_dataset: Dataset | None = None
+        self,
+        agent: Function | None = None,
+        train_dataset: Dataset | None = None,
+        val_dataset: Dataset | None = None,
     ) -> TrainResult:
-        """Train, or resume the run in `run`. With `command=` and `reward=`, the agent is None."""
+        """Train, or resume the run in `run`. With `command=` or `env=`, the agent is None.
+
+        With no training data, the environment's tasks are used.
+        """
         program = self._program(agent)
+        if train_dataset is None:
+            train_dataset = self._tasks("train", "--train")
+            if val_dataset is None:
+                val_dataset = self._environment.tasks("val") or None
         train = load_tasks(train_dataset, "the training data", self._images)
         val = []
         if val_dataset is not None:
@@ -71,15 +84,21 @@ class Trainer:
         return run_to_end(fit(plan, program, train, val))
 
     def evaluate(
-        self, agent: Function | None, dataset: Dataset, *, baseline: str | None = None
+        self,
+        agent: Function | None = None,
+        dataset: Dataset | None = None,
+        *,
+        baseline: str | None = None,
     ) -> EvalResult:
         """Run each task once, and once more on the `baseline` model if one is given."""
         if isinstance(self._plan, DryRun):
             raise UsageError("dry_run is for `fit`: to evaluate with no model, set engine=scripted")
         program = self._program(agent)
-        tasks = load_tasks(dataset, image_columns=self._images)
+        source = self._tasks("val", "--data") if dataset is None else dataset
+        tasks = load_tasks(source, image_columns=self._images)
         data = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
         data = self._invocation.val if self._invocation else data
+        data = self._env["env"] if dataset is None else data
         settings = [with_inherited(self._values, "eval")]
         if baseline := baseline and os.fspath(baseline):
             # A baseline that no run trained gets the model's prompting settings.
@@ -94,13 +113,25 @@ class Trainer:
         """The command line loads the datasets itself, and passes their paths here."""
         self._invocation = invocation
 
+    @functools.cached_property
+    def _environment(self) -> Environment:
+        return load_environment(self._env["env"], self._env["env_args"])
+
+    def _tasks(self, split: Split, flag: str) -> list[Task]:
+        if not self._env["env"]:
+            raise UsageError(f"there are no tasks: pass {flag}, or an --env that has its own")
+        if not (tasks := self._environment.tasks(split)):
+            raise UsageError(f"this environment has no tasks of its own: pass {flag}")
+        return tasks
+
     def _program(self, agent: Function | None) -> Program | None:
         """None if every runner comes through a server."""
         if isinstance(self._plan, Plan):
             core, named = self._plan.core, agent or self._command or self._reward
+            named = named or self._env["env"]
             if not core.bounds[1] or (is_server(core.store) and not named):
                 return None
-        return Program(agent, self._command, self._reward)
+        return Program(agent, self._command, self._reward, **self._env)
 
 
 @contextlib.asynccontextmanager
