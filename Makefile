@@ -11,10 +11,10 @@ VLLM := 0.35.0
 # These frameworks cannot share an environment with the rest, so each has its own under .envs.
 APART := crewai semantic-kernel metagpt
 ALL := $(patsubst %/pyproject.toml,%,$(wildcard */pyproject.toml */*/pyproject.toml))
-PACKAGES := $(filter-out examples/% algorithms/verl $(addprefix adapters/,$(APART)),$(ALL))
+PACKAGES := $(filter-out examples/% algorithms/verl environments/verifiers $(addprefix adapters/,$(APART)),$(ALL))
 WANTED := -r requirements-dev.txt $(addprefix -e ./,$(PACKAGES))
-ENVS := $(APART) pydantic-ai
-source = $(if $(filter pydantic-ai,$1),examples/plugin-template,adapters/$1)
+ENVS := $(APART) pydantic-ai verifiers
+source = $(if $(filter pydantic-ai,$1),examples/plugin-template,$(wildcard adapters/$1 environments/$1))
 
 # The environments under .envs compile a module when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
@@ -89,6 +89,7 @@ vllm-cpu: .envs/vllm-cpu/built-$(VLLM)
 .envs/%/installed: $(addsuffix /pyproject.toml,$(ALL)) | setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .envs/$*
 	$(BIN)/uv pip install --quiet --python .envs/$* -e core -e conformance -e $(call source,$*) \
+		$(if $(filter verifiers,$*),-e environments -e environments/mcp) \
 		$(addprefix --override ,$(wildcard adapters/$*/overrides.txt))
 	@touch $@
 

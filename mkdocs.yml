@@ -49,6 +49,10 @@ nav:
       - images.md
       - rewards.md
       - environments.md
+      - mcp.md
+      - reasoning-gym.md
+      - verifiers.md
+      - simulated-users.md
       - algorithms.md
       - sft.md
       - signal.md
@@ -65,6 +69,7 @@ nav:
       - plugins/algorithm.md
       - plugins/engine.md
       - plugins/adapter.md
+      - plugins/environment.md
       - plugins/extras.md
       - plugins/infrastructure.md
       - architecture.md

@@ -21,10 +21,15 @@ def row_start(adapter: str, kit: dict[str, Any]) -> str:
     return f"| {kit['title']} | `{adapter}` | {passed} of {len(kit['rules'])} | {why} |"
 
 
+def _label(report: dict[str, Any]) -> str:
+    return "--env " * (report["kind"] == "environment") + report["name"]
+
+
 if __name__ == "__main__":
-    reports = [json.loads(path.read_text()) for path in sorted(REPORTS.glob("adapter-*.json"))]
+    paths = sorted([*REPORTS.glob("adapter-*.json"), *REPORTS.glob("environment-*.json")])
+    reports = [json.loads(path.read_text()) for path in paths]
     rows = [
-        f"{row_start(report['name'], kit)} {kit['library']} {kit['version']} |\n"
+        f"{row_start(_label(report), kit)} {kit['library']} {kit['version']} |\n"
         for report in reports
         for kit in report["kits"]
     ]

@@ -29,7 +29,7 @@ from agl._storage.run_folder import RunFolder
 from agl.plugin import Rollout, Span, StoredRun
 
 ROOT = Path(__file__).parents[1]
-APART = ("crewai", "semantic-kernel", "metagpt")
+APART = ("crewai", "semantic-kernel", "metagpt", "verifiers")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGL = [sys.executable, "-m", "agl"]
 

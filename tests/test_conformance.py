@@ -14,6 +14,7 @@ from agl._contracts.registry import load_plugin, registry
 from agl_conformance._cli import main
 
 ADAPTERS = sorted(path.parent.name for path in ROOT.glob("adapters/*/pyproject.toml"))
+ENVS = sorted(path.parent.name for path in ROOT.glob("environments/*/pyproject.toml"))
 OTHERS = [
     pytest.param(kind, name, marks=[pytest.mark.slow] * (name == "ray"))
     for kind, names in registry().targets.items()
@@ -43,6 +44,15 @@ def conform(kind, name, *flags, env=None):
 def test_an_adapter_conforms_as_the_docs_say(name):
     for kit in conform("adapter", name)["kits"]:
         assert row_start(name, kit) in PAGE.read_text(), "run python docs/frameworks_table.py"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.apart if n in APART else pytest.mark.slow) for n in ENVS],
+)
+def test_an_environment_conforms_as_the_docs_say(name):
+    (kit,) = conform("environment", name)["kits"]
+    assert row_start(f"--env {name}", kit) in PAGE.read_text(), "run docs/frameworks_table.py"
 
 
 @pytest.mark.parametrize(("kind", "name"), OTHERS)

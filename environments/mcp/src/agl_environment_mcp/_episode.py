@@ -1,0 +1,34 @@
+"""What a reward function gets: the conversation, and the rollout's servers while they still run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agl_environment_mcp._tools import Tools, text_of
+
+
+@dataclass(frozen=True)
+class Episode:
+    messages: list[dict[str, Any]]
+    """The whole conversation, in OpenAI's format."""
+    folder: Path
+    """This rollout's own, which a server finds in AGL_ROLLOUT_DIR."""
+    _tools: Tools
+
+    @property
+    def answer(self) -> str:
+        """The agent's last words."""
+        return self.messages[-1]["content"] or ""
+
+    async def call_tool(self, name: str, arguments: dict[str, Any] | None = None) -> str:
+        """Any of the tools, offered to the model or not. Raises if the tool fails."""
+        result = await self._tools.call(name, arguments or {})
+        if result.is_error:
+            raise RuntimeError(f"the reward's call of {name} failed: {text_of(result)}")
+        return text_of(result)
+
+    async def read_resource(self, uri: str, server: str | None = None) -> str:
+        """A text resource. With several servers, name one: the default is the first."""
+        clients = self._tools.clients
+        result = await clients[server or next(iter(clients))].read_resource(uri)
+        return "".join(getattr(each, "text", "") for each in result.contents)
