@@ -65,6 +65,15 @@ EDITS = {
         (r"\w_mem_desc->(dims|format_desc).*;", ""),
         (r"matmul\.execute\(default_stream\(\), memory_cache_\);", EXECUTE),
     ],
+    # The original copies an adapter for each token. Applying every adapter and choosing is faster.
+    "vllm/lora/ops/torch_ops/lora_ops.py": [
+        (r"(lora_b_weights)\[lora_indices_tensor\.clamp\(min=0\)\]", r"\1"),
+        (
+            r'torch\.einsum\("bi, boi -> bo", inputs, selected_loras\)',
+            'torch.einsum("bi, loi -> blo", inputs, selected_loras)'
+            "[torch.arange(len(inputs)), lora_indices_tensor.clamp(min=0)]",
+        ),
+    ],
     "vllm/platforms/cpu.py": [
         (r"(?m)^logger = init_logger.*", rf"\g<0>{ONLY_AVX2}"),
         (r'raise RuntimeError\("vLLM on x86 CPUs requires Triton.*', "pass"),
@@ -72,9 +81,11 @@ EDITS = {
     ],
 }
 # oneDNN needs the compiler's libstdc++, which the loader reads only as a process starts.
+# vLLM asks for tcmalloc on a CPU. With these settings glibc reuses large blocks too.
 PROGRAM = """#!/bin/sh
 export LD_PRELOAD="{env}/tools/lib/libstdc++.so.6"
 export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
+export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000
 export VLLM_CPU_KVCACHE_SPACE="${{VLLM_CPU_KVCACHE_SPACE:-1}}"
 exec "{env}/bin/python" -m vllm.entrypoints.cli.main "$@"
 """
