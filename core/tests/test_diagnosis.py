@@ -149,3 +149,44 @@ def test_the_summary_points_to_the_best_checkpoint(tmp_path):
 
     summary = format_training(fit_bandit(agent, tmp_path, val=[{}], val_every=1).result, [])
     assert "no better than the start" in summary and f"--model {tmp_path}/run@1" in summary
+
+
+class Calculating(Bandit):
+    """In place of "a" it calls the tool."""
+
+    async def complete(self, request):
+        completion = await super().complete(request)
+        if (choice := completion.choices[0]).message["content"] in "ac":
+            call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+            message = {"role": "assistant", "content": None, "tool_calls": [call]}
+            completion.choices[0] = dataclasses.replace(choice, message=message)
+        return completion
+
+
+def test_abandoned_tool(tmp_path):
+    def solve(task, llm):
+        tools = [{"type": "function", "function": {"name": name}} for name in ("add", "unused")]
+        return float(ask(llm, "Pick.", tools=tools) == "b")
+
+    val = [{"id": 10 + n} for n in range(24)]
+    fit_bandit(solve, tmp_path, val=val, engine=f"{__name__}:Calculating", steps=10, group_size=4)
+    assert diagnosed(tmp_path) == {"abandoned_tool"}
+    assert "'add'" in summary(tmp_path / "run")["diagnosis"][0]["evidence"]
+
+
+def test_same_reply(tmp_path):
+    """Three answers in four are "b", and it learns to say nothing else."""
+    tasks = [{"id": n, "wanted": "b" if n % 4 else "z"} for n in range(4)]
+    fit_bandit(wants_b, tmp_path, tasks, steps=15, group_size=4)
+    assert diagnosed(tmp_path) == {"same_reply"}
+
+
+@pytest.mark.parametrize(("weight", "found"), [(0.2, {"falling_part"}), (-0.2, set())])
+def test_falling_part(tmp_path, weight, found):
+    """A part with a negative weight is a cost, which ought to fall."""
+    (tmp_path / "parts.py").write_text(
+        "def right(task, messages): return float(messages[-1]['content'] != 'b')"
+    )
+    parts = [{"use": "agent"}, {"use": f"{tmp_path}/parts.py:right", "weight": weight}]
+    fit_bandit(wants_b, tmp_path, steps=9, rewards=parts)
+    assert diagnosed(tmp_path) == found

@@ -17,6 +17,7 @@ class Select:
     Options = SelectOptions
     needs = "text"
     conformance = "agl_algorithm_apo._conformance"
+    follows_steps = False
     unsupported: ClassVar = {"steps": "it takes one step for each model"}
 
     def __init__(self, options: SelectOptions) -> None:

@@ -126,7 +126,8 @@ class Tuning:
 
     async def _validate_if_due(self, last: bool) -> None:
         run, step = self.run, self.step
-        is_due = run.val_tasks and (last or step % self._options.val_every == 0)
+        is_periodic = step % self._options.val_every == 0 and run.can_spare_validation
+        is_due = run.val_tasks and (last or is_periodic)
         if is_due and step not in run.validated_steps:
             await run.report(step, await run.validate(step))
             if last and run.validations_since_best == len(run.validated_steps) - 1 > 0:

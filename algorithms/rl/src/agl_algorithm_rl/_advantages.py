@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
-from agl.plugin import skip_reason
+from agl.plugin import ScoredRollout, reaches, skip_reason
 from agl_algorithm_rl._batch import Batch, Groups, Selects
 from agl_algorithm_rl._credit import Credit, equal, smoothed
 from agl_algorithm_rl._options import AdvantageOptions
@@ -62,6 +62,16 @@ def call_advantages(
     return [credit(each - sum(own), own) for each, own in zip(whole, parts, strict=True)]
 
 
+def length_advantages(group: Sequence[ScoredRollout], success_reward: float) -> list[float]:
+    """How much shorter each is than the mean, as a share of the longest, times the pass rate.
+
+    Where nothing passes, length is free, so giving up early never pays.
+    """
+    lengths = [sum(len(call.response_ids) for call in each.calls) for each in group]
+    passed = fmean(each.finished and reaches(each.total, success_reward) for each in group)
+    return [passed * (fmean(lengths) - own) / max(*lengths, 1) for own in lengths]
+
+
 def assemble(
     groups: Groups,
     selects: Selects,
@@ -70,6 +80,7 @@ def assemble(
     advantages: Advantages | None = None,
     *,
     keeps_equal: bool = False,
+    success_reward: float = 1.0,
 ) -> Batch:
     """With `keeps_equal`, groups of equal reward stay, with advantages of 0."""
     advantages = advantages or ADVANTAGES[options.advantages or "grpo"]
@@ -77,13 +88,19 @@ def assemble(
     for subgroup in batch.subgroups(groups, selects, options):
         outcomes = [each.reward for each in subgroup]
         steps = [smoothed(each.step_rewards, options.reward_smoothing) for each in subgroup]
+        bonuses = [0.0] * len(subgroup)
+        if options.length_cost:
+            # Added after any scaling, which would blow it up in a group where all succeed.
+            failure, success = advantages([0.0, abs(success_reward) or 1.0])
+            worth = options.length_cost * (success - failure)
+            bonuses = [worth * each for each in length_advantages(subgroup, success_reward)]
         if reason := skip_reason(subgroup):
-            if not keeps_equal:
+            if not (keeps_equal or any(bonuses)):
                 batch.drop(subgroup, reason)
                 continue
             shares = [[0.0] * len(own) for own in steps]
         else:
             shares = call_advantages(outcomes, steps, credit, advantages)
-        for rollout, own in zip(subgroup, shares, strict=True):
-            batch.add(rollout, own)
+        for rollout, own, bonus in zip(subgroup, shares, bonuses, strict=True):
+            batch.add(rollout, [each + bonus for each in own])
     return batch

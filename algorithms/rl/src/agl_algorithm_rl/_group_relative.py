@@ -36,7 +36,13 @@ class GroupRelative(Loop[Settings]):
 
     async def assemble(self, groups: Groups) -> Batch:
         how = (self.options, self._credit, self._checked)
-        return assemble(groups, self.run.selects, *how, keeps_equal=self.keeps_equal)
+        return assemble(
+            groups,
+            self.run.selects,
+            *how,
+            keeps_equal=self.keeps_equal,
+            success_reward=self.run.success_reward,
+        )
 
     def _checked(self, returns: list[float]) -> list[float]:
         found = [float(each) for each in self.advantages(list(returns))]

@@ -20,7 +20,7 @@ from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._options import LoopOptions, RefillOptions
 from agl_algorithm_rl._policy_loss import kl_estimate
 from agl_algorithm_rl._reference import References
-from agl_algorithm_rl._schedule import reference_steps, staged_rate_factor
+from agl_algorithm_rl._schedule import reference_steps, replanned, staged_rate_factor
 from agl_algorithm_rl._sft_update import sft_update
 from agl_algorithm_rl._task_sampler import TaskSampler
 from agl_algorithm_rl._trainer_state import TrainerState
@@ -99,8 +99,12 @@ class Loop(abc.ABC, Generic[Settings]):
         try:
             await self._validate_if_due()  # after a resume, if the run stopped in it
             while state.step < run.steps and not self._out_of_patience():
-                state.step += 1
+                planned, state.step = run.steps, state.step + 1
                 await self._step()
+                if run.steps != planned:
+                    state.reference_steps = replanned(
+                        self.options, state, run.steps, self.reference_share
+                    )
             await self._tasks.finish()
         except BaseException:
             await self._tasks.cancel()
@@ -202,7 +206,8 @@ class Loop(abc.ABC, Generic[Settings]):
     async def _validate_if_due(self, *, last: bool = False) -> None:
         run, state, step = self.run, self.state, self.state.step
         last = last or step in (run.steps, state.reference_steps)
-        is_due = run.val_tasks and (last or step % self.options.val_every == 0)
+        is_periodic = step % self.options.val_every == 0 and run.can_spare_validation
+        is_due = run.val_tasks and (last or is_periodic)
         if self._unsaved and (is_due or last):
             await self._save(self._unsaved)
         if is_due and step not in run.validated_steps:

@@ -161,6 +161,13 @@ class AdvantageOptions(RefillOptions):
     outcome_weight: float = Field(
         default=0.5, ge=0, le=1, description="The outcome's share, with `credit=mixed`."
     )
+    length_cost: float = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="What a group's longest rollout loses, as a share of a success. It is scaled "
+        "by the group's pass rate.",
+    )
     reward_smoothing: float = Field(
         default=0.0,
         ge=0,

@@ -20,6 +20,14 @@ def reference_steps(options: LoopOptions, state: TrainerState, steps: int, share
     return (share < 1 and state.reference_steps) or math.ceil(share * steps)
 
 
+def replanned(options: LoopOptions, state: TrainerState, steps: int, share: float) -> int:
+    """The first stage's length, once the setting `minutes` has changed the run's."""
+    is_over = state.step >= state.reference_steps + (share == 1)
+    if is_over or options.reference_steps is not None:
+        return state.reference_steps
+    return max(state.step + 1, math.ceil(share * steps))
+
+
 def rate_factor(step: int, steps: int, warmup: int, schedule: str) -> float:
     """What the peak is multiplied by at `step`, which counts from 1 to `steps`.
 

@@ -18,6 +18,10 @@ class SFT(Loop[SFTOptions]):
     Options = SFTOptions
     reference_share = 1.0
 
+    @property
+    def trains_on_tasks(self) -> bool:
+        return not (self.options.chats or self.options.teacher)
+
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
         super().check(train_tasks, val_tasks)
         if self.options.chats:

@@ -26,6 +26,7 @@ class Verl(GroupRelative[VerlOptions]):
     Options = VerlOptions
     conformance = "agl_algorithm_verl._conformance"
     saves_start = False
+    follows_steps = False
 
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
         super().check(train_tasks, val_tasks)

@@ -22,7 +22,9 @@ RUNNER_FLAGS = {
 }
 EVAL_FLAGS = {"model": "MODEL", "run": "DIR", "endpoint": "URL", "store": "URL", "server": "URL"}
 EVAL_FLAGS |= RUNNER_FLAGS | {"timeout": "SECONDS", "attempts": "N", "device": "NAME", "seed": "N"}
-TRAIN_FLAGS = EVAL_FLAGS | {"algorithm": "NAME", "steps": "N", "agent_match": "REGEX"}
+EVAL_FLAGS |= {"by": "COLUMN"}
+TRAIN_FLAGS = EVAL_FLAGS | {"algorithm": "NAME", "steps": "N", "minutes": "N"}
+TRAIN_FLAGS |= {"agent_match": "REGEX"}
 _OTHER_HELP = {
     "command": "A program to run as the agent. It reads the task on standard input.",
     "env": "An environment, in place of AGENT: mcp:SERVER, reasoning-gym:NAME or verifiers:ID.",
@@ -57,6 +59,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     evaluate = command("eval", "score an agent and a model on a dataset")
     evaluate.add_argument("--data", metavar="FILE", help="the tasks, unless --env has its own")
     evaluate.add_argument("--baseline", metavar="MODEL", help="compare with this model")
+    evaluate.add_argument(
+        "--samples",
+        type=int,
+        default=1,
+        metavar="K",
+        help="tries at each task, for pass@K and pass^K",
+    )
     runner = command("run", "run an agent on the rollouts that a server hands out")
     runner.add_argument("--server", required=True, metavar="URL", help="its token is in AGL_TOKEN")
     for sub, flags in ((train, TRAIN_FLAGS), (evaluate, EVAL_FLAGS), (runner, RUNNER_FLAGS)):

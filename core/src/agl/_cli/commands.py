@@ -80,8 +80,10 @@ def _train(args: argparse.Namespace) -> int:
         evaluate += ["--endpoint", args.endpoint.partition("?")[0]]
     if args.server or is_server(args.store):
         evaluate += ["--server", without_password(args.server or args.store)]
+    if args.by:
+        evaluate += ["--by", args.by]
     if given.train or args.val:
-        evaluate += ["--data", args.val or "TASKS.jsonl"]
+        evaluate += ["--data", args.val or str(result.held_out or "TASKS.jsonl")]
     _show(args, dataclasses.asdict(result), output.format_training(result, evaluate))
     return 0
 
@@ -93,7 +95,7 @@ def _eval(args: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):
         trainer = Trainer(**_settings(args))
         trainer._remember(Invocation(args.agent, val=args.data))
-        result = trainer.evaluate(args.agent, tasks, baseline=args.baseline)
+        result = trainer.evaluate(args.agent, tasks, baseline=args.baseline, samples=args.samples)
     _show(args, dataclasses.asdict(result), output.format_evaluation(result))
     if result.error:
         raise AGLError(result.error)

@@ -18,8 +18,9 @@ from agl._gateway.conversations import Conversations
 from agl._gateway.hosting import Host, HostedModel
 from agl._gateway.recorder import Recorder
 from agl._gateway.service import HTTPService
-from agl._storage.lineage import locate, resolve_prompts
+from agl._storage.lineage import locate, resolve_model, resolve_pins, resolve_prompts
 from agl._storage.opening import open_store
+from agl._storage.release_choice import model_to_use
 from agl._storage.run_folder import RunFolder
 from agl._training.config import fold_dotted, parse_assignment
 from agl._training.inheritance import with_inherited
@@ -33,7 +34,11 @@ class HostCommand:
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
-        add("model", metavar="RUN", help="a run folder, RUN@best, RUN@12, or any other model")
+        add(
+            "model",
+            metavar="RUN",
+            help="a run folder, RUN@best, RUN@last, RUN@12, or any other model",
+        )
         add("--host", default="127.0.0.1", help="any but loopback needs AGL_TOKEN")
         add("--port", type=int, default=4749, metavar="N", help="default: %(default)s")
         add(
@@ -50,13 +55,14 @@ class HostCommand:
             fold_dotted(dict(map(parse_assignment, args.set))),
         )
         values = with_inherited(given | {"model": args.model}, "host")
-        plan = Plan(values)
+        plan, (chosen, _) = Plan(values), model_to_use(args.model)
+        plan.pinned, plan.pins = {args.model: resolve_model(chosen)}, resolve_pins(args.model)
         core, engine = plan.core, plan.engine(args.model, training=False)
         policies = plan.engine_options().model_dump().get("policies")
         model = HostedModel(
             _base_of(args.model),
             policies or [],
-            resolve_prompts(args.model),
+            resolve_prompts(chosen),
             core.val_temperature,
             core.max_tokens,
         )

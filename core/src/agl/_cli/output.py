@@ -9,11 +9,14 @@ from typing import Any
 
 from agl._cli.doctor import Report
 from agl._contracts.returns import Standing, are_equal
+from agl._reports.breakdown import ConstantAnswer, ValueScore
 from agl._reports.scores import Change, Score
 from agl._training.dry_run import DryRunResult
 from agl._training.evaluation import ChangedTask, EvalMetrics, EvalResult
 from agl._training.fitting import TrainResult
 from agl._training.progress import duration
+
+_MOST_VALUES = 50
 
 
 def table(rows: list[tuple[str, str]]) -> str:
@@ -27,18 +30,46 @@ def _counts(counts: dict[str, int]) -> str:
 
 def _score(score: Score) -> str:
     mean = "no score" if score.mean_reward is None else f"{score.mean_reward:.3f}"
-    if score.scored == score.tasks and not score.failed:
-        return f"{mean} on {score.tasks} tasks"
-    text = f"{mean} on {score.scored} of {score.tasks} tasks"
+    total = score.tasks * score.samples
+    whole = f"{score.tasks} tasks"
+    if score.samples > 1:
+        whole = f"{total} rollouts of {whole}"
+    if score.scored == total and not score.failed:
+        return f"{mean} on {whole}"
+    text = f"{mean} on {score.scored} of {whole}"
     text += f"; failed: {_counts(score.failures)}" * bool(score.failed)
     return text + f"; {score.unfinished} unfinished" * bool(score.unfinished)
 
 
-def _change(change: Change | None) -> list[tuple[str, str]]:
+def _change(change: Change | None, *, is_by_value: bool = False) -> list[tuple[str, str]]:
     if change is None:
         return []
     interval = f"paired 95% interval {change.low:+.3f} to {change.high:+.3f}"
+    interval += f", over {change.pairs} values" * is_by_value
     return [("change", f"{change.difference:+.3f} ({interval})")]
+
+
+def _constant(found: ConstantAnswer | None) -> list[tuple[str, str]]:
+    if found is None:
+        return []
+    answer = _printable(
+        json.dumps(found.answer[:40] + "..." * (len(found.answer) > 40), ensure_ascii=False)
+    )
+    return [("constant", f"always {answer} would be right on {found.share:.1%} of the tasks")]
+
+
+def _by_value(scores: dict[str, ValueScore]) -> list[str]:
+    def means(own: ValueScore) -> str:
+        after = "no score" if own.after is None else f"{own.after:.3f}"
+        return after if own.before is None else f"{own.before:.3f} to {after}"
+
+    rows = [
+        (f"{_printable(' '.join(value.split())):.40}", f"{means(own)} on {own.tasks} tasks")
+        for value, own in list(scores.items())[:_MOST_VALUES]
+    ]
+    if (more := len(scores) - len(rows)) > 0:
+        rows.append(("", f"and {more} more, which --json lists"))
+    return [f"\n{table(rows)}"] if rows else []
 
 
 def _program() -> str:
@@ -65,7 +96,12 @@ def _verdict(result: TrainResult) -> list[str]:
     elif result.best_step not in (None, result.step):
         best = shlex.quote(f"{result.run}@{result.best_step}")
         sentences.append(f"The best checkpoint is step {result.best_step}: use --model {best}")
-    return ["\n" + " ".join(sentences)] if sentences else []
+        if gain := result.best_change:
+            sentences.append(
+                f"\nIt gained {gain.difference:+.3f} ({gain.low:+.3f} to {gain.high:+.3f}, "
+                "allowing for having picked the best)."
+            )
+    return ["\n" + " ".join(sentences).replace(" \n", "\n")] if sentences else []
 
 
 def format_training(result: TrainResult, evaluate: list[str]) -> str:
@@ -74,6 +110,7 @@ def format_training(result: TrainResult, evaluate: list[str]) -> str:
     rows = [("score", "not measured: pass --val")]
     if result.before and result.after:
         rows = [("before", _score(result.before)), ("after", _score(result.after))]
+        rows += _change(result.change, is_by_value=bool(result.by))
     commands = [
         ["eval", *evaluate, "--model", run],
         ["ui", run],
@@ -83,7 +120,8 @@ def format_training(result: TrainResult, evaluate: list[str]) -> str:
     return "\n".join(
         [
             f"\nTrained to step {result.step} in {duration(result.seconds)}.\n",
-            table([*rows, *_change(result.change), ("model", result.model or run)]),
+            table([*rows, *_constant(result.constant), ("model", result.model or run)]),
+            *_by_value(result.by),
             *_verdict(result),
             *(f"\n{name}:\n{_printable(text)}" for name, text in result.prompts.items()),
             "\nNext:",
@@ -121,6 +159,8 @@ def _printable(text: str) -> str:
 
 _METRICS = {
     "success_rate": ("success rate", "{:.1%}"),
+    "pass_at_k": ("pass@{}", "{:.1%}"),
+    "pass_hat_k": ("pass^{}", "{:.1%}"),
     "mean_turns": ("mean turns", "{:.2f}"),
     "valid_tool_calls": ("valid tool calls", "{:.1%}"),
     "prompt_tokens": ("tokens read", "{:.0f} a task"),
@@ -145,15 +185,20 @@ def _changed_tasks(label: str, tasks: list[ChangedTask]) -> list[tuple[str, str]
 
 def format_evaluation(result: EvalResult) -> str:
     rows, baseline = [("mean reward", _score(result))], result.baseline
+    if result.by and result.interval:
+        low, high = result.interval
+        rows.append(("", f"95% interval {low:.3f} to {high:.3f}, over {len(result.by)} values"))
     if baseline:
-        rows += [("baseline", _score(baseline)), *_change(result.change)]
+        rows += [("baseline", _score(baseline))]
+        rows += _change(result.change, is_by_value=bool(result.by))
+    rows += _constant(result.constant)
     for name, (label, _) in _METRICS.items():
         if any(getattr(each, name) is not None for each in (result, baseline or result)):
             other = f" (baseline {_metric(baseline, name)})" if baseline else ""
-            rows.append((label, _metric(result, name) + other))
+            rows.append((label.format(result.samples), _metric(result, name) + other))
     if baseline:
         rows += _changed_tasks("fixed", result.fixed) + _changed_tasks("broken", result.broken)
-    return table(rows)
+    return "\n".join([table(rows), *_by_value(result.by)])
 
 
 def format_status(report: dict[str, Any]) -> str:
@@ -165,7 +210,9 @@ def format_status(report: dict[str, Any]) -> str:
         rows.append(
             ("validation", ", ".join(f"{s['mean_reward']:.3f} at {s['step']}" for s in scores))
         )
-        rows += _change(report["change"] and Change(**report["change"]))
+        change = report["change"] and Change(**report["change"])
+        rows += _change(change, is_by_value=bool(report["by"]))
+        rows += _constant(report["constant"] and ConstantAnswer(**report["constant"]))
     for each in report["evaluations"]:
         about = (each["model"], each["data"] and f"on {each['data']}", f"({each['state']})")
         rows += [("evaluation", _printable(" ".join(filter(None, about))))]
@@ -174,7 +221,8 @@ def format_status(report: dict[str, Any]) -> str:
             rows += [
                 ("baseline", f"{_score(Score(**baseline))}, by {each['baseline'] or 'a model'}")
             ]
-            rows += _change(each["change"] and Change(**each["change"]))
+            change = each["change"] and Change(**each["change"])
+            rows += _change(change, is_by_value=bool(each["by"]))
     if (share := report["exact_continuation"]) is not None:
         rows.append(("turns", f"{share:.0%} continue their history's tokens exactly"))
     rows += [("checkpoint", path) for path in report["checkpoints"]]

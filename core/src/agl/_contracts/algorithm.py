@@ -47,6 +47,7 @@ class Run(Protocol):
     engine: Engine
     model: str
     steps: int
+    """With the setting `minutes`, each `report` plans it afresh."""
     seed: int
     success_reward: float
     folder: Path
@@ -68,6 +69,11 @@ class Run(Protocol):
 
     @property
     def validations_since_best(self) -> int: ...
+
+    @property
+    def can_spare_validation(self) -> bool:
+        """False if the setting `minutes` leaves time only for the validation at the end."""
+        ...
 
     async def collect(
         self,
@@ -159,7 +165,9 @@ class Run(Protocol):
 class Algorithm(Protocol):
     """Improves resources. Built as `Algorithm(options)`.
 
-    One that trains on `Run.reviewed` sets `takes_reviews = True`.
+    One that trains on `Run.reviewed` sets `takes_reviews = True`. One that reads `Run.steps` only
+    once sets `follows_steps = False`, and `--minutes` is then refused. One whose training rows are
+    not tasks for the agent sets `trains_on_tasks = False`, so that none are held out.
     """
 
     needs: ClassVar[Literal["text", "tokens", "gradients"]]

@@ -92,6 +92,15 @@ class ReturnOptions(Options):
     )
 
 
+class ScoreOptions(ReturnOptions):
+    by: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A column of the held-out tasks. Each of its values gets a score, and counts "
+        "as one unit in the intervals.",
+    )
+
+
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 

@@ -3,12 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agl._contracts.options import ReturnOptions
+from agl._contracts.options import ScoreOptions
 from agl._contracts.returns import Returns, are_equal, return_of, returns, score_floor
 from agl._contracts.rollouts import Rollout
 from agl._contracts.store import StoreReader
-from agl._reports.leaks import identities
-from agl._reports.scores import Change, History, Score, change, gains, lowest_return, score
+from agl._reports.breakdown import ConstantAnswer, ValueScore, by_value, constant_answer, mean_at
+from agl._reports.scores import (
+    Change,
+    History,
+    Score,
+    change,
+    gains,
+    interval,
+    lowest_return,
+    score,
+    standings,
+    units_of,
+)
 from agl._storage.scanning import scan
 
 
@@ -20,6 +31,8 @@ class ScoredPass:
     rollouts: list[Rollout]
     returns: Returns
     score: Score
+    interval: tuple[float, float] | None
+    """The 95% interval of its mean."""
 
 
 @dataclass(frozen=True)
@@ -28,40 +41,72 @@ class Comparison:
     """The first validation, or an evaluation's baseline. None if it had no baseline."""
     after: ScoredPass
     change: Change | None
+    by: dict[str, ValueScore]
+    """For each value of the column that the setting `by` names."""
+    constant: ConstantAnswer | None
 
     @property
     def moved(self) -> dict[int, tuple[float, float]]:
         """Both returns of each task whose return changed, by its index."""
-        both = gains(self.before.returns, self.after.returns) if self.before else {}
+        size, passes = self.after.score.samples, filter(None, (self.before, self.after))
+        rows = [range(n * size, (n + 1) * size) for n in range(self.after.score.tasks)]
+        means = [[mean_at(each.returns, own) for own in rows] for each in passes]
+        both = gains(*means) if self.before else {}
         return {index: pair for index, pair in both.items() if not are_equal(pair)}
 
 
 def compared(
-    before: Sequence[Rollout], after: Sequence[Rollout], options: ReturnOptions, lowest: float = 0.0
+    before: Sequence[Rollout],
+    after: Sequence[Rollout],
+    options: ScoreOptions,
+    lowest: float = 0.0,
+    *,
+    samples: int = 1,
+    best_of: int = 1,
 ) -> Comparison:
-    """Failures in both passes count as the same floor. `before` may be empty."""
+    """Failures in both passes count as the same floor. `before` may be empty.
+
+    A task's `samples` are next to each other.
+    """
     floor = score_floor(map(return_of, (*before, *after)), lowest)
+    tasks = [each.task for each in max(after, before, key=len)]
+    units = units_of(tasks, options.by)
 
     def measured(rollouts: Sequence[Rollout]) -> ScoredPass:
         values = returns(rollouts, options, floor)
+        scored = {row: value for row, value in enumerate(values) if value is not None}
+        bounds = interval(list(scored.values()), [units[row] for row in scored])
         step = rollouts[0].step if rollouts else 0
-        return ScoredPass(step, list(rollouts), values, score(rollouts, values))
+        return ScoredPass(step, list(rollouts), values, score(rollouts, values, samples), bounds)
 
-    last = measured(after)
-    if not before:
-        return Comparison(None, last, None)
-    first, tasks = measured(before), identities([each.task for each in after])
-    return Comparison(first, last, change(first.returns, last.returns, tasks))
+    first, last = measured(before), measured(after)
+    return Comparison(
+        first if before else None,
+        last,
+        change(first.returns, last.returns, units, best_of=best_of),
+        by_value(units, first.returns, last.returns, samples) if options.by else {},
+        constant_answer(tasks),
+    )
 
 
 async def first_and_last(
-    store: StoreReader, run: str, history: History, options: ReturnOptions
+    store: StoreReader, run: str, history: History, options: ScoreOptions
 ) -> Comparison | None:
     """Compares a run's first validation with its last. None until it has one."""
-    if not (steps := [step for step, values in history.items() if "val_reward" in values]):
+    if not (steps := list(standings(history))):
         return None
     first, last = [await validation_at(store, run, step) for step in (steps[0], steps[-1])]
     return compared(first, last, options, lowest_return(history))
+
+
+async def gain_of_best(
+    store: StoreReader, run: str, history: History, options: ScoreOptions, best: int | None
+) -> Change | None:
+    """From the first validation to that of step `best`, allowing for the others that it beat."""
+    if best not in (steps := list(standings(history)))[1:]:
+        return None
+    first, chosen = [await validation_at(store, run, step) for step in (steps[0], best or 0)]
+    return compared(first, chosen, options, lowest_return(history), best_of=len(steps) - 1).change
 
 
 async def validation_at(store: StoreReader, run: str, step: int) -> list[Rollout]:

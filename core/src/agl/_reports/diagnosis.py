@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from agl._contracts.store import StoreReader
 from agl._reports.scores import History
@@ -175,8 +176,65 @@ def _overfitting(history: History) -> tuple[str, str] | None:
     )
 
 
+def _names(history: History, prefix: str) -> list[str]:
+    return sorted({name for m in history.values() for name in m if name.startswith(prefix)})
+
+
+def _abandoned_tool(history: History) -> tuple[str, str] | None:
+    """Validation comes first: greedy replies may drop a tool that sampled ones still try."""
+    for prefix, where, fewest in (("val_tool/", "validation", 2), ("tool/", "training", 6)):
+        for name in _names(history, prefix):
+            if len(shares := _values(history, name)) < fewest:
+                continue
+            first, last = _first_and_last_means(shares)
+            first, last = (shares[0], shares[-1]) if where == "validation" else (first, last)
+            if first >= 0.3 and last <= 0.1 * first:
+                return (
+                    f"the policy has abandoned the tool {name.removeprefix(prefix)!r}: "
+                    f"{first:.0%} of {where} rollouts called it at first, and {last:.0%} do now",
+                    "if the tool matters, reward its use, or add tasks that cannot be done without",
+                )
+    return None
+
+
+def _same_reply(history: History) -> tuple[str, str] | None:
+    """One reply to every task is fine only where it is right."""
+    unsolved, groups = _recent(history, "unsolved_groups", "groups")
+    if len(shares := _values(history, "commonest_reply")) < 3 or groups < 10:
+        return None
+    first, last = shares[0], _first_and_last_means(shares)[1]
+    if last < 0.9 or first > 0.75 or unsolved < 0.15 * groups:
+        return None
+    return (
+        f"{last:.0%} of rollouts now end in the same reply whatever the task, against {first:.0%} "
+        "at first",
+        "balance the answers in the training data, give a reference, or lower learning_rate",
+    )
+
+
+def _falling_part(history: History, weights: Mapping[str, float]) -> tuple[str, str] | None:
+    if len(rewards := _values(history, "reward")) < 6 or not _has_improved(history):
+        return None
+    for name, weight in weights.items():
+        if len(values := _values(history, f"reward/{name}")) < 6:
+            continue
+        (first, last), size = _first_and_last_means(values), min(_RECENT, len(values) // 3)
+        noise = math.hypot(*map(statistics.stdev, (values[:size], values[-size:]))) / size**0.5
+        # A part of weight 0 is there to be watched, and higher is taken to be better.
+        if (first - last) * math.copysign(1, weight) > max(3 * noise, 0.1 * abs(first)):
+            before, after = _first_and_last_means(rewards)
+            return (
+                f"the reward rose from {before:.3f} to {after:.3f}, while its part {name} got "
+                f"worse, from {first:.3f} to {last:.3f}",
+                "if that part is what you care for, raise its weight, and start again",
+            )
+    return None
+
+
 _CHECKS: dict[str, Callable[[History], tuple[str, str] | None]] = {
     "broken_tool_calls": _broken_tool_calls,
+    "abandoned_tool": _abandoned_tool,
+    "same_reply": _same_reply,
     "stalled": _stalled,
     "equal_rewards": _equal_rewards,
     "wasted": _wasted,
@@ -188,14 +246,19 @@ _CHECKS: dict[str, Callable[[History], tuple[str, str] | None]] = {
 }
 # A cause hides its symptoms, whose advice would mislead.
 _EXPLAINS = {
-    "broken_tool_calls": ("equal_rewards", "wasted"),
-    "stalled": ("equal_rewards", "wasted", "cut_off"),
+    "broken_tool_calls": ("equal_rewards", "wasted", "abandoned_tool", "same_reply"),
+    "same_reply": ("equal_rewards", "wasted"),
+    "stalled": ("equal_rewards", "wasted", "cut_off", "same_reply"),
     "equal_rewards": ("wasted",),
 }
 
 
-async def diagnose(store: StoreReader, run: str, history: History) -> list[Finding]:
-    found = {name: each for name, check in _CHECKS.items() if (each := check(history))}
+async def diagnose(
+    store: StoreReader, run: str, history: History, settings: Mapping[str, Any]
+) -> list[Finding]:
+    weights = {part["name"]: part["weight"] for part in settings.get("rewards", ())}
+    checks = _CHECKS | {"falling_part": lambda history: _falling_part(history, weights)}
+    found = {name: each for name, check in checks.items() if (each := check(history))}
     if "stalled" in found:
         (evidence, advice), step = found["stalled"], _series(history, "unsolved_groups")[-1][0]
         if quotes := await typical_replies(store, run, step):
@@ -207,7 +270,8 @@ async def diagnose(store: StoreReader, run: str, history: History) -> list[Findi
 class DiagnosisLogger:
     """Logs each finding when it first holds."""
 
-    def __init__(self, store: StoreReader, run: str) -> None:
+    def __init__(self, store: StoreReader, run: str, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
         self._store = store
         self._run = run
         self._history: dict[int, Mapping[str, float]] = {}
@@ -222,7 +286,7 @@ class DiagnosisLogger:
         self._history[step] = {**self._history.get(step, {}), **metrics}
         if (old := step - _KEPT_STEPS) > _RECENT and "val_reward" not in self._history.get(old, {}):
             self._history.pop(old, None)  # or each step would take longer than the last
-        findings = await diagnose(self._store, self._run, self._history)
+        findings = await diagnose(self._store, self._run, self._history, self._settings)
         for each in findings:
             if each.name not in self._holding:
                 logger.warning("Diagnosis %s: %s. Try: %s.", each.name, each.evidence, each.advice)

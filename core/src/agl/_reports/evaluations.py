@@ -6,7 +6,7 @@ Each evaluation stores its rollouts under an even step, and its baseline's under
 import contextlib
 from dataclasses import dataclass
 
-from agl._contracts.options import ReturnOptions, parse
+from agl._contracts.options import ScoreOptions, parse
 from agl._contracts.rollouts import Filter, Rollout
 from agl._contracts.store import StoreReader
 from agl._reports.comparison import Comparison, compared
@@ -37,12 +37,13 @@ async def recorded(store: StoreReader, run: str, record: Activity) -> Evaluation
         [each async for each in scan(store, run, "eval", step)]
         for step in (about["step"], about["step"] + 1)
     ]
-    found = compared(before, after, parse(ReturnOptions, about["settings"]))
+    options = parse(ScoreOptions, about["settings"])
+    found = compared(before, after, options, samples=about.get("samples", 1))
     return Evaluation(about["model"], about["baseline"], about["data"], record.state, found)
 
 
 async def unrecorded(
-    store: StoreReader, run: str, options: ReturnOptions, state: State
+    store: StoreReader, run: str, options: ScoreOptions, state: State
 ) -> list[Evaluation]:
     """The conversations that `agl host` kept, or the evaluations in a store of format 1 or 2.
 

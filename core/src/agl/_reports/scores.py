@@ -1,14 +1,15 @@
 """Summaries of ended rollouts."""
 
+import json
 import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from agl._contracts.options import ReturnOptions
+from agl._contracts.options import ScoreOptions
 from agl._contracts.returns import Returns, Standing, returns, worst_case
-from agl._contracts.rollouts import Rollout
+from agl._contracts.rollouts import Rollout, Task
 from agl._reports.leaks import identities
 
 History = Mapping[int, Mapping[str, float]]
@@ -27,6 +28,8 @@ class Score:
     scored: int
     unfinished: int
     """Still under way, or interrupted."""
+    samples: int
+    """Rollouts of each task. Every count but `tasks` is of rollouts."""
 
 
 @dataclass(frozen=True)
@@ -34,33 +37,42 @@ class Change:
     """The mean difference over the tasks scored both times, and its paired 95% interval."""
 
     pairs: int
-    """How many different tasks those are."""
+    """How many different tasks those are, or with the setting `by`, how many values."""
     difference: float
     low: float
     high: float
 
 
-def score(rollouts: Sequence[Rollout], values: Returns) -> Score:
+def score(rollouts: Sequence[Rollout], values: Returns, samples: int = 1) -> Score:
     counted = [value for value in values if value is not None]
     failures = Counter(r.reason for r in rollouts if r.reason)
     ended = sum(rollout.has_ended for rollout in rollouts)
     return Score(
-        tasks=len(rollouts),
+        tasks=len(rollouts) // samples,
         succeeded=ended - failures.total(),
         failed=failures.total(),
         mean_reward=statistics.fmean(counted) if counted else None,
         failures=dict(failures),
         scored=len(counted),
         unfinished=len(rollouts) - ended,
+        samples=samples,
     )
 
 
+def units_of(tasks: Sequence[Task], by: str | None) -> list[str]:
+    """For each task, what it shares with those that are not independent of it."""
+    if not by:
+        return identities(tasks)
+    values = (task.get(by) for task in tasks)
+    return [each if isinstance(each, str) else json.dumps(each, sort_keys=True) for each in values]
+
+
 def validation_metrics(
-    rollouts: Sequence[Rollout], options: ReturnOptions, floor: float
+    rollouts: Sequence[Rollout], options: ScoreOptions, floor: float
 ) -> dict[str, float]:
     """Empty if no rollout counts. `floor` is the run's, which these rollouts have lowered."""
     values = returns(rollouts, options, floor)
-    tasks = identities([rollout.task for rollout in rollouts])
+    tasks = units_of([rollout.task for rollout in rollouts], options.by)
     if not (counted := [pair for pair in zip(values, tasks, strict=True) if pair[0] is not None]):
         return {}
     scored = [value for value in values if value is not None]
@@ -94,19 +106,30 @@ def gains(before: Returns, after: Returns) -> dict[int, tuple[float, float]]:
     return {i: (old, new) for i, (old, new) in pairs if old is not None and new is not None}
 
 
-def change(before: Returns, after: Returns, tasks: Sequence[Hashable] = ()) -> Change | None:
+def change(
+    before: Returns, after: Returns, tasks: Sequence[Hashable] = (), *, best_of: int = 1
+) -> Change | None:
     """Student's interval. A bootstrap's is too narrow on a few dozen tasks.
 
-    `tasks` has one value for each row, which copies of a task share.
+    `tasks` has one value for each row, which copies of a task share. If `after` was picked as the
+    `best_of` several, the interval is widened so that it holds for them all (Bonferroni).
     """
     paired = gains(before, after)
     differences = [new - old for old, new in paired.values()]
     units = [tasks[index] if tasks else index for index in paired]
+    if not (bounds := interval(differences, units, 0.05 / best_of)):
+        return None
+    return Change(len(set(units)), statistics.fmean(differences), *bounds)
+
+
+def interval(
+    values: Sequence[float], units: Sequence[Hashable], risk: float = 0.05
+) -> tuple[float, float] | None:
+    """Of the mean. None with fewer than two units."""
     if (count := len(set(units))) < 2:
         return None
-    mean = statistics.fmean(differences)
-    margin = _student_975(count - 1) * standard_error(differences, units)
-    return Change(count, mean, mean - margin, mean + margin)
+    margin = _student(1 - risk / 2, count - 1) * standard_error(values, units)
+    return (mean := statistics.fmean(values)) - margin, mean + margin
 
 
 def standard_error(values: Sequence[float], units: Sequence[Hashable]) -> float:
@@ -119,11 +142,21 @@ def standard_error(values: Sequence[float], units: Sequence[Hashable]) -> float:
     return math.hypot(*residuals.values()) * math.sqrt(count / (count - 1)) / len(values)
 
 
-def _student_975(degrees: int) -> float:
-    """Fisher's expansion about the normal quantile, good to 0.01 from three degrees on."""
-    terms = (1.959964, 2.372272, 2.822499, 2.555850, 1.589534)
-    series = sum(term / degrees**power for power, term in enumerate(terms))
-    return {1: 12.706, 2: 4.303}.get(degrees, series)
+def _student(share: float, degrees: int) -> float:
+    """The quantile: exact for one and two degrees, and then Fisher's expansion, good to 3%."""
+    if degrees == 1:
+        return math.tan(math.pi * (share - 0.5))
+    if degrees == 2:
+        return (2 * share - 1) / math.sqrt(2 * share * (1 - share))
+    z = statistics.NormalDist().inv_cdf(share)
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return sum(term / degrees**power for power, term in enumerate(terms))
 
 
 def commonest_failure(rollouts: Sequence[Rollout], *, whole: bool = False) -> str:

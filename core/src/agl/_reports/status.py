@@ -10,7 +10,7 @@ from agl._contracts.store import StoreReader
 from agl._reports.comparison import Comparison
 from agl._reports.diagnosis import Finding
 from agl._reports.evaluations import Evaluation
-from agl._reports.scores import History, standings
+from agl._reports.scores import Change, History, standings
 from agl._storage.activity import State
 
 
@@ -35,6 +35,10 @@ class RunStatus:
     history: History
     validation: Comparison | None
     """The first validation compared with the last."""
+    best_step: int | None
+    """The kept checkpoint with the best validation. 0 is the model that the run began with."""
+    best_change: Change | None
+    """Its gain, with an interval that allows for having picked it."""
     evaluations: list[Evaluation]
     kept_steps: list[int] | None
     """The steps that have a checkpoint. None if the run's folder is not available."""
@@ -44,13 +48,6 @@ class RunStatus:
     @property
     def step(self) -> int:
         return max(self.history, default=0)
-
-    @property
-    def best_step(self) -> int | None:
-        """The kept checkpoint with the best validation. 0 is the model that the run began with."""
-        found, kept = standings(self.history), self.kept_steps
-        steps = [step for step in found if kept is None or step in (0, *kept)]
-        return max(steps, key=found.__getitem__, default=None)
 
     def summary(self) -> dict[str, Any]:
         """As JSON."""
@@ -71,6 +68,7 @@ class RunStatus:
                 if "val_reward" in values
             ],
             "best_step": self.best_step,
+            "best_change": self.best_change and vars(self.best_change),
             **_scores(self.validation, "before", "after"),
             "evaluations": [
                 {name: getattr(each, name) for name in ("model", "baseline", "data", "state")}
@@ -82,6 +80,12 @@ class RunStatus:
             "metrics": dict(history.get(self.step, {})),
             "diagnosis": list(map(vars, self.diagnosis)),
         }
+
+
+def best_step(history: History, kept: list[int] | None) -> int | None:
+    found = standings(history)
+    steps = [step for step in found if kept is None or step in (0, *kept)]
+    return max(steps, key=found.__getitem__, default=None)
 
 
 async def count(store: StoreReader, run: str, *, is_under_way: bool) -> Counts:
@@ -110,10 +114,12 @@ async def _never_used(store: StoreReader, run: str) -> int:
 
 def _scores(found: Comparison | None, before: str, after: str) -> dict[str, Any]:
     if not found:
-        return dict.fromkeys((before, after, "change"))
+        return dict.fromkeys((before, after, "change", "constant")) | {"by": {}}
     is_pair = found.before and found.before.step != found.after.step
     return {
         before: dataclasses.asdict(found.before.score) if found.before and is_pair else None,
         after: dataclasses.asdict(found.after.score),
         "change": vars(found.change) if found.change and is_pair else None,
+        "by": {value: vars(each) for value, each in found.by.items()},
+        "constant": found.constant and vars(found.constant),
     }

@@ -8,6 +8,7 @@ from agl._contracts.earnings import Earnings
 from agl._contracts.options import ReturnOptions
 from agl._contracts.returns import rank, reaches
 from agl._contracts.trajectories import Trajectory
+from agl._reports.conduct import Conduct
 
 
 class StepMetrics:
@@ -15,6 +16,7 @@ class StepMetrics:
         self._options = options
         self._success_reward = success_reward
         self._counts: Counter[str] = Counter()
+        self._conduct = Conduct()
         self._sample: list[Earnings] = []
         self._flat: list[Earnings] = []
         """One rollout's earnings from each group with equal rewards."""
@@ -27,6 +29,7 @@ class StepMetrics:
         earned = [each.rollout.earnings for each in group]
         counted = [each for each in earned if rank(each, self._options, 0.0) is not None]
         self._sample += earned[:probe]
+        self._conduct.add(group[:probe])
         self._flat += counted[:1] if is_flat else []
         self._counts.update(
             rollouts=len(group),
@@ -44,6 +47,7 @@ class StepMetrics:
     def metrics(self, floor: float) -> dict[str, float]:
         """`floor` is what a failure counts as."""
         metrics = {name: float(count) for name, count in self._counts.items()}
+        metrics |= self._conduct.metrics()
         parts: dict[str, list[float]] = defaultdict(list)
         for earned in self._sample:
             for name, value in earned.parts.items():

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from agl._contracts.images import REFERENCE, load_images
-from agl._contracts.options import ReturnOptions, parse
+from agl._contracts.options import ScoreOptions, parse
 from agl._contracts.rollouts import ABOUT, Filter, Mode, Rollout
 from agl._contracts.store import Store
 from agl._contracts.trajectories import Trajectory
 from agl._contracts.triplets import read_trajectory
 from agl._reports import evaluations
-from agl._reports.comparison import first_and_last
+from agl._reports.comparison import first_and_last, gain_of_best
 from agl._reports.diagnosis import diagnose
 from agl._reports.run_contents import opened
-from agl._reports.status import RunStatus, count
+from agl._reports.status import RunStatus, best_step, count
 from agl._storage.activity import EVALUATION, MAIN, Activity, read_activities
 from agl._storage.run_folder import RunFolder
 from agl._storage.scanning import scan
@@ -70,7 +70,7 @@ class StoredRun:
         """Its state, its counts, its scores and its diagnosis, as `agl status` shows them."""
         store, folder = self.store, self.folder
         activity, records = await self._activities()
-        history, options = await store.metrics(self.id), parse(ReturnOptions, self.settings)
+        history, options = await store.metrics(self.id), parse(ScoreOptions, self.settings)
         found = []
         if not records or records[0].about["step"]:
             found = await evaluations.unrecorded(store, self.id, options, activity.state)
@@ -83,6 +83,7 @@ class StoredRun:
                 self._ended[number] = known
         is_running, kept = activity.state == "running", folder and folder.checkpoints.steps()
         ended = datetime.fromtimestamp(activity.at).astimezone().isoformat(timespec="seconds")
+        best = best_step(history, kept if folder else None)
         return RunStatus(
             state=activity.state,
             since=ended if activity.at and not is_running else None,
@@ -90,10 +91,12 @@ class StoredRun:
             counts=await count(store, self.id, is_under_way=is_running or is_hosted),
             history=history,
             validation=await first_and_last(store, self.id, history, options),
+            best_step=best,
+            best_change=await gain_of_best(store, self.id, history, options, best),
             evaluations=found,
             kept_steps=kept if folder else None,
             checkpoints=[str(folder.checkpoints.folder(n)) for n in kept or ()] if folder else [],
-            diagnosis=await diagnose(store, self.id, history),
+            diagnosis=await diagnose(store, self.id, history, self.settings),
         )
 
     async def _activities(self) -> tuple[Activity, list[Activity]]:
@@ -118,7 +121,7 @@ class StoredRun:
             is_hosted = self.folder and self.folder.record.get("hosted")
             return Activity("stopped" if is_hosted else "dead", at)
         if history := await self.store.metrics(self.id):
-            is_whole = max(history) >= self.settings.get("steps", 0)
+            is_whole = max(history) >= (self.settings.get("steps") or 0)
         else:
             is_whole = not statuses.get("cancelled")
         return Activity("finished" if is_whole else "stopped", at)

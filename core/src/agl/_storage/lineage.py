@@ -123,6 +123,8 @@ def locate(model: str) -> tuple[RunFolder, Path] | None:
 
 def _named_checkpoint(folder: RunFolder, wanted: str) -> Path:
     checkpoints, steps = folder.checkpoints, folder.checkpoints.steps()
+    if wanted == "last" and steps:
+        wanted = str(steps[-1])
     if wanted == "best":
         latest = checkpoints.state(steps[-1]) if steps else {}
         # Runs with stores of format 1 and 2 named it in their latest checkpoint.

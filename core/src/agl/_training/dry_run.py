@@ -74,7 +74,8 @@ class DryRun:
                 # Two of each at once, as in a group: state that rollouts share shows up here.
                 groups = await run.collect(1, tasks[:_TASKS], 2, None)
                 trajectories = [trajectory for group in groups for trajectory in group]
-                trajectories += await session.measure(val[:_TASKS], "val", 0, lambda each: each)
+                held_out = dict(enumerate(val[:_TASKS]))
+                trajectories += await session.measure(held_out, "val", 0, lambda each: each)
         rollouts = [trajectory.rollout for trajectory in trajectories]
         triplets = [triplet for each in trajectories for triplet in each.triplets]
         result = score(rollouts, returns(rollouts, plan.core))

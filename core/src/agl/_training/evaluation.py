@@ -13,7 +13,8 @@ from agl._contracts.rollouts import Rollout, Task
 from agl._contracts.trajectories import Trajectory
 from agl._reports import leaks
 from agl._reports.behaviour import Behaviour, behaviour, usage
-from agl._reports.comparison import compared
+from agl._reports.breakdown import ConstantAnswer, ValueScore, check_column, pass_rates
+from agl._reports.comparison import ScoredPass, compared
 from agl._reports.evaluations import next_slot
 from agl._reports.scores import Change, Score, commonest_failure
 from agl._storage.activity import EVALUATION, recorded_activity
@@ -29,6 +30,12 @@ logger = logging.getLogger("agl")
 class EvalMetrics(Behaviour, Score):
     cost: float | None
     """Dollars in all, if the model has a price."""
+    interval: tuple[float, float] | None
+    """The 95% interval of `mean_reward`."""
+    pass_at_k: float | None
+    """With several `samples`, the share of tasks on which any of them succeeds."""
+    pass_hat_k: float | None
+    """The share on which all do."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class ChangedTask:
 class EvalResult(EvalMetrics):
     baseline: EvalMetrics | None = None
     change: Change | None = None
+    by: dict[str, ValueScore] = field(default_factory=dict)
+    constant: ConstantAnswer | None = None
     fixed: list[ChangedTask] = field(default_factory=list)
     broken: list[ChangedTask] = field(default_factory=list)
     leaked: list[int] = field(default_factory=list)
@@ -54,10 +63,17 @@ class EvalResult(EvalMetrics):
 
 
 async def evaluate(
-    plans: Sequence[Plan], program: Program | None, tasks: list[Task], path: Path, data: str | None
+    plans: Sequence[Plan],
+    program: Program | None,
+    tasks: list[Task],
+    path: Path,
+    data: str | None,
+    samples: int = 1,
 ) -> EvalResult:
     """`plans` holds the model's, and then the baseline's if there is one."""
     core, models = plans[0].core, [plan.core.model for plan in plans]
+    check_column(tasks, core.by, data or "the data")
+    repeated = dict(enumerate(task for task in tasks for _ in range(samples)))
     engines = [plan.engine(plan.core.model, training=False) for plan in plans]
     leaked = leaks.leaked(tasks, {each for model in models for each in trained_on(model)})
     passes: list[list[Rollout]] = [[], []]
@@ -74,7 +90,7 @@ async def evaluate(
             logger.warning("%s", leaks.warning(leaked, len(tasks)))
         version, first = await next_slot(store, folder.id)
         about = {"model": core.model, "baseline": models[1] if models[1:] else None, "data": data}
-        about = masked_settings(about) | {"step": first, "settings": settings}
+        about = masked_settings(about) | {"step": first, "settings": settings, "samples": samples}
         try:
             async with recorded_activity(store, folder.id, EVALUATION, version, **about):
                 for index, (plan, engine) in enumerate(zip(plans, engines, strict=True)):
@@ -87,23 +103,34 @@ async def evaluate(
                             await session.describe(settings)
                         session.progress.begin(0, 0)
                         kept = functools.partial(keep, sums[index])
-                        passes[index] = await session.measure(tasks, "eval", step, kept)
+                        passes[index] = await session.measure(repeated, "eval", step, kept)
                     _explain(passes[index], sums[index])
                 if failure := services.recorder.failure:
                     raise failure
         except AGLError as error:  # what was measured before an engine's failure still counts
             if error is not failure or isinstance(error, UsageError):
                 raise
-    found = compared(passes[1], passes[0], core)
-    measured, *other = (
-        EvalMetrics(**vars(each.score), **vars(behaviour(used)), cost=used["cost"] or None)
-        for each, used in zip(filter(None, (found.after, found.before)), sums, strict=True)
-    )
+    found = compared(passes[1], passes[0], core, samples=samples)
+
+    def metrics(scored: ScoredPass, used: Counter[str]) -> EvalMetrics:
+        any_pass, all_pass = pass_rates(scored.rollouts, samples, core.success_reward)
+        return EvalMetrics(
+            **vars(scored.score),
+            **vars(behaviour(used)),
+            cost=used["cost"] or None,
+            interval=scored.interval,
+            pass_at_k=any_pass,
+            pass_hat_k=all_pass,
+        )
+
+    measured, *other = map(metrics, filter(None, (found.after, found.before)), sums)
     moved = [ChangedTask(row + 1, tasks[row], *pair) for row, pair in found.moved.items()]
     return EvalResult(
         **vars(measured),
         baseline=other[0] if other else None,
         change=found.change,
+        by=found.by,
+        constant=found.constant,
         fixed=[each for each in moved if each.after > each.before],
         broken=[each for each in moved if each.after < each.before],
         leaked=leaked,

@@ -12,6 +12,7 @@ from agl._contracts.registry import load_plugin
 from agl._gateway.options import CallOptions
 from agl._reports.model_card import model_card
 from agl._storage.lineage import locate, resolve_model, resolve_prompts
+from agl._storage.release_choice import model_to_use
 from agl._storage.run_folder import RunFolder
 
 
@@ -29,6 +30,12 @@ async def export(
     has_weights = Path(model).resolve().is_relative_to(folder.path.resolve())
     if not (has_weights or prompts):
         raise UsageError(f"{source} changed no weights and no prompt: its model is {model}")
+    chosen, is_start = model_to_use(str(source))
+    if is_start and (adapter or not has_weights):
+        raise UsageError(f"{source} has nothing better to export than what it began with")
+    if chosen != str(source):
+        model, prompts = resolve_model(chosen), resolve_prompts(chosen)
+        checkpoint = folder.checkpoints.folder(0) if is_start else Path(chosen)
     out = out.resolve()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -16,17 +16,19 @@ from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.logger import LoggerSpec
 from agl._contracts.rollouts import Task
 from agl._reports import leaks
+from agl._reports.breakdown import ConstantAnswer, ValueScore, check_column
 from agl._reports.scores import Change, Score, commonest_failure
 from agl._reports.stored_run import StoredRun
 from agl._storage.activity import recorded_activity
 from agl._storage.lineage import pin, resolve_model, resolve_pins, resolve_prompts, trained_on
 from agl._storage.run_folder import RunFolder
-from agl._training import resuming
+from agl._training import held_out, resuming
 from agl._training.dry_run import DryRunResult
 from agl._training.plan import Plan, Program
 from agl._training.run import TrainingRun
 from agl._training.session import Session
 from agl._training.startup import started
+from agl._training.time_budget import TimeBudget
 from agl._training.validations import Validations
 
 logger = logging.getLogger("agl")
@@ -48,12 +50,27 @@ class TrainResult:
     """The model to use, if the run changed no weights."""
     best_step: int | None = None
     """Of the kept checkpoint that validated best. 0 is the model that the run began with."""
+    best_change: Change | None = None
+    """That checkpoint's gain, with an interval that allows for having picked it."""
+    by: dict[str, ValueScore] = field(default_factory=dict)
+    constant: ConstantAnswer | None = None
+    held_out: Path | None = None
+    """The file of the tasks that the run set aside itself."""
 
 
 async def fit(
     plan: Plan, program: Program | None, train: list[Task], val: list[Task]
 ) -> TrainResult:
     core, (algorithm, _) = plan.core, plan.algorithm()
+    if core.minutes and not getattr(algorithm, "follows_steps", True):
+        raise UsageError(f"{core.algorithm} fixes its steps at the start: leave out --minutes")
+    if not val and getattr(algorithm, "trains_on_tasks", True) and held_out.is_wanted(core, train):
+        check_column(train, core.by, "the training data")
+        train, val = held_out.split(train, core.seed, core.by)
+        plan.holds_out = bool(val)
+    if core.by and not val:
+        raise UsageError("--by splits the score on held-out tasks: pass --val")
+    check_column(val, core.by, "the validation data")
     algorithm.check(train, val)
     takes_reviews = getattr(algorithm, "takes_reviews", False)
     if any(part.use == "human" for part in core.rewards) and not takes_reviews:
@@ -118,7 +135,9 @@ async def training(
             for key, (old, new) in resuming.changes(folder, wanted).items():
                 logger.info("The setting %s changes from %r to %r", key, old, new)
             resuming.warn_of_changed_code(folder, program)
-        folder.update(**wanted, code=resuming.code_digests(program))
+        folder.update(**wanted, code=resuming.code_digests(program), holds_out=plan.holds_out)
+        if plan.holds_out:
+            held_out.write(folder, val)
         if isinstance(engine, Pins):
             folder.update(pins={**plan.pins, **engine.pins()})
         if plan.invocation:
@@ -131,10 +150,14 @@ async def training(
         await resuming.rewind(store, folder.id, saved)
         await (validations := Validations(store, folder, core)).restore()
         session.recorder.needs_tokens = bool(algorithm and algorithm.needs != "text")
-        session.progress.begin(max(saved, 0), core.steps)
+        session.progress.begin(max(saved, 0), core.steps or 1)
+        history = await store.metrics(folder.id) if core.minutes else {}
+        budget = TimeBudget(core.minutes, plan.began, history) if core.minutes else None
         spec = LoggerSpec(folder.id, folder.path, wanted["settings"], saved + 1)
         listeners = [stack.enter_context(each.logging(spec)) for each in plan.loggers]
-        yield TrainingRun(session, validations, train, val, listeners), session
+        run = TrainingRun(session, validations, train, val, listeners, budget)
+        run.plan_steps(max(saved, 0))
+        yield run, session
 
 
 def _engine_for(algorithm: Algorithm | None, plan: Plan) -> Engine:
@@ -154,14 +177,16 @@ async def _result(session: Session, seconds: float) -> TrainResult:
     folder, store, path = session.folder, session.store, str(session.folder.path)
     read = await StoredRun(store, folder.id, "", folder.record["settings"], folder).reading()
     result = TrainResult(
-        folder.path, read.step, seconds, None, None, None, best_step=read.best_step
+        *(folder.path, read.step, seconds, None, None, None),
+        best_step=read.best_step,
+        best_change=read.best_change,
+        held_out=folder.path / held_out.FILE if folder.record["holds_out"] else None,
     )
     if folder.checkpoints.steps():
         model = resolve_model(path)
         other = None if Path(model).resolve().is_relative_to(folder.path.resolve()) else model
         result = dataclasses.replace(result, prompts=resolve_prompts(path), model=other)
     if (found := read.validation) and found.before:
-        result = dataclasses.replace(
-            result, before=found.before.score, after=found.after.score, change=found.change
-        )
+        scores = {"before": found.before.score, "after": found.after.score, "change": found.change}
+        result = dataclasses.replace(result, **scores, by=found.by, constant=found.constant)
     return result

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import (
     Field,
     field_validator,
+    model_validator,
 )
 
-from agl._contracts.options import ReturnOptions
+from agl._contracts.options import ScoreOptions
 from agl._contracts.reward import RewardPart
 from agl._gateway.options import CallOptions
 from agl._runner.options import RunnerOptions
@@ -21,7 +22,7 @@ def chosen_engine(settings: Mapping[str, Any]) -> str:
     return settings.get("engine") or ("endpoint" if settings.get("endpoint") else "torch")
 
 
-class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
+class CoreOptions(DatasetOptions, RunnerOptions, ScoreOptions, CallOptions):
     model: str = Field(
         min_length=1,
         frozen=True,
@@ -57,7 +58,16 @@ class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
         frozen=True,
         description="Seeds the order of the data, the LoRA weights and sampling.",
     )
-    steps: int = Field(default=100, ge=1, description="Training steps.")
+    steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="Training steps. By default 100, or as many as fit in `minutes`.",
+    )
+    minutes: float | None = Field(
+        default=None,
+        gt=0,
+        description="Plan the steps and validations to end within this time, resumes included.",
+    )
     keep_checkpoints: int = Field(
         default=1,
         ge=1,
@@ -107,6 +117,12 @@ class CoreOptions(DatasetOptions, RunnerOptions, ReturnOptions, CallOptions):
     def tries(self) -> tuple[int, int]:
         """In general, and after a failure that may pass."""
         return self.attempts or 3, self.attempts or 8
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Self:
+        if not (self.steps or self.minutes):
+            self.steps = 100
+        return self
 
     @field_validator("store")
     @classmethod

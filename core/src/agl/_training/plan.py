@@ -1,5 +1,6 @@
 """Checked settings, the plugins that they choose, and the user's program."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,6 +66,10 @@ class Plan:
         """What the run's engine has pinned."""
         self.invocation: Invocation | None = None
         """What `agl train` was given, for the run folder to remember."""
+        self.holds_out = False
+        """Whether the run set its validation tasks aside itself."""
+        self.began = time.monotonic()
+        """When the setting `minutes` began to count."""
         core = self.core = parse(CoreOptions, values)
         self.rewards = choose_rewards(core.rewards)
         self.loggers: list[Logger] = [

@@ -56,6 +56,7 @@ class Progress:
         self._task = self._bar.add_task("starting", total=None)
         self._summary = ""
         self._validation = ""
+        self._ends: float | None = None
         self.begin(0, 0)
 
     @contextlib.contextmanager
@@ -79,6 +80,9 @@ class Progress:
         self._steps, self._quiet_until = steps, time.monotonic() + _QUIET_SECONDS
         self._first = (step, time.monotonic())
         self._last = (self._tokens(), time.monotonic())
+
+    def plan(self, steps: int, seconds_left: float) -> None:
+        self._steps, self._ends = steps, time.monotonic() + seconds_left
 
     def rollouts(self, mode: str, done: int, total: int) -> None:
         text = f"{_PHASES[mode]} {done}/{total}  {self._summary}"
@@ -109,7 +113,9 @@ class Progress:
             f"{(self._tokens() - tokens) / max(now - since, 1e-9):.0f} tok/s",
         ]
         first_step, started = self._first
-        if step > first_step:
+        if self._ends and step < self._steps:
+            parts.append(f"{duration(max(0, self._ends - now))} left")
+        elif step > first_step:
             left = (now - started) / (step - first_step) * (self._steps - step)
             parts.append(f"{duration(left)} left")
         else:

@@ -2,9 +2,12 @@
 
 import contextlib
 import itertools
+import logging
+import random
 import re
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
 from agl._contracts.algorithm import Run
 from agl._contracts.capabilities import Renders
@@ -19,14 +22,19 @@ from agl._contracts.triplets import read_trajectory
 from agl._gateway.demonstrations import Demonstration
 from agl._gateway.helper_models import MeteredEngine
 from agl._reports.comparison import validation_at
+from agl._reports.conduct import Conduct
 from agl._reports.diagnosis import DiagnosisLogger
 from agl._reports.scores import commonest_failure, validation_metrics
 from agl._reports.step_metrics import StepMetrics
 from agl._training import speakers
 from agl._training.session import Session
+from agl._training.time_budget import TimeBudget
 from agl._training.validations import Validations
 
+logger = logging.getLogger("agl")
+
 _FAILURES_KEPT = 100
+_FEWEST_VALIDATED = 32
 
 
 class TrainingRun(Run):
@@ -37,12 +45,13 @@ class TrainingRun(Run):
         train_tasks: list[Task],
         val_tasks: list[Task],
         listeners: Sequence[Listener] = (),
+        budget: TimeBudget | None = None,
     ) -> None:
         self.train_tasks = train_tasks
         self.val_tasks = val_tasks
         self.engine = session.engine
         self.model = session.options.model
-        self.steps = session.options.steps
+        self.steps = session.options.steps or 1
         self.seed = session.options.seed
         self.success_reward = session.options.success_reward
         self.folder = session.folder.path
@@ -50,8 +59,11 @@ class TrainingRun(Run):
         self.prompts: dict[str, str] = dict(session.folder.record.get("prompts", {}))
         self.request_defaults = session.options.request_defaults
         self._session = session
-        self._diagnosis = DiagnosisLogger(session.store, session.folder.id)
+        self._diagnosis = DiagnosisLogger(
+            session.store, session.folder.id, session.folder.record["settings"]
+        )
         self._listeners = listeners
+        self._budget = budget
         self._pattern = session.options.agent_match
         self._agents_seen: set[str | None] = set()
         self._any_selected = False
@@ -72,6 +84,16 @@ class TrainingRun(Run):
     @property
     def validations_since_best(self) -> int:
         return self._validations.since_best
+
+    @property
+    def can_spare_validation(self) -> bool:
+        return not self._budget or self._budget.can_spare_validation()
+
+    def plan_steps(self, done: int) -> None:
+        if budget := self._budget:
+            fitting = done + budget.steps_that_fit()
+            self.steps = min(fitting, self._session.options.steps or fitting)
+            self._session.progress.plan(self.steps, budget.seconds_left)
 
     async def collect(
         self,
@@ -118,13 +140,40 @@ class TrainingRun(Run):
         session = self._session
         interrupted = await validation_at(session.store, session.folder.id, step)
         await session.store.account({each.id: "interrupted" for each in interrupted})
-        rollouts = await session.measure(self.val_tasks, "val", step, self._observe)
+        began, conduct = time.monotonic(), Conduct()
+
+        def keep(trajectory: Trajectory) -> Rollout:
+            conduct.add([trajectory])
+            return self._observe(trajectory)
+
+        rollouts = await self._measure(step, keep)
         if session.recorder.failure:
             raise session.recorder.failure
         self._track_failures(rollouts)
         if not (metrics := validation_metrics(rollouts, session.options, self.lowest_return)):
             raise AGLError(f"every validation rollout failed. {commonest_failure(rollouts)}")
-        return metrics
+        metrics |= {f"val_{name}": value for name, value in conduct.metrics().items()}
+        return metrics | ({"val_seconds": time.monotonic() - began} if self._budget else {})
+
+    async def _measure(self, step: int, keep: Callable[[Trajectory], Rollout]) -> list[Rollout]:
+        """With `minutes`, the first validation takes as many tasks as fit, and the others those."""
+        session, size, began = self._session, len(self.val_tasks), time.monotonic()
+        budget = None if self.validated_steps else self._budget
+        count = session.folder.record.get("val_count") or (_FEWEST_VALIDATED if budget else size)
+        count = count if budget or self.validated_steps else size
+        order, rollouts = random.Random(f"{self.seed}/val").sample(range(size), size), []
+        while (done := len(rollouts)) < (count := min(count, size)):
+            if not self.validated_steps:
+                session.folder.update(val_count=count)
+            tasks = {row: self.val_tasks[row] for row in sorted(order[done:count])}
+            rollouts += await session.measure(tasks, "val", step, keep)
+            if budget and not session.recorder.failure:
+                fitting = int(count * budget.validation_seconds / (time.monotonic() - began))
+                count = fitting if fitting >= min(size, 1.25 * count) else count
+        if budget and count < size:
+            message = "To end on time, each validation takes %d of the %d held-out tasks."
+            logger.info(message, count, size)
+        return rollouts
 
     async def validation_rollouts(self, step: int) -> AsyncIterator[Trajectory]:
         store = self._session.store
@@ -154,6 +203,10 @@ class TrainingRun(Run):
         spent = {"tokens": meter.tokens} | ({"cost": meter.cost} if meter.cost else {})
         floor = {"lowest_return": self.lowest_return} if self.lowest_return else {}
         metrics = {**self._step_metrics.metrics(self.lowest_return), **spent, **floor, **metrics}
+        if self._budget:
+            metrics |= self._budget.note(step, metrics)
+            if step < self.steps:  # or it has ended, and this is its last validation
+                self.plan_steps(step)
         self._step_metrics = StepMetrics(self._session.options, self.success_reward)
         await self._session.store.put_metrics(self._session.folder.id, step, metrics)
         if "val_reward" in metrics:

@@ -65,11 +65,11 @@ class Session:
         return groups
 
     async def measure(
-        self, tasks: Sequence[Task], mode: Mode, step: int, keep: Callable[[Trajectory], T]
+        self, tasks: Mapping[int, Task], mode: Mode, step: int, keep: Callable[[Trajectory], T]
     ) -> list[T]:
-        """Run each task once. Only what `keep` takes from a trajectory stays in memory."""
-        numbered, kept = dict(enumerate(tasks)), []
-        ended = await self._run(numbered, mode, step, range(1), self.options.val_temperature)
+        """Runs each task once, by its row. Of each trajectory, only what `keep` takes stays."""
+        kept: list[T] = []
+        ended = await self._run(tasks, mode, step, range(1), self.options.val_temperature)
         # A part of `rewards` may wait for a model, so a few are scored at once.
         for batch in _batched(ended, 8 if self.options.rewards else 1):
             kept += (keep(each) for (each,) in await self._read(_batched(batch, 1)))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import tempfile
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class Trainer:
         dry_run: bool = False,
         **settings: Any,
     ) -> None:
+        self._created = time.monotonic()
         values = read_config(Path(config)) if config else {}
         values |= {
             k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()
@@ -66,6 +68,7 @@ class Trainer:
 
         With no training data, the environment's tasks are used.
         """
+        began = self._created if self._invocation else time.monotonic()
         program = self._program(agent)
         if train_dataset is None:
             train_dataset = self._tasks("train", "--train")
@@ -80,7 +83,7 @@ class Trainer:
             result = run_to_end(self._plan.run(program, train, val))
             return TrainResult(self._run, 0, 0.0, None, None, None, result)
         plan = Plan(with_inherited(self._values, "train"))
-        plan.invocation = self._invocation
+        plan.invocation, plan.began = self._invocation, began
         return run_to_end(fit(plan, program, train, val))
 
     def evaluate(
@@ -89,8 +92,11 @@ class Trainer:
         dataset: Dataset | None = None,
         *,
         baseline: str | None = None,
+        samples: int = 1,
     ) -> EvalResult:
-        """Run each task once, and once more on the `baseline` model if one is given."""
+        """Run each task `samples` times, and as often on the `baseline` model if one is given."""
+        if samples < 1:
+            raise UsageError(f"--samples must be 1 or more, not {samples}")
         if isinstance(self._plan, DryRun):
             raise UsageError("dry_run is for `fit`: to evaluate with no model, set engine=scripted")
         program = self._program(agent)
@@ -99,15 +105,17 @@ class Trainer:
         data = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else None
         data = self._invocation.val if self._invocation else data
         data = self._env["env"] if dataset is None else data
-        settings = [with_inherited(self._values, "eval")]
+        # Greedy samples would all be the same.
+        values = {"val_temperature": 1.0} | self._values if samples > 1 else self._values
+        settings = [with_inherited(values, "eval")]
         if baseline := baseline and os.fspath(baseline):
             # A baseline that no run trained gets the model's prompting settings.
-            given = self._values if locate(baseline) else settings[0]
+            given = values if locate(baseline) else settings[0]
             settings.append(with_inherited(given | {"model": baseline}, "eval"))
         with contextlib.ExitStack() as stack:
             path = self._plan.core.run or stack.enter_context(tempfile.TemporaryDirectory())
             plans = list(map(Plan, settings))
-            return run_to_end(evaluate(plans, program, tasks, Path(path), data))
+            return run_to_end(evaluate(plans, program, tasks, Path(path), data, samples))
 
     def _remember(self, invocation: Invocation) -> None:
         """The command line loads the datasets itself, and passes their paths here."""

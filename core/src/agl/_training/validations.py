@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 
-from agl._contracts.options import ReturnOptions
+from agl._contracts.options import ScoreOptions
 from agl._contracts.returns import Standing, return_of, score_floor
 from agl._contracts.rollouts import Rollout
 from agl._contracts.store import TrainerStore
-from agl._reports.comparison import validation_at
+from agl._reports.comparison import compared, validation_at
 from agl._reports.scores import lowest_return, standings, validation_metrics
 from agl._storage.run_folder import RunFolder
 
 
 class Validations:
-    def __init__(self, store: TrainerStore, folder: RunFolder, options: ReturnOptions) -> None:
+    def __init__(self, store: TrainerStore, folder: RunFolder, options: ScoreOptions) -> None:
         self.floor = 0.0
         """What a failure counts as: the lower of 0 and the lowest return seen."""
         self._store = store
@@ -21,6 +21,7 @@ class Validations:
         self._metrics: dict[int, Mapping[str, float]] = {}
         self._floors: dict[int, float] = {}
         """The floor that each validation was last scored with."""
+        self._judged: list[int] | None = None
 
     @property
     def steps(self) -> list[int]:
@@ -54,10 +55,27 @@ class Validations:
                 await self._store.put_metrics(run, step, revised[step])
                 self._floors[step] = self.floor
         self._metrics |= {step: {**self._metrics[step], **new} for step, new in revised.items()}
-        self._rank()
+        ranking = self._rank()
+        if revised or self._judged != self.steps:
+            self._judged = self.steps
+            await self._judge_latest(ranking)
         return revised
 
-    def _rank(self) -> None:
+    async def _judge_latest(self, ranking: list[int]) -> None:
+        """Records whether the last validation was clearly worse than the best or the first."""
+        run, loss = self._folder.id, None
+        if ranking and ranking[0] != (last := max(ranking)):
+            latest = await validation_at(self._store, run, last)
+            for step in dict.fromkeys((ranking[0], min(ranking))):
+                earlier = await validation_at(self._store, run, step)
+                change = compared(earlier, latest, self._options, self.floor).change
+                if change and change.high < 0:
+                    loss = {"step": last, "against": step, **vars(change)}
+                    break
+        if loss != self._folder.record.get("latest_loss"):
+            self._folder.update(latest_loss=loss)
+
+    def _rank(self) -> list[int]:
         found = standings(self._metrics)
         if (ranking := _best_first(found)) != self._folder.record.get("best_first", []):
             self._folder.update(best_first=ranking)
@@ -68,6 +86,7 @@ class Validations:
                 fewest = found[step].failures
                 contenders.add(step)
         self._folder.checkpoints.always_kept = contenders - {0}
+        return ranking
 
 
 def _best_first(found: Mapping[int, Standing]) -> list[int]:

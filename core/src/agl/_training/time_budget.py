@@ -1,0 +1,59 @@
+"""The setting `minutes`: how many steps and validations fit, going by those so far."""
+
+import math
+import time
+from collections.abc import Mapping
+
+from agl._reports.scores import History
+
+_FIRST_GUESS = 30  # steps, until one has been timed. It sets the warm-up.
+_ONE_VALIDATION, _ALL_VALIDATIONS = 0.15, 0.35  # at most, as shares of the time
+_SLACK = 1.2  # a trained policy may write more than the one that was timed
+_RECENT = 5
+
+
+class TimeBudget:
+    def __init__(self, minutes: float, began: float, history: History) -> None:
+        """`history` is that of the run so far, whose time counts too."""
+        self._seconds = 60 * minutes
+        spent = max((m.get("elapsed_seconds", 0.0) for m in history.values()), default=0.0)
+        self._zero, self._mark = began - spent, time.monotonic()
+        self._steps = [m["step_seconds"] for m in history.values() if "step_seconds" in m]
+        self._validations = [m["val_seconds"] for m in history.values() if "val_seconds" in m]
+        self._last_step = max(history, default=0)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._seconds - (time.monotonic() - self._zero)
+
+    @property
+    def validation_seconds(self) -> float:
+        """The most that one validation should take."""
+        return _ONE_VALIDATION * self._seconds
+
+    def note(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Takes each report. Returns the metrics from which a resumed run reads the clock."""
+        now, timed = time.monotonic(), {}
+        if "val_seconds" in metrics:
+            self._validations.append(metrics["val_seconds"])
+        if step > self._last_step:
+            self._steps.append(now - self._mark - metrics.get("val_seconds", 0.0))
+            timed["step_seconds"] = self._steps[-1]
+        self._mark, self._last_step = now, step
+        return timed | {"elapsed_seconds": now - self._zero}
+
+    def steps_that_fit(self) -> int:
+        """Before the last validation. The last step is allowed the time of the slowest lately."""
+        if not (recent := self._steps[-_RECENT:]):
+            return _FIRST_GUESS
+        room = self.seconds_left - self._next_validation() - max(recent)
+        return max(0, 1 + math.floor(room * len(recent) / sum(recent)))
+
+    def can_spare_validation(self) -> bool:
+        """Besides the last one. The run must still have room for a step after it."""
+        cost, step = self._next_validation(), max(self._steps[-_RECENT:], default=0.0)
+        is_cheap = sum(self._validations) + 2 * cost <= _ALL_VALIDATIONS * self._seconds
+        return is_cheap and self.seconds_left > 2 * cost + step
+
+    def _next_validation(self) -> float:
+        return _SLACK * max(self._validations[-2:], default=0.0)
