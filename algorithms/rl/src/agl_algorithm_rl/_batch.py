@@ -19,6 +19,8 @@ class Batch:
     """For every rollout's id, why it is left out, or None if it trains."""
     sources: list[tuple[int, ScoredRollout]] = field(default_factory=list)
     """For each of `rollouts` that came from a group: its subgroup's number, and what it earned."""
+    scored: dict[int, list[float]] = field(default_factory=dict)
+    """By a call's `id()`, the learner's log-probabilities under the weights before the step."""
     _subgroup: int = 0
     _tokens: dict[str, int] = field(default_factory=dict)
 

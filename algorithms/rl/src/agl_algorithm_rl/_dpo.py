@@ -42,6 +42,7 @@ class DPO(Loop[DPOOptions]):
         triplets = batch.triplets
         owners = torch.tensor([n for n, calls in enumerate(batch.rollouts) for _ in calls])
         now = await self.learner.logprobs(triplets)
+        batch.scored = dict(zip(map(id, triplets), now, strict=True))
         reference = await self.learner.logprobs(triplets, reference=True)
         by_call = torch.tensor([sum(a) - sum(b) for a, b in zip(now, reference, strict=True)])
         gains = torch.zeros(len(batch.rollouts)).index_add(0, owners, by_call).requires_grad_()

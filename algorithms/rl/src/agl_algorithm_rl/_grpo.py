@@ -47,7 +47,9 @@ class GRPO(GroupRelative[GRPOOptions]):
             self._teacher = Teacher(options.teacher, engine, self.engine, options.teacher_share)
 
     async def update(self, batch: Batch, rate_factor: float) -> dict[str, float]:
-        metrics = {"teacher_kl": await self._teacher.mix_into(batch)} if self._teacher else {}
+        metrics = {}
+        if self._teacher and not batch.scored:  # not again, for a step that was undone
+            metrics["teacher_kl"] = await self._teacher.mix_into(batch)
         return metrics | await policy_update(
             self.engine, batch, self.options, rate_factor, self.loss
         )

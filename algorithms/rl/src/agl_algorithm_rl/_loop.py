@@ -12,13 +12,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Generic, TypeVar, cast
 
-import torch
-
 from agl import AGLError, UsageError
-from agl.plugin import Learner, Resource, Run, TrainableEngine, Triplet
+from agl.plugin import Learner, Resource, Run, TrainableEngine
+from agl_algorithm_rl import _step_size
 from agl_algorithm_rl._batch import Batch, Groups
-from agl_algorithm_rl._options import LoopOptions, RefillOptions
-from agl_algorithm_rl._policy_loss import kl_estimate
+from agl_algorithm_rl._options import LoopOptions, PolicyOptions, RefillOptions
 from agl_algorithm_rl._reference import References
 from agl_algorithm_rl._schedule import reference_steps, replanned, staged_rate_factor
 from agl_algorithm_rl._sft_update import sft_update
@@ -28,6 +26,7 @@ from agl_algorithm_rl._trainer_state import TrainerState
 logger = logging.getLogger("agl")
 Settings = TypeVar("Settings", bound=LoopOptions)
 
+_TRIES = 3
 _CRASHES = {"agent_error", "timeout", "process_died", "reward_failed"}
 _CRASHES_OF_A_BUG = 100  # fewer, with none that finished, may be a hard task's bad luck
 _ADVICE = {
@@ -134,14 +133,13 @@ class Loop(abc.ABC, Generic[Settings]):
         run, state = self.run, self.state
         imitating, self._unsaved = state.step <= state.reference_steps, None
         if batch.rollouts:
-            state.idle_steps, started, version = 0, time.monotonic(), self.learner.version()
+            state.idle_steps, started = 0, time.monotonic()
             rate = metrics["rate_factor"] = staged_rate_factor(self.options, state, run.steps)
             if imitating:
                 imitated = await sft_update(self.learner, batch.triplets, rate)
                 metrics["reference_loss"] = imitated["loss"]
             else:
-                metrics |= await self.update(batch, rate)
-                metrics |= await self._step_size(batch.triplets, version)
+                metrics |= await self._controlled_update(batch, rate)
             await self.engine.sampler.load(self.learner)
             metrics["trained_tokens"] = sum(len(call.response_ids) for call in batch.triplets)
             metrics["update_seconds"] = time.monotonic() - started
@@ -170,18 +168,27 @@ class Loop(abc.ABC, Generic[Settings]):
         tasks = itertools.islice(known, options.reference_tasks)
         return await references.batch(run, self.state.step, enumerate(tasks))
 
-    async def _step_size(self, triplets: list[Triplet], version: int) -> dict[str, float]:
-        """How far the step moved the policy, on a few of the calls that it sampled just before."""
-        if not (sampled := [each for each in triplets if each.logprobs]):
-            return {}
-        metrics = {"staleness": fmean(version - each.policy_version for each in sampled)}
-        sampled.sort(key=lambda each: -each.policy_version)
-        if probe := sampled[: self.options.kl_probe]:
-            before = [value for each in probe for value in each.logprobs]
-            after = [value for each in await self.learner.logprobs(probe) for value in each]
-            # Bounded, since one rare token that became likely would swamp the mean.
-            moved = kl_estimate(torch.tensor(before), torch.tensor(after)).clamp(max=20)
-            metrics["step_kl"] = moved.mean().item()
+    async def _controlled_update(self, batch: Batch, rate: float) -> dict[str, float]:
+        """With `target_kl`, a step that goes too far is undone and taken again more gently."""
+        state, learner, options = self.state, self.learner, self.options
+        target = options.target_kl if isinstance(options, PolicyOptions) else None
+        sampled = [each.policy_version for each in batch.triplets if each.logprobs]
+        metrics = {"staleness": learner.version() - fmean(sampled)} if sampled else {}
+        for undone in range(1, _TRIES + 1):
+            factor = metrics["rate_factor"] = rate * (state.rate_scale if target else 1)
+            metrics |= await self.update(batch, factor)
+            if not (size := await _step_size.measure(learner, batch, options.kl_probe)):
+                break
+            metrics["step_kl"] = size.kl
+            if not target:
+                break
+            state.rate_scale = _step_size.steered(state.rate_scale, size, target, rate)
+            if not size.is_too_large(target):
+                break
+            await learner.undo()
+            await self.engine.sampler.load(learner)
+            metrics["steps_undone"] = undone
+            logger.info("Step %d moved %.2g nats a token, so it is undone.", state.step, size.kl)
         return metrics
 
     def _why_to_stop(self, batch: Batch) -> str | None:

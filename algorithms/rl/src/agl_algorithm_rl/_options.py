@@ -22,7 +22,7 @@ class LoopOptions(GroupOptions):
         description="With `overlap`, a group that takes more steps than this is dropped.",
     )
     kl_probe: int = Field(
-        default=4,
+        default=12,
         ge=0,
         description="Calls that are scored again after each step, for the metric `step_kl`. 0 "
         "saves that pass.",
@@ -127,6 +127,12 @@ class PolicyOptions(LoopOptions):
     updates_per_step: int = Field(
         default=1, ge=1, description="Splits a step's rollouts among this many gradient updates."
     )
+    target_kl: float | None = Field(
+        default=None,
+        gt=0,
+        description="Steer the learning rate so that a step moves the policy by this many nats a "
+        "token. A step that moves it far more is undone.",
+    )
     max_logprob_gap: float = Field(
         default=0.1,
         gt=0,
@@ -136,6 +142,12 @@ class PolicyOptions(LoopOptions):
     importance_cap: float = Field(
         default=2.0, ge=1, description="The most that a token from older weights is weighted by."
     )
+
+    @model_validator(mode="after")
+    def _can_steer(self) -> Self:
+        if self.target_kl and (self.updates_per_step > 1 or not self.kl_probe):
+            raise ValueError("target_kl needs a kl_probe above 0, and updates_per_step=1")
+        return self
 
     @property
     def clips(self) -> tuple[float, float]:

@@ -83,6 +83,8 @@ class PolicyLoss(TensorLoss):
         self.reference: list[list[float]] | None = None
         self.old_logprobs: list[list[float]] | None = None
         """Scores under the weights that the step began with, if they have changed since."""
+        self.scored: dict[int, list[float]] = {}
+        """What the learner gave each call, by the call's `id()`."""
         self._advantages = [advantage for calls in rollouts for _, advantage in calls]
         self._weights = [w for calls, w in zip(rollouts, weights, strict=True) for _ in calls]
         self._options = options
@@ -96,6 +98,7 @@ class PolicyLoss(TensorLoss):
         options, triplet = self._options, self.triplets[index]
         low, high = options.clips
         old = sampled = logprobs.new_tensor(triplet.logprobs)
+        self.scored[id(triplet)] = logprobs.tolist()
         observed = {"entropy": entropies}
         if triplet.policy_version >= self._version:
             observed["logprob_gap"] = (logprobs - sampled).abs()

@@ -32,10 +32,13 @@ async def policy_update(
     for loss in losses:
         if options.kl_coef:
             loss.reference = await learner.logprobs(loss.triplets, reference=True)
-        metrics = await learner.step(loss.triplets, loss, rate_factor=rate_factor)
+        metrics = await learner.step(
+            loss.triplets, loss, rate_factor=rate_factor, undoable=bool(options.target_kl)
+        )
         results.append(metrics | loss.means())
         # Only the first update sees the very weights that sampled.
         check_gap(gap := results[0].get("logprob_gap", gap), options.max_logprob_gap)
+    batch.scored = losses[0].scored
     names = results[0].keys() - {"logprob_gap"}
     means = {name: fmean(result[name] for result in results) for name in sorted(names)}
     return means | {"logprob_gap": gap}

@@ -34,6 +34,8 @@ class TrainerState:
     """The tasks that were tried last, and whether the rewards of each differed."""
     equal_streaks: dict[str, int] = field(default_factory=dict)
     """By a task's index, how many times in a row its rewards were equal."""
+    rate_scale: float = 1.0
+    """What `target_kl` has multiplied the learning rate by."""
 
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> "TrainerState":
