@@ -190,3 +190,11 @@ def test_falling_part(tmp_path, weight, found):
     parts = [{"use": "agent"}, {"use": f"{tmp_path}/parts.py:right", "weight": weight}]
     fit_bandit(wants_b, tmp_path, steps=9, rewards=parts)
     assert diagnosed(tmp_path) == found
+
+
+def test_a_run_that_solves_its_tasks_ends_well_and_warns_of_nothing(tmp_path):
+    settings = {"steps": 99, "max_idle_steps": 2, "group_size": 4, "val": [{"id": 9}]}
+    result = fit_bandit(wants_b, tmp_path, [{"id": 0}, {"id": 1}], **settings).result
+    log = (tmp_path / "run/run.log").read_text()
+    assert result.step < 99 and result.after and "solves its training tasks" in log
+    assert "WARNING" not in log

@@ -1,5 +1,6 @@
 """What one step trains on."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ class Batch:
     """For each of `rollouts` that came from a group: its subgroup's number, and what it earned."""
     scored: dict[int, list[float]] = field(default_factory=dict)
     """By a call's `id()`, the learner's log-probabilities under the weights before the step."""
+    lowest_return: float = math.inf
+    """Among the rollouts that were compared."""
     _subgroup: int = 0
     _tokens: dict[str, int] = field(default_factory=dict)
 
@@ -44,6 +47,7 @@ class Batch:
                 self._tokens[each.rollout.id] = sum(len(c.response_ids) for c in each.triplets)
             for subgroup in scored.subgroups:
                 self._subgroup += 1
+                self.lowest_return = min([self.lowest_return, *(each.total for each in subgroup)])
                 yield subgroup
 
     def add(self, rollout: ScoredRollout, advantages: Sequence[float | list[float]]) -> None:

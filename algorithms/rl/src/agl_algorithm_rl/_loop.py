@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any, Generic, TypeVar, cast
 
 from agl import AGLError, UsageError
-from agl.plugin import Learner, Resource, Run, TrainableEngine
+from agl.plugin import Learner, Resource, Run, TrainableEngine, reaches
 from agl_algorithm_rl import _step_size
 from agl_algorithm_rl._batch import Batch, Groups
 from agl_algorithm_rl._options import LoopOptions, PolicyOptions, RefillOptions
@@ -69,7 +69,7 @@ class Loop(abc.ABC, Generic[Settings]):
     def __init__(self, options: Settings) -> None:
         self.options = options
         self._references = References(options.reference) if options.reference else None
-        self._has_reference = False
+        self._has_reference = self._has_learnt = False
         self._unsaved: dict[str, Any] | None = None
         """The state after the last finished step, if that step has no checkpoint yet."""
 
@@ -97,7 +97,7 @@ class Loop(abc.ABC, Generic[Settings]):
             await self._save(self._snapshot())
         try:
             await self._validate_if_due()  # after a resume, if the run stopped in it
-            while state.step < run.steps and not self._out_of_patience():
+            while state.step < run.steps and not (self._has_learnt or self._out_of_patience()):
                 planned, state.step = run.steps, state.step + 1
                 await self._step()
                 if run.steps != planned:
@@ -109,7 +109,11 @@ class Loop(abc.ABC, Generic[Settings]):
             await self._tasks.cancel()
             await self._save_on_stopping()
             raise
-        if state.step < run.steps:
+        if self._has_learnt:
+            logger.info(
+                "Stopped: the policy solves its training tasks. Harder ones would teach more."
+            )
+        elif state.step < run.steps:
             logger.info("Stopped early: no gain in %d validations.", run.validations_since_best)
 
     async def _step(self) -> None:
@@ -124,8 +128,12 @@ class Loop(abc.ABC, Generic[Settings]):
         # Weights cannot be saved in mid-update, so while earlier steps are unsaved, a stop waits.
         training = self._train_on(batch, metrics)
         await (_uninterrupted(training) if self._unsaved else training)
-        reason = None if batch.rollouts else self._why_to_stop(batch)
-        await self._validate_if_due(last=bool(reason))
+        is_solved = not batch.rollouts and self._is_solved(batch)
+        if is_solved:
+            logger.info("Step %d has nothing to teach: every rollout succeeded.", state.step)
+            self._has_learnt = state.idle_steps >= self.options.max_idle_steps
+        reason = None if batch.rollouts or is_solved else self._why_to_stop(batch)
+        await self._validate_if_due(last=bool(reason) or self._has_learnt)
         if reason:
             raise AGLError(reason)
 
@@ -190,6 +198,12 @@ class Loop(abc.ABC, Generic[Settings]):
             metrics["steps_undone"] = undone
             logger.info("Step %d moved %.2g nats a token, so it is undone.", state.step, size.kl)
         return metrics
+
+    def _is_solved(self, batch: Batch) -> bool:
+        """A run that never trained has solved nothing: its reward may always pay."""
+        are_equal = set(batch.verdicts.values()) == {"equal_rewards"}
+        has_trained = self.state.idle_steps < self.state.step
+        return are_equal and has_trained and reaches(batch.lowest_return, self.run.success_reward)
 
     def _why_to_stop(self, batch: Batch) -> str | None:
         """After a step that had nothing to learn from. None if the run should go on."""

@@ -96,6 +96,10 @@ def _cut_off(history: History) -> tuple[str, str] | None:
     cut, calls = _recent(history, "truncated", "calls")
     if calls < 20 or cut < 0.5 * calls:
         return None
+    # An agent may want only a reply's first words. Then some rollouts score, and soon more.
+    is_early = len(_values(history, "reward")) < 4 and any(_values(history, "reward_p90"))
+    if is_early or _has_improved(history):
+        return None
     return (
         f"{cut} of the last {calls} replies were cut off at their token limit",
         "raise max_tokens, or the agent's own limit, or ask for shorter replies",

@@ -26,8 +26,8 @@ class CoreOptions(DatasetOptions, RunnerOptions, ScoreOptions, CallOptions):
     model: str = Field(
         min_length=1,
         frozen=True,
-        description="A hub name, a model or LoRA adapter folder, or a run folder. `RUN@best` and "
-        "`RUN@12` name a checkpoint.",
+        description="A hub name, a model or LoRA adapter folder, or a run folder. `RUN@best`, "
+        "`RUN@last` and `RUN@12` name a checkpoint.",
     )
     algorithm: str = Field(
         default="grpo",
