@@ -169,7 +169,7 @@ def test_abandoned_tool(tmp_path):
         return float(ask(llm, "Pick.", tools=tools) == "b")
 
     val = [{"id": 10 + n} for n in range(24)]
-    fit_bandit(solve, tmp_path, val=val, engine=f"{__name__}:Calculating", steps=10, group_size=4)
+    fit_bandit(solve, tmp_path, val=val, engine=f"{__name__}:Calculating", steps=13, group_size=4)
     assert diagnosed(tmp_path) == {"abandoned_tool"}
     assert "'add'" in summary(tmp_path / "run")["diagnosis"][0]["evidence"]
 

@@ -92,12 +92,13 @@ def _equal_rewards(history: History) -> tuple[str, str] | None:
     )
 
 
-def _cut_off(history: History) -> tuple[str, str] | None:
+def _cut_off(history: History, success_reward: float) -> tuple[str, str] | None:
     cut, calls = _recent(history, "truncated", "calls")
     if calls < 20 or cut < 0.5 * calls:
         return None
-    # An agent may want only a reply's first words. Then some rollouts score, and soon more.
-    is_early = len(_values(history, "reward")) < 4 and any(_values(history, "reward_p90"))
+    # An agent may want only a reply's first words. Then some succeed, and soon more do.
+    best = _values(history, "reward_p90")
+    is_early = len(best) < 4 and max(best, default=-math.inf) >= success_reward
     if is_early or _has_improved(history):
         return None
     return (
@@ -203,15 +204,15 @@ def _abandoned_tool(history: History) -> tuple[str, str] | None:
 
 def _same_reply(history: History) -> tuple[str, str] | None:
     """One reply to every task is fine only where it is right."""
-    unsolved, groups = _recent(history, "unsolved_groups", "groups")
-    if len(shares := _values(history, "commonest_reply")) < 3 or groups < 10:
+    if len(shares := _values(history, "commonest_reply")) < 3:
         return None
     first, last = shares[0], _first_and_last_means(shares)[1]
-    if last < 0.9 or first > 0.75 or unsolved < 0.15 * groups:
+    right = _first_and_last_means(_values(history, "commonest_reply_success"))[1]
+    if last < 0.9 or first > 0.75 or right > 0.9:
         return None
     return (
         f"{last:.0%} of rollouts now end in the same reply whatever the task, against {first:.0%} "
-        "at first",
+        f"at first, and it succeeds on {right:.0%}",
         "balance the answers in the training data, give a reference, or lower learning_rate",
     )
 
@@ -242,7 +243,6 @@ _CHECKS: dict[str, Callable[[History], tuple[str, str] | None]] = {
     "stalled": _stalled,
     "equal_rewards": _equal_rewards,
     "wasted": _wasted,
-    "cut_off": _cut_off,
     "entropy_collapse": _entropy_collapse,
     "kl_spike": _kl_spike,
     "disagreement": _disagreement,
@@ -261,7 +261,10 @@ async def diagnose(
     store: StoreReader, run: str, history: History, settings: Mapping[str, Any]
 ) -> list[Finding]:
     weights = {part["name"]: part["weight"] for part in settings.get("rewards", ())}
-    checks = _CHECKS | {"falling_part": lambda history: _falling_part(history, weights)}
+    checks = _CHECKS | {
+        "cut_off": lambda history: _cut_off(history, settings.get("success_reward", 1.0)),
+        "falling_part": lambda history: _falling_part(history, weights),
+    }
     found = {name: each for name, check in checks.items() if (each := check(history))}
     if "stalled" in found:
         (evidence, advice), step = found["stalled"], _series(history, "unsolved_groups")[-1][0]

@@ -16,7 +16,7 @@ class StepMetrics:
         self._options = options
         self._success_reward = success_reward
         self._counts: Counter[str] = Counter()
-        self._conduct = Conduct()
+        self._conduct = Conduct(success_reward)
         self._sample: list[Earnings] = []
         self._flat: list[Earnings] = []
         """One rollout's earnings from each group with equal rewards."""

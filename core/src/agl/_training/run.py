@@ -140,7 +140,7 @@ class TrainingRun(Run):
         session = self._session
         interrupted = await validation_at(session.store, session.folder.id, step)
         await session.store.account({each.id: "interrupted" for each in interrupted})
-        began, conduct = time.monotonic(), Conduct()
+        began, conduct = time.monotonic(), Conduct(self.success_reward)
 
         def keep(trajectory: Trajectory) -> Rollout:
             conduct.add([trajectory])
