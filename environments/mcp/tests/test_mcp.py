@@ -70,6 +70,8 @@ def play(name, server, tmp_path, tasks, args=None, **settings):
     server.script, seen = calling, []
 
     def reward(task, episode):
+        with pytest.raises(agl.UsageError, match="must be `async def`"):
+            episode.call_tool("act")
         seen.append([each["content"] for each in episode.messages if each["role"] == "tool"])
         return float(episode.answer == "Done.")
 

@@ -48,6 +48,8 @@ class MCPEnvironment:
         async def use_tools(task: dict[str, Any], llm: agl.LLM) -> Any:
             if not (task.get("question") or task.get("goal")):
                 raise ValueError(f"a task needs a `question` or a `goal`, and has {list(task)}")
+            if isinstance(task.get("question"), list | dict):
+                raise ValueError("a task's `question` must be text")
             with tempfile.TemporaryDirectory(prefix="agl-mcp-") as folder:
                 Path(folder, "task.json").write_text(json.dumps(task), encoding="utf-8")
                 async with opened(self._servers, folder) as tools:
