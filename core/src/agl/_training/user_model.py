@@ -7,7 +7,7 @@ from agl._contracts.chat import SIMULATED_USER
 from agl._contracts.engine import Engine, TrainableEngine
 from agl._contracts.errors import UsageError
 from agl._gateway.helper_models import HelperModels
-from agl._storage.lineage import base_model
+from agl._storage.lineage import base_model, locate
 from agl._training.options import CoreOptions
 
 
@@ -21,9 +21,7 @@ class UserModel:
         self, chosen: CoreOptions, models: HelperModels, engine: Engine, model: str, trains: bool
     ) -> None:
         self._chosen, self._models, self._engine, self._model = chosen, models, engine, model
-        self._is_frozen = not (trains and isinstance(engine, TrainableEngine)) or (
-            isinstance(engine, HasPolicies) and engine.policy_of(SIMULATED_USER) is None
-        )
+        self._changes = trains and isinstance(engine, TrainableEngine)
         self._lock = asyncio.Lock()
         self._loaded: Engine | UsageError | None = None
 
@@ -41,6 +39,14 @@ class UserModel:
         chosen = self._chosen
         model = chosen.user_model or base_model(chosen.model)
         is_elsewhere = chosen.user_engine or chosen.user_endpoint
-        if model == self._model and self._is_frozen and not is_elsewhere:
+        if not is_elsewhere and model == self._frozen_model():
             return self._engine
         return await self._models.get(model, chosen.user_engine, chosen.user_endpoint)
+
+    def _frozen_model(self) -> str | None:
+        """The model with which the run's own engine would answer, if that one never changes."""
+        engine = self._engine
+        if not (isinstance(engine, HasPolicies) and engine.policy_of(SIMULATED_USER) is None):
+            return None if self._changes else self._model
+        located = locate(self._model)  # under a run's policies lies the model that it began with
+        return located[0].record.get("settings", {}).get("model") if located else self._model
