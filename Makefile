@@ -33,7 +33,7 @@ setup: .venv/installed
 	@touch $@
 
 envs: $(ENVS:%=.envs/%/installed) .envs/verl/installed .envs/vllm/installed
-envs: .envs/traced/installed .envs/harnesses/installed
+envs: .envs/traced/installed .envs/harnesses/installed .envs/tracers/installed
 
 define with-torch
 $(BIN)/uv venv --quiet --clear --no-python-downloads --python $(or $1,$(BIN)/python) $(@D)
@@ -59,6 +59,12 @@ endef
 .envs/traced/installed: tests/traced/requirements.txt | setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) -e core -e conformance -r $<
+	@touch $@
+
+# The tracing SDKs whose files `agl import` reads.
+.envs/tracers/installed: commands/import/tests/requirements.txt | setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) -r $<
 	@touch $@
 
 # Codex CLI, Claude Code and Vercel's AI SDK. They need Node.js 20.

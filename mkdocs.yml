@@ -44,6 +44,8 @@ nav:
       - your-agent.md
       - frameworks.md
       - traces.md
+      - import.md
+      - tasks.md
       - coding-agents.md
       - models.md
       - images.md

@@ -23,6 +23,7 @@ from agl._contracts.groups import GroupOptions, ScoredGroup, ScoredRollout, skip
 from agl._contracts.learner import Learner, Loss, Weights
 from agl._contracts.loading import load_function
 from agl._contracts.logger import Logger, LoggerSpec
+from agl._contracts.masking import masked_settings
 from agl._contracts.options import Options
 from agl._contracts.registry import find_device, hookimpl, load_plugin, plugin_names
 from agl._contracts.retries import TransientError, retrying
@@ -53,6 +54,8 @@ from agl._training.dataset_images import png_url
 
 if TYPE_CHECKING:
     from agl._gateway.scripted import ScriptedEngine
+    from agl._training.config import parse_assignment, read_config
+    from agl._training.datasets import load_tasks
     from agl._training.trainer import open_run
 
 __all__ = [
@@ -125,10 +128,14 @@ __all__ = [
     "hookimpl",
     "load_function",
     "load_plugin",
+    "load_tasks",
+    "masked_settings",
     "open_run",
+    "parse_assignment",
     "plugin_names",
     "png_url",
     "reaches",
+    "read_config",
     "read_run",
     "retrying",
     "return_of",
@@ -144,7 +151,10 @@ __all__ = [
 # Every process imports this module, and few need these.
 _LATER = {
     "ScriptedEngine": "agl._gateway.scripted",
+    "load_tasks": "agl._training.datasets",
     "open_run": "agl._training.trainer",
+    "parse_assignment": "agl._training.config",
+    "read_config": "agl._training.config",
 }
 
 

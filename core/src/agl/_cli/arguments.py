@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from agl._contracts.command import Command
 from agl._contracts.errors import UsageError
-from agl._contracts.registry import load_plugin, plugin_names
+from agl._contracts.registry import load_plugin, missing_package, plugin_names
 from agl._training.options import CoreOptions
 
 # Flags that are settings too, each with its metavar.
@@ -107,6 +107,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     if (chosen := next(iter(argv), "")) in commands.choices:
         return parser.parse_args(argv)
     others = set(plugin_names("command")) - commands.choices.keys()
+    others |= {chosen} if missing_package("command", chosen) else set()  # loading names the package
     # A plugin's command is imported only if it is chosen, or if all are to be listed.
     for name in sorted(others & {chosen} or others):
         with contextlib.nullcontext() if name == chosen else contextlib.suppress(UsageError):

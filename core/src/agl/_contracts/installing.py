@@ -27,6 +27,7 @@ PACKAGES = {
     ("environment", "mcp"): ("agl-environments", "agl-environment-mcp"),
     ("environment", "reasoning-gym"): ("agl-environment-reasoning-gym",),
     ("environment", "verifiers"): ("agl-environment-verifiers",),
+    **{("command", name): (f"agl-command-{name}",) for name in ("import", "tasks")},
 }
 
 
@@ -37,7 +38,7 @@ def install_command(*packages: str) -> str:
 
 def _folder_of(package: str) -> str:
     kind, _, name = package.removeprefix("agl-").partition("-")
-    if kind in ("adapter", "algorithm", "environment"):
+    if kind in ("adapter", "algorithm", "command", "environment"):
         return f"{kind}s/{name}"
     return f"backends/{kind}-{name}" if kind != "environments" else kind
 
