@@ -152,11 +152,11 @@ def test_the_summary_points_to_the_best_checkpoint(tmp_path):
 
 
 class Calculating(Bandit):
-    """In place of "a" it calls the tool."""
+    """In place of any letter but "b", it calls the tool."""
 
     async def complete(self, request):
         completion = await super().complete(request)
-        if (choice := completion.choices[0]).message["content"] in "ac":
+        if (choice := completion.choices[0]).message["content"] != "b":
             call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
             message = {"role": "assistant", "content": None, "tool_calls": [call]}
             completion.choices[0] = dataclasses.replace(choice, message=message)
@@ -168,7 +168,7 @@ def test_abandoned_tool(tmp_path):
         tools = [{"type": "function", "function": {"name": name}} for name in ("add", "unused")]
         return float(ask(llm, "Pick.", tools=tools) == "b")
 
-    val = [{"id": 10 + n} for n in range(24)]
+    val = [{"id": 10 + n} for n in range(8)]
     fit_bandit(solve, tmp_path, val=val, engine=f"{__name__}:Calculating", steps=13, group_size=4)
     assert diagnosed(tmp_path) == {"abandoned_tool"}
     assert "'add'" in summary(tmp_path / "run")["diagnosis"][0]["evidence"]

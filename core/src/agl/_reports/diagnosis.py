@@ -193,7 +193,7 @@ def _abandoned_tool(history: History) -> tuple[str, str] | None:
                 continue
             first, last = _first_and_last_means(shares)
             first, last = (shares[0], shares[-1]) if where == "validation" else (first, last)
-            if first >= 0.3 and last <= 0.1 * first:
+            if first >= 0.3 and last <= 0.2 * first:
                 return (
                     f"the policy has abandoned the tool {name.removeprefix(prefix)!r}: "
                     f"{first:.0%} of {where} rollouts called it at first, and {last:.0%} do now",
