@@ -18,7 +18,7 @@ ENVS = sorted(path.parent.name for path in ROOT.glob("environments/*/pyproject.t
 OTHERS = [
     pytest.param(kind, name, marks=[pytest.mark.slow] * (name == "ray"))
     for kind, names in registry().targets.items()
-    if kind in ("store", "engine", "device", "algorithm", "executor")
+    if kind in ("store", "engine", "device", "algorithm", "executor", "workspace")
     for name in sorted(names)
     if name not in ("https", "postgres", "mongodb+srv")  # the same classes under other schemes
     and name not in ("vllm", "tinker")  # their own tests start a server for them
@@ -56,11 +56,13 @@ def test_an_environment_conforms_as_the_docs_say(name):
 
 
 @pytest.mark.parametrize(("kind", "name"), OTHERS)
-def test_any_other_plugin_conforms(kind, name, database, tmp_path):
+def test_any_other_plugin_conforms(kind, name, database, program, tmp_path):
     with contextlib.ExitStack() as stack:
         flags, env = [], None
         if kind == "device" and (missing := load_plugin(kind, name)().missing()):
             pytest.skip(f"no such hardware: {missing}")
+        if name == "sandbox":
+            program("bwrap")
         if name in ("postgresql", "mongodb"):
             flags = ["--set", f"url={database(name)[0]}"]
         elif name == "http":

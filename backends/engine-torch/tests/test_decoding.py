@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+import transformers
 from harness import save_tiny_model, say
 from torch_harness import (
     LINEAR_ATTENTION,
@@ -129,7 +130,9 @@ async def test_a_model_that_takes_no_tree_decodes_in_a_batch(
         decoder, before = decoder_of(engine), runner_of(engine).forward_passes
         request = ChatRequest(say("y" * 100), n=8, max_tokens=10)
         answers = await asyncio.gather(engine.complete(request), engine.complete(request))
-        assert runner_of(engine).forward_passes - before <= 1 + 2 * 9
+        # Before transformers had this class, each hybrid's cache was its own, and took no batch.
+        if architecture == "mistral" or hasattr(transformers.cache_utils, "LinearAttentionLayer"):
+            assert runner_of(engine).forward_passes - before <= 1 + 2 * 9
         assert decoder.tokens_computed <= answers[0].prompt_tokens + 16 * 9
         await crowd(engine, 9)
 

@@ -22,7 +22,7 @@ from agl_conformance._rules import Broken, NotApplicable, Rule, Subject
 from agl_conformance._servers import offline
 
 KINDS = ("adapter", "store", "engine", "sampler", "learner", "device", "algorithm", "executor")
-KINDS += ("environment",)
+KINDS += ("environment", "workspace")
 _RULE_SECONDS = 240
 
 
