@@ -60,6 +60,7 @@ nav:
       - signal.md
       - prompts.md
       - seeing.md
+      - report.md
       - troubleshooting.md
       - hosting.md
   - Scale:

@@ -27,7 +27,7 @@ PACKAGES = {
     ("environment", "mcp"): ("agl-environments", "agl-environment-mcp"),
     ("environment", "reasoning-gym"): ("agl-environment-reasoning-gym",),
     ("environment", "verifiers"): ("agl-environment-verifiers",),
-    **{("command", name): (f"agl-command-{name}",) for name in ("import", "tasks")},
+    **{("command", name): (f"agl-command-{name}",) for name in ("import", "report", "tasks")},
 }
 
 
