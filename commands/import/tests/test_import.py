@@ -8,6 +8,7 @@ from harness import ROOT, Stored, agent_file, run_agl, vllm_reply, write_jsonl
 from test_docs import blocks, commands
 
 from agl._contracts.registry import registry
+from agl_algorithm_rl._chats import read_chat
 from agl_command_import._masking import Masker
 
 CALL = {"id": "c", "type": "function", "function": {"name": "track", "arguments": '{"n": 1}'}}
@@ -64,6 +65,8 @@ def imported(tmp_path_factory):
         assert set(files) == (set() if done.returncode else {"tasks", "chats"})
         for name, data in files.items():
             setattr(done, name, list(map(json.loads, data.splitlines())))
+        for number, chat in enumerate(getattr(done, "chats", ())):
+            read_chat(chat, number)  # raises for a row that SFT would refuse
         return done
 
     return run
@@ -96,6 +99,7 @@ def test_calls_join_in_any_order_and_copies_are_dropped(imported):
     "later",
     [
         ["s:Help.", "u:Where?", "a:In Bonn.", "u:Late?", "a:No."],  # without the tool's call
+        ["s:Help.", "u:Where?", "call", "t:Bonn", "a:Answer: Bonn", "u:Late?", "a:No."],
         ["s:Other facts.", "u:Where?", "call", "t:Bonn", "a:In Bonn.", "u:Late?", "a:No."],
     ],
 )
@@ -208,6 +212,7 @@ def test_a_file_is_read_however_it_was_saved(data, imported):
     ("data", "error"),
     [
         (LINES.encode()[:-30], "log line 2: not valid JSON"),
+        (LINES.replace("\n", "\n{x\n", 1).encode(), "log line 2: not valid JSON"),
         (json.dumps(SPANS, indent=0).encode()[:60], "log line 5: not valid JSON"),
         (gzip.compress(LINES.encode())[:-20], "log: cannot be read (Compressed file ended"),
         (b"PAR1" + bytes(99), "log: not valid Parquet, or cut short"),
@@ -217,7 +222,7 @@ def test_a_file_is_read_however_it_was_saved(data, imported):
         (b"", "log: it is empty"),
         (json.dumps(otlp({"spanId": "a", "attributes": []})).encode(), "no model calls"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_cut_or_foreign_file_is_refused_with_its_place(data, error, imported):
     done = imported(data)

@@ -20,6 +20,8 @@ UPDATE calls SET session = coalesce(
 ) WHERE session = '';
 CREATE INDEX by_whole ON calls (whole, session, is_continued, start);
 CREATE INDEX by_turn ON calls (turn, session, is_continued, start);
+CREATE INDEX by_prompt ON calls (prompt, session, is_continued, start);
+CREATE INDEX by_trace ON calls (trace, prompt, start);
 CREATE INDEX by_history ON calls (history, parent, whole);
 -- A score of a model call stays with that call. A score of any other span is its trace's.
 UPDATE scores SET subject = coalesce(
@@ -40,6 +42,9 @@ _PARENTS = [
         # The agent trimmed its history, or left the tool calls out of it.
         f"turn = :history_turn AND {_BEFORE.format(0)}",
         f"turn = :history_turn AND {_BEFORE.format(1)}",
+        # It reworded the reply.
+        "trace = :trace AND prompt = :history_prompt",
+        f"prompt = :history_prompt AND {_BEFORE.format(0)}",
     )
 ]
 

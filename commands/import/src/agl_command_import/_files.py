@@ -84,8 +84,9 @@ def _json(file: Any, path: Path) -> Records:
         raise UsageError(f"{path}: not UTF-8 text, and {_FORMS}") from None
     except (ValueError, ijson.JSONError, RecursionError) as error:
         cause = getattr(error, "msg", None) or _yajl_cause(error)
+        place = f"{path} line {lines.number}"
         hint = "" if lines.line(_CHUNK).strip() else ". Is the file cut short?"
-        raise UsageError(f"{path} line {lines.number}: not valid JSON ({cause}){hint}") from None
+        raise UsageError(f"{place}: not valid JSON ({cause}){hint}") from None
 
 
 def _yajl_cause(error: Exception) -> str:

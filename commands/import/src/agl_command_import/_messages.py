@@ -13,6 +13,7 @@ from agl_command_import._records import Call, Json, UnusableError, at, decoded
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= {"developer": "system", "human": "user", "function": "tool"}
 _ROLES |= {"ai": "assistant", "aimessagechunk": "assistant", "model": "assistant"}
+_ROLES |= {"tool-call": "assistant", "tool-response": "user"}  # as smolagents sends them
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _CALLS = ("tool_call", "tool_use", "function_call")
 _RESULTS = ("tool_call_response", "tool_result", "function_call_output")
@@ -121,8 +122,7 @@ def _read(items: list[Any]) -> list[Json]:
     messages: list[Json] = []
     for each in (message for item in items for message in _item(item)):
         pair = [*messages[-1:], each]
-        are_replies = [message["role"] for message in pair] == ["assistant"] * 2
-        if are_replies and any(message.get("tool_calls") for message in pair):
+        if [message["role"] for message in pair] == ["assistant"] * 2:
             messages[-1] = _merged(pair)
         else:
             messages.append(each)

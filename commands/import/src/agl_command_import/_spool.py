@@ -15,8 +15,8 @@ CREATE TABLE calls (
     id INTEGER PRIMARY KEY, place, trace, session, start, is_transcript,
     whole,         -- a digest of its messages and its reply, without the system prompt
     turn,          -- of its reply and the user's last message
-    history,       -- `whole` and `turn` of the last reply among its messages
-    history_turn,
+    prompt,        -- of its messages alone
+    history, history_turn, history_prompt,  -- those three, of the last reply among its messages
     context,       -- of its system prompt and its tools
     parent, is_continued DEFAULT 0, UNIQUE (trace, whole, context)
 );
@@ -66,11 +66,12 @@ class Spool:
         # Without its digits, since a system prompt often tells the time.
         prompts = [re.sub(r"\d+", "", each["content"]) for each in system]
         context = digest([prompts, sorted(tool["function"]["name"] for tool in call.tools)])
-        *_, history, own = [(None, None), *_digests(rest)]
+        *_, history, own = [(None, None, None), *_digests(rest)]
         row = place, span.trace, span.session or "", span.start, is_transcript, *own, *history
         added = self.db.execute(
             "INSERT OR IGNORE INTO calls (place, trace, session, start, is_transcript, whole, "
-            "turn, history, history_turn, context) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "turn, prompt, history, history_turn, history_prompt, context) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (*row, context),
         )
         if not added.rowcount:  # by two tracers, or in two files
@@ -104,12 +105,12 @@ class Spool:
         return messages, tools
 
 
-def _digests(messages: list[Json]) -> Iterator[tuple[bytes, bytes]]:
-    """`whole` and `turn` for each reply."""
+def _digests(messages: list[Json]) -> Iterator[tuple[bytes, bytes, bytes]]:
+    """`whole`, `turn` and `prompt` for each reply."""
     whole, asked = b"", ""
     for message in messages:
         own = digest(said(message)).hex()
-        whole = digest([whole.hex(), own])
+        prompt, whole = whole, digest([whole.hex(), own])
         asked = own if message["role"] == "user" else asked
         if message["role"] == "assistant":
-            yield whole, digest([asked, own])
+            yield whole, digest([asked, own]), prompt
