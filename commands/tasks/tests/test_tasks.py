@@ -29,6 +29,8 @@ def script(rows):
     def reply(body):
         text = body["messages"][-1]["content"]
         with lock:
+            if "working" in str(body.get("response_format")):
+                return vllm_reply(body, '{"working": "", "answer": 4}')
             if "response_format" in body:
                 written = json.dumps({"tasks": list(itertools.islice(rows, 4))})
                 return vllm_reply(body, f"```json\n{written}\n```")
@@ -56,7 +58,9 @@ def test_only_new_tasks_that_are_sometimes_failed_are_kept(server, folder):
     rows = [row("try 1", 4), row("easy 2"), row("hard 3"), {"question": "try 4"}]
     rows += map(row, ["Try the example!", "try what is held out for now", "try 5.", "TRY 5"])
     with ModelServer() as writer:
-        server.script = writer.script = script([*rows, row("try 6"), row("try 7")])
+        server.script = writer.script = script(
+            [*rows, row("try 6"), row("try 7"), row("try 8", "5")]
+        )
         flags = ["--examples", "train.jsonl", "--avoid", "val.jsonl", "--out", "new.jsonl"]
         flags += ["--model", "small", "--endpoint", server.url, "--set", "adapters=[]"]
         flags += ["--writer-model", "large", "--writer-endpoint", writer.url, "--count", "3"]
@@ -65,8 +69,15 @@ def test_only_new_tasks_that_are_sometimes_failed_are_kept(server, folder):
     tasks = read(folder / "new.jsonl")
     assert len({task.pop("id") for task in tasks}) == 3
     assert sorted(tasks, key=str) == [row("try 1"), row("try 5."), row("try 6")]
-    for line in ("3: a near copy", "1: the agent always", "1: the agent never", "1: the writer"):
+    for line in (
+        "3: a near copy",
+        "1: the agent always",
+        "1: the agent never",
+        "1: the writer gave no",
+    ):
         assert line in done.stdout
+    assert "1: the writer gave another answer" in done.stdout
+    assert '{"question": "try 8"}' in str(writer.bodies)
     assert {(body["model"], body["temperature"]) for body in server.bodies} == {("small", 1)}
     assert len({body["seed"] for body in server.bodies[:12]}) == 12
     assert {body["model"] for body in writer.bodies} == {"large"}

@@ -9,7 +9,7 @@ from typing import Any
 
 Json = dict[str, Any]
 PER_CALL = 4
-_SHOWN = 4
+SHOWN = 4
 # These describe one row or one past reply, and a new task has neither.
 _NOT_WRITTEN = ("id", "score", "feedback")
 _TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array"}
@@ -53,29 +53,20 @@ class Brief:
         parts = [f"The agent's work: {self.about}"] * bool(self.about)
         if self.tools:
             tool = draws.choice(self.tools)["name"]
-            parts.append(f"The agent's tools:\n{_lines(self.tools)}")
+            parts.append(f"The agent's tools:\n{json_lines(self.tools)}")
             parts.append(f"Each task should need the tool {json.dumps(tool)}, but not name it.")
-        if shown := draws.sample(self.examples, min(_SHOWN, len(self.examples))):
-            parts.append(f"Examples:\n{_lines(list(map(self.own, shown)))}")
+        if shown := draws.sample(self.examples, min(SHOWN, len(self.examples))):
+            parts.append(f"Examples:\n{json_lines(list(map(self.own, shown)))}")
         form = json.dumps({"tasks": [dict.fromkeys(self.columns, "...")]}, ensure_ascii=False)
         parts.append(f"Write {PER_CALL} new tasks, {draws.choice(_LEVELS)}, as {form}")
-        tasks = {"type": "array", "items": _object(self.columns)}
-        schema = _object({"tasks": tasks | {"minItems": PER_CALL, "maxItems": PER_CALL}})
-        return {
-            "messages": [
-                {"role": "system", "content": _SYSTEM},
-                {"role": "user", "content": "\n\n".join(parts)},
-            ],
-            "response_format": {
-                "type": "json_schema",
-                "json_schema": {"name": "tasks", "schema": schema},
-            },
-        }
+        tasks = {"type": "array", "items": object_schema(self.columns)}
+        schema = object_schema({"tasks": tasks | {"minItems": PER_CALL, "maxItems": PER_CALL}})
+        return chat_request(_SYSTEM, parts, schema)
 
     def tasks_in(self, reply: str) -> list[Json | None]:
         """None for each that lacks a column, or has one of another type than the examples."""
         try:
-            rows = json.loads(reply[reply.index("{") : reply.rindex("}") + 1])["tasks"]
+            rows = object_in(reply)["tasks"]
             return [self._task(row) for row in rows[:PER_CALL]]
         except (ValueError, LookupError, TypeError, AttributeError):
             return [None] * PER_CALL
@@ -93,6 +84,16 @@ class Brief:
         return task
 
 
+def chat_request(system: str, parts: Sequence[str], schema: Json) -> Json:
+    user = {"role": "user", "content": "\n\n".join(parts)}
+    form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    return {"messages": [{"role": "system", "content": system}, user], "response_format": form}
+
+
+def object_in(reply: str) -> Json:
+    return json.loads(reply[reply.index("{") : reply.rindex("}") + 1])
+
+
 def _schema(values: Sequence[Any]) -> Json:
     """One that all these values fit."""
     kinds = {_TYPES.get(type(value), "object") for value in values}
@@ -101,14 +102,14 @@ def _schema(values: Sequence[Any]) -> Json:
     if (kind := kinds.pop()) == "array":
         return {"type": kind, "items": _schema([each for value in values for each in value])}
     if kind == "object" and all(value.keys() == values[0].keys() for value in values):
-        return _object({key: _schema([value[key] for value in values]) for key in values[0]})
+        return object_schema({key: _schema([value[key] for value in values]) for key in values[0]})
     return {"type": kind}
 
 
-def _object(properties: Json) -> Json:
+def object_schema(properties: Json) -> Json:
     closed = {"required": list(properties), "additionalProperties": False}
     return {"type": "object", "properties": properties} | closed
 
 
-def _lines(rows: Sequence[Json]) -> str:
+def json_lines(rows: Sequence[Json]) -> str:
     return "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import json
 import math
 import random
@@ -15,6 +16,7 @@ from typing import Any
 
 from agl import AGLError, UsageError
 from agl.plugin import are_equal, load_tasks, parse_assignment, reaches, read_config
+from agl_command_tasks._answers import confirmed
 from agl_command_tasks._brief import PER_CALL, Brief, Json
 from agl_command_tasks._copies import Seen
 from agl_command_tasks._runs import ask_writer, is_mcp, probe, try_tasks
@@ -133,12 +135,14 @@ async def _search(
     for _ in range(_ROUNDS):
         calls = math.ceil(missing * (2 if is_tried else 1.2) / PER_CALL)
         writer = _writer(args, settings) | {"seed": draws.getrandbits(31)}
-        replies = ask_writer([brief.request(draws) for _ in range(calls)], writer)
+        replies = ask_writer([brief.request(draws) for _ in range(calls)], writer, 1.0)
         written = [task for reply in replies for task in brief.tasks_in(reply)]
         whole = list(filter(None, written))
-        tasks = list(filter(seen.add, whole))
+        new = list(filter(seen.add, whole))
+        tasks = confirmed(new, brief, functools.partial(ask_writer, settings=writer, temperature=0))
         dropped["the writer gave no task with the right columns"] += len(written) - len(whole)
-        dropped["a near copy"] += len(whole) - len(tasks)
+        dropped["a near copy"] += len(whole) - len(new)
+        dropped["the writer gave another answer when asked again"] += len(new) - len(tasks)
         if tasks and is_tried:
             returns = await try_tasks(args.agent, tasks, args.tries, settings)
             reasons = [_why_not(each, args, settings) for each in returns]

@@ -10,7 +10,7 @@ from rapidfuzz import process
 from rapidfuzz.distance import Indel
 
 _ALIKE = 0.8
-_SHORT = 3  # words
+SHORT = 3  # words
 # Chinese and Japanese have no spaces, so each character is a word.
 _WORD = re.compile(r"[\u2e80-\ua4cf]|\d+|[^\W\d\u2e80-\ua4cf]+|[+*/^=<>%]|-(?![^\W\d])")
 
@@ -23,14 +23,14 @@ class Seen:
         self._column = column
         self._texts: set[tuple[str, ...]] = set()
         self._groups = defaultdict[str, list[list[str]]](list)
-        for words in (_words(task[column]) for task in held_out):
+        for words in (words_of(task[column]) for task in held_out):
             self._group(words, None).append(sorted(words))
 
     def add(self, task: dict[str, Any]) -> bool:
         """Whether it is new."""
-        words = _words(task[self._column])
-        others = {name: _words(value) for name, value in task.items() if name != self._column}
-        group = self._group(words, {k: v for k, v in others.items() if len(v) <= _SHORT})
+        words = words_of(task[self._column])
+        others = {name: words_of(value) for name, value in task.items() if name != self._column}
+        group = self._group(words, {k: v for k, v in others.items() if len(v) <= SHORT})
         earlier, scorer = group + self._group(words, None), Indel.normalized_similarity
         near = process.extractOne(sorted(words), earlier, scorer=scorer, score_cutoff=_ALIKE)
         is_new = not near and tuple(words) not in self._texts
@@ -43,6 +43,6 @@ class Seen:
         return self._groups[json.dumps([facts, short], sort_keys=True)]
 
 
-def _words(value: Any) -> list[str]:
+def words_of(value: Any) -> list[str]:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return _WORD.findall(text.casefold())

@@ -15,7 +15,8 @@ Settings = Mapping[str, Any]
 _OF_THE_AGENT = ("command", "env", "reward", "python", "adapters", "policy_models", "workspace")
 
 
-def ask_writer(requests: Sequence[Json], settings: Settings) -> list[str]:
+def ask_writer(requests: Sequence[Json], settings: Settings, temperature: float) -> list[str]:
+    """The reply to each. It is empty if the call failed."""
     replies: dict[int, str] = {}
 
     async def write(task: Json, llm: agl.LLM) -> float:
@@ -30,11 +31,11 @@ def ask_writer(requests: Sequence[Json], settings: Settings) -> list[str]:
         replies[task["number"]] = reply["choices"][0]["message"]["content"] or ""
         return 1.0
 
-    trainer = agl.Trainer(**settings, adapters=[], val_temperature=1.0, max_tokens=4096)
+    trainer = agl.Trainer(**settings, adapters=[], val_temperature=temperature, max_tokens=4096)
     result = trainer.evaluate(write, [{"number": number} for number in range(len(requests))])
     if result.error or not replies:
         raise agl.AGLError(f"the writer's model failed: {result.error or result.failures}")
-    return [replies[number] for number in sorted(replies)]
+    return [replies.get(number, "") for number in range(len(requests))]
 
 
 async def try_tasks(
