@@ -74,7 +74,7 @@ def test_a_training_run_by_the_page_and_the_command_that_repeats_it(opened, tmp_
     assert page.locator(".figure").all_inner_texts() == [*figures, f"{change['difference']:+.3f}"]
     assert f"{change['low']:+.3f} to {change['high']:+.3f}" in page.inner_text("body")
     assert page.locator("circle").count() == len(status["validation"]) == 3
-    command = shlex.split(page.inner_text(".command"))[1:]
+    command = shlex.split(page.inner_text(".command").replace("\\\n", ""))[1:]
     assert spawn_agl(*command, "--run", "again", cwd=tmp_path).returncode == 0
     first, again = (
         json.loads((tmp_path / n / "run.json").read_text()) for n in ("runs/first", "again")
@@ -86,7 +86,9 @@ def test_fixed_and_broken_tasks_stay_text_and_hold_no_secret(opened, server, tmp
     monkeypatch.setenv("SHOP_TOKEN", own := "plain-words-of-the-shop")
 
     def solve(task, llm):
-        reply = ask(llm, showing(picture(), f"{task['question']} {'x' * 900}{' ' * 10}{KEY} {own}"))
+        reply = ask(
+            llm, showing(picture(), f"{task['question']} {'x' * 900} {KEY} {own} {'y' * 2000}")
+        )
         if reply.startswith("new") and task["n"] == 3:
             raise RuntimeError(f"{ATTACK} {KEY}")
         return float(reply.startswith("new") != (task["n"] == 3))
@@ -111,6 +113,7 @@ def test_fixed_and_broken_tasks_stay_text_and_hold_no_secret(opened, server, tmp
     assert not [each for each in (KEY[:12], own, "hunter22") if each in page.content()]
 
 
+@pytest.mark.slow
 def test_a_tuned_prompt_is_shown_beside_the_first(opened, server, tmp_path):
     def solve(task, llm, prompt=PROMPT):
         return float(ask(llm, prompt.format(**task)) == "yes")
@@ -132,6 +135,7 @@ def test_a_tuned_prompt_is_shown_beside_the_first(opened, server, tmp_path):
     assert f"{tokens:,}" in page.locator("section", has_text="Cost").first.inner_text()
 
 
+@pytest.mark.slow
 def test_a_run_in_which_nothing_succeeded_claims_nothing(opened, server, tmp_path):
     evaluate(lambda task: 1 / 0, server, tmp_path, adapters=[], attempts=1)
     assert opened(tmp_path).locator(".figure").all_inner_texts() == ["no score"]

@@ -57,7 +57,7 @@ class Examples:
                 if len(url := await self._run.image(reference)) <= self._room:
                     self._room -= len(url)
                     images.append(url)
-        lines = [_short(part.get("text", f"[{part.get('type')}]")) for part in parts]
+        lines = [_short(part.get("text", "[an attachment]")) for part in parts]
         for call in (each["function"] for each in message.get("tool_calls") or ()):
             lines.append(f"{call['name']}({_short(call.get('arguments') or '')})")
         return {"role": message["role"], "text": "\n".join(filter(None, lines)), "images": images}

@@ -15,13 +15,15 @@ def training_command(run: StoredRun) -> str:
         settings = masked_settings(dict(run.settings))
         lines = "".join(f"    {name}={value!r},\n" for name, value in settings.items())
         return f"agl.Trainer(\n{lines}).fit(agent, train, val)"
-    words = [given["agent"]] * bool(given["agent"])
-    words += [word for key in ("train", "val") if given[key] for word in (f"--{key}", given[key])]
-    for name, value in masked_settings(given["settings"]).items():
+    lines = [["agl", "train", *filter(None, [given["agent"]])]]
+    lines += [[f"--{key}", given[key]] for key in ("train", "val") if given[key]]
+    settings = masked_settings(given["settings"])
+    for name in sorted(settings, key=lambda name: name not in _FLAGS):
+        value = settings[name]
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         is_flag = name in _FLAGS and value is not None
-        words += [f"--{name}", text] if is_flag else ["--set", f"{name}={text}"]
-    return shlex.join(["agl", "train", *words])
+        lines.append([f"--{name}", text] if is_flag else ["--set", f"{name}={text}"])
+    return " \\\n  ".join(map(shlex.join, lines))
 
 
 def evaluation_command(evaluation: Any) -> str | None:
