@@ -161,6 +161,7 @@ def test_scores_of_two_names_are_not_mixed(imported):
 
 def test_phoenix_s_table_and_annotations(imported):
     row = {"context.span_id": "s", "context.trace_id": "t", "span_kind": "LLM"}
+    row["attributes.llm.tools"] = float("nan")  # an empty cell in pandas
     for side, role in (("input", "user"), ("output", "assistant")):
         row[f"attributes.llm.{side}_messages"] = [{"message.role": role, "message.content": side}]
     note = {"span_id": "s", "annotator_kind": "HUMAN", "name": "good", "result": {"score": 0}}
@@ -211,9 +212,10 @@ def test_a_file_is_read_however_it_was_saved(data, imported):
 @pytest.mark.parametrize(
     ("data", "error"),
     [
-        (LINES.encode()[:-30], "log line 2: not valid JSON"),
+        (LINES.encode()[:-30], "log line 2: not valid JSON (cut short)"),
         (LINES.replace("\n", "\n{x\n", 1).encode(), "log line 2: not valid JSON"),
-        (json.dumps(SPANS, indent=0).encode()[:60], "log line 5: not valid JSON"),
+        (json.dumps(SPANS, indent=0).encode()[:60], "log line 5: not valid JSON (cut short)"),
+        (b'[{"score": NaN}]', "log line 1: not valid JSON (it holds NaN"),
         (gzip.compress(LINES.encode())[:-20], "log: cannot be read (Compressed file ended"),
         (b"PAR1" + bytes(99), "log: not valid Parquet, or cut short"),
         (b'{"question": "?"}\n', "log line 1: no trace of OpenTelemetry"),
@@ -222,7 +224,7 @@ def test_a_file_is_read_however_it_was_saved(data, imported):
         (b"", "log: it is empty"),
         (json.dumps(otlp({"spanId": "a", "attributes": []})).encode(), "no model calls"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_cut_or_foreign_file_is_refused_with_its_place(data, error, imported):
     done = imported(data)

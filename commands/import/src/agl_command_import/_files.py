@@ -75,7 +75,10 @@ def _json(file: Any, path: Path) -> Records:
         if newline and first.startswith("{") and first.rstrip().endswith("}"):
             while line := lines.line():
                 if line.strip():
-                    yield f"{path} line {lines.number}", json.loads(line)
+                    yield (
+                        f"{path} line {lines.number}",
+                        json.loads(line, parse_constant=lambda _: None),
+                    )
         elif head:
             options = {"multiple_values": True, "use_float": True, "buf_size": _CHUNK}
             for count, value in enumerate(ijson.items(lines, _prefix(head), **options), 1):
@@ -83,16 +86,21 @@ def _json(file: Any, path: Path) -> Records:
     except UnicodeError:
         raise UsageError(f"{path}: not UTF-8 text, and {_FORMS}") from None
     except (ValueError, ijson.JSONError, RecursionError) as error:
-        cause = getattr(error, "msg", None) or _yajl_cause(error)
-        place = f"{path} line {lines.number}"
-        hint = "" if lines.line(_CHUNK).strip() else ". Is the file cut short?"
-        raise UsageError(f"{place}: not valid JSON ({cause}){hint}") from None
+        raise UsageError(f"{path} line {lines.number}: not valid JSON ({_cause(error)})") from None
 
 
-def _yajl_cause(error: Exception) -> str:
-    """Its later lines quote the file, which may hold a secret."""
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        is_cut = "Unterminated" in error.msg or not error.doc[error.pos :].strip()
+        return "cut short" if is_cut else f"{error.msg}, column {error.colno}"
     said = error.args[0] if error.args else ""
-    return (said.decode(errors="replace") if isinstance(said, bytes) else str(said)).split("\n")[0]
+    # ijson's later lines quote the file, which may hold a secret.
+    first, _, quoted = (
+        said.decode(errors="replace") if isinstance(said, bytes) else str(said)
+    ).partition("\n")
+    if re.search(r"[:,\[] *(NaN|-?Infinity)", quoted):
+        return "it holds NaN or Infinity: save it as JSONL"
+    return "cut short" if "EOF" in first else first
 
 
 def _prefix(head: str) -> str:
