@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -149,7 +150,10 @@ def test_a_signal_stops_it_while_a_model_is_silent(number, server, folder):
         try:
             wait_until(lambda: server.bodies)
             process.send_signal(number)
-            assert b"interrupted, with 0 tasks" in process.communicate(timeout=30)[1]
+            time.sleep(0.01)
+            process.terminate()
+            printed = process.communicate(timeout=30)[1]
+            assert b"interrupted, with 0 tasks" in printed and b"Traceback" not in printed
         finally:
             ended.set()
             process.kill()

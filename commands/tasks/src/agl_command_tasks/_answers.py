@@ -42,7 +42,8 @@ def _request(task: Json, column: str, brief: Brief) -> Json:
         parts.append(f"Examples:\n{json_lines(list(map(brief.own, shown)))}")
     asked = {name: value for name, value in task.items() if name != column}
     parts.append(f"The task, whose `{column}` is wanted:\n{json_lines([asked])}")
-    schema = object_schema({"working": {"type": "string"}, "answer": brief.columns[column]})
+    working = {"type": "string", "maxLength": 1200}  # a small model may go round in circles
+    schema = object_schema({"working": working, "answer": brief.columns[column]})
     return chat_request(_SYSTEM, parts, schema)
 
 

@@ -106,11 +106,17 @@ def _has_agent(args: argparse.Namespace, settings: dict[str, Any]) -> bool:
 
 def _interrupt_at_once() -> None:
     """An evaluation blocks this event loop, so the loop's own handlers would never run."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `timeout` sends two, and clean-up must end
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
     for number in (signal.SIGINT, signal.SIGTERM):
         with contextlib.suppress(NotImplementedError):  # Windows
-            if asyncio.get_running_loop().remove_signal_handler(number):
-                asyncio.get_running_loop().add_signal_handler(number, lambda: None)
-                signal.signal(number, signal.default_int_handler)
+            # The loop restores the usual handlers when it closes.
+            asyncio.get_running_loop().add_signal_handler(number, lambda: None)
+            signal.signal(number, interrupt)
 
 
 async def _search(
