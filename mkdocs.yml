@@ -37,6 +37,7 @@ nav:
   - index.md
   - Learn:
       - tutorial.md
+      - production.md
       - concepts.md
       - choosing.md
       - examples.md
@@ -50,6 +51,7 @@ nav:
       - models.md
       - images.md
       - rewards.md
+      - judge.md
       - environments.md
       - mcp.md
       - reasoning-gym.md

@@ -8,6 +8,9 @@ from frameworks_table import PAGE, REPORTS, row_start
 from harness import ROOT, Stored, evaluate, picture, run_agl, vllm_reply, write_jsonl
 from test_docs import blocks, commands
 
+import agl
+from agl.plugin import lessons
+
 pytestmark = pytest.mark.apart
 BIN, KITS = ROOT / ".envs/traced/bin", ROOT / "tests/traced"
 
@@ -78,3 +81,21 @@ def test_googles_sdk_needs_no_change(server, tmp_path, monkeypatch):
     assert shown["messages"][0]["content"][0]["image_url"]["url"] == picture()
     wanted = shown["response_format"]["json_schema"]["schema"]["properties"]
     assert wanted["city_name"]["type"] == "string" and {"type": "null"} in wanted["note"]["anyOf"]
+
+
+def test_an_unchanged_smolagents_agent_is_tuned_by_lessons(server, tmp_path):
+    def script(body):
+        if body["model"] == "critic":
+            return vllm_reply(body, "Reply with {{ the city }} alone.")
+        answer = "Oslo" if "{{ the city }}" in str(body["messages"][0]) else "Oslo or Lima"
+        function = {"name": "final_answer", "arguments": json.dumps({"answer": answer})}
+        return vllm_reply(body, "", [{"id": "c", "type": "function", "function": function}])
+
+    server.script = script
+    tasks = [{"question": f"Where is {n}?", "answer": "Oslo"} for n in range(5)]
+    settings = {"algorithm": "apo", "critic": "critic", "steps": 1, "python": f"{BIN}/python"}
+    trainer = agl.Trainer(model="m", endpoint=server.url, run=tmp_path / "run", **settings)
+    result = trainer.fit(f"{ROOT}/benchmarks/judged_agents.py:smolagent", tasks[:3], tasks[3:])
+    assert (result.before.mean_reward, result.after.mean_reward) == (0, 1)
+    first, last = (server.bodies[n]["messages"][0] for n in (0, -1))
+    assert lessons.text_of(last) == f"{lessons.text_of(first)}\n\n{result.lessons['']}"

@@ -1,13 +1,15 @@
 import json
+import re
 from pathlib import Path
 
 import openai
 import pytest
-from harness import say, write_jsonl
+from harness import ask, say, write_jsonl
 from pydantic import BaseModel
 
 import agl
 from agl._cli import main
+from agl._cli.output import format_dry_run
 
 AGENT = """
 import agl, openai
@@ -56,6 +58,18 @@ def test_a_dry_run_finds_what_would_spoil_training(function, more, code, message
     arguments = ["train", f"rehearsed.py:{function}", *TRAIN, "--set", "executor=inline", *more]
     assert main(arguments + ["--set", "executor=local"] * ("python" in str(more))) == code
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_dry_run_lists_the_agents_tools_and_calls_no_real_judge():
+    def agent(task, llm):
+        refund = {"name": "refund", "description": "Sends money\nback."}
+        ask(llm, "Hi", tools=[{"type": "function", "function": refund}])
+
+    trainer = agl.Trainer(
+        model="none", dry_run=True, judge="Kind.", judge_model="no/such-judge", adapters=[]
+    )
+    text = format_dry_run(trainer.fit(agent, [{}]).dry_run)
+    assert re.search(r"tool refund +Sends money back.", text) and "a test system first" in text
 
 
 def test_the_scripted_model_fits_a_schema_and_calls_a_tool_only_when_forced():

@@ -108,11 +108,6 @@ def test_a_critic_that_cannot_be_reached_stops_the_run(server, tmp_path, algorit
         fit(server, tmp_path, algorithm=algorithm)
 
 
-def test_an_agent_with_no_prompt_is_told_how_to_get_one(server, tmp_path):
-    with pytest.raises(agl.UsageError, match="PromptTemplate"):
-        fit(server, tmp_path, lambda task, llm: len(ask(llm, "Hi")), val=None)
-
-
 def test_human_scores_are_refused_since_a_race_cannot_wait_for_them(server, tmp_path):
     with pytest.raises(agl.UsageError, match="apo cannot use human scores"):
         fit(server, tmp_path, rewards=[{"use": "agent"}, {"use": "human"}])

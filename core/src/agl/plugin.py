@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from agl._contracts import capabilities
+from agl._contracts import capabilities, lessons
 from agl._contracts.adapter import Adapter, OpenSpan
 from agl._contracts.algorithm import Algorithm, Run
 from agl._contracts.chat import SIMULATED_USER, ChatRequest, Choice, Completion, Delta, Message
@@ -126,6 +126,7 @@ __all__ = [
     "exclusive",
     "find_device",
     "hookimpl",
+    "lessons",
     "load_function",
     "load_plugin",
     "load_tasks",

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from agl.plugin import Filter, Message, Rollout, Span, Trajectory, return_of
+from agl.plugin import Filter, Message, Rollout, Span, Trajectory, lessons, return_of
 from agl_dashboard._listing import AWAITING_REVIEW, Search
 from agl_dashboard._runs import ShownRun
 
@@ -93,11 +93,14 @@ async def comparison(run: ShownRun, chosen: int | None, evaluation: int | None) 
     return shown | scores | {"change": change, "fixed": fixed, "broken": len(moved) - fixed}
 
 
+_NO_PROMPTS = {"llm", "agl.judge", lessons.OPENINGS}
+
+
 async def prompts(shown: ShownRun) -> Json:
     store, run = shown.store, shown.id
     history, found = await store.metrics(run), []
     latest = await store.scan(run, limit=1, backwards=True)
-    for name in sorted({name for each in latest for name in each.resources} - {"llm"}):
+    for name in sorted({name for each in latest for name in each.resources} - _NO_PROMPTS):
         versions, previous = [], None
         for step, values in history.items():
             with contextlib.suppress(KeyError):

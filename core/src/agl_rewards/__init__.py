@@ -10,4 +10,5 @@ def agl_rewards() -> dict[str, str]:
         "rule": "agl_rewards._rule:Rule",
         "model": "agl_rewards._model:RewardModel",
         "judge": "agl_rewards._judge:Judge",
+        "preference": "agl_rewards._preference:Preference",
     }

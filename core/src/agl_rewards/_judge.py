@@ -55,12 +55,11 @@ class Judge(Reward):
 
 def _question(group: Sequence[Trajectory], rubric: str) -> ChatRequest:
     count, images = len(group), list[Json]()
-    chats = [[_number_images(message, images) for message in each.conversation()] for each in group]
+    chats = [[number_images(message, images) for message in each.conversation()] for each in group]
     attempts = "\n\n".join(
         f"Attempt {number}:\n{json.dumps(messages, ensure_ascii=False)}"
         for number, messages in enumerate(chats, 1)
     )
-    shown = [p for n, image in enumerate(images, 1) for p in (_text(f"Image {n}:"), image)]
     score = {"type": "integer", "minimum": 0, "maximum": 10}
     scores = {"type": "array", "items": score, "minItems": count, "maxItems": count}
     schema = {"type": "object", "properties": {"scores": scores}, "required": ["scores"]}
@@ -68,13 +67,18 @@ def _question(group: Sequence[Trajectory], rubric: str) -> ChatRequest:
     return ChatRequest(
         [
             {"role": "system", "content": f"{_JUDGE.format(count=count)}\n\n{rubric}".strip()},
-            {"role": "user", "content": [*shown, _text(attempts)] if shown else attempts},
+            {"role": "user", "content": with_images(attempts, images)},
         ],
         response_format={"type": "json_schema", "json_schema": form},
     )
 
 
-def _number_images(message: Json, images: list[Json]) -> Json:
+def with_images(text: str, images: list[Json]) -> str | list[Json]:
+    shown = [p for n, image in enumerate(images, 1) for p in (_text(f"Image {n}:"), image)]
+    return [*shown, _text(text)] if shown else text
+
+
+def number_images(message: Json, images: list[Json]) -> Json:
     """Replaces each image by its number in `images`, and appends new images there."""
     if not isinstance(content := message.get("content"), list):
         return message

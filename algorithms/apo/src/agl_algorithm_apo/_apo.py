@@ -9,7 +9,7 @@ from typing import Any
 
 from agl import UsageError
 from agl.plugin import Run, Trajectory, are_equal, reaches, return_of
-from agl_algorithm_apo import _critic, _traces
+from agl_algorithm_apo import _critic, _lessons, _traces
 from agl_algorithm_apo._options import APOOptions
 from agl_algorithm_apo._race import Candidate, race, ranked, standings
 from agl_algorithm_apo._templates import Example
@@ -38,6 +38,9 @@ class APO:
         self._good: dict[str, list[Any]] = tuning.saved.get("good", {})
         self._tried: list[dict[str, str]] = tuning.saved.get("tried", [tuning.first])
         self._studied: int = tuning.saved.get("studied", 0)
+        self._example_sets = 0 if tuning.has_lessons else self._options.example_sets
+        if not (self._options.rewrites or self._example_sets):
+            raise UsageError("lessons come from the critic, so rewrites must be 1 or more")
         if not self._beam:
             self._beam.append(Candidate(tuning.first))
             await self._try_on(self._beam[0], len(tuning.race_tasks))
@@ -56,7 +59,11 @@ class APO:
         draws = random.Random(f"{tuning.run.seed}/apo/{tuning.step}")
         parent = self._beam[(tuning.step - 1) % len(self._beam)]
         studied = await self._study(parent)
-        proposed = [self._with_examples(parent, draws) for _ in range(options.example_sets)]
+        proposed = [self._with_examples(parent, draws) for _ in range(self._example_sets)]
+        if tuning.has_lessons:
+            name = draws.choice(list(parent.templates))
+            if shorter := _lessons.dropped(parent.templates[name], draws):
+                proposed.append(Candidate(parent.templates | {name: shorter}))
         rewrites = [self._rewritten(parent, studied, draws) for _ in range(options.rewrites)]
         challengers = []
         for candidate in filter(None, [*proposed, *await asyncio.gather(*rewrites)]):
@@ -70,18 +77,19 @@ class APO:
     async def _study(self, parent: Candidate) -> list[Trajectory]:
         """Rolls out the parent on study tasks: up to four batches, until enough have succeeded."""
         tuning, options, studied = self._tuning, self._options, []
-        size, pool = min(options.tasks_per_step, len(tuning.study_tasks)), tuning.study_tasks
+        times = 2 if tuning.run.judge else 1  # a judge can only say which of two is worse
+        pool = tuning.study_tasks
+        size = min(max(1, options.tasks_per_step // times), len(pool))
         for _ in range(min(_MOST_BATCHES, len(pool) // size)):
             indices = [pool[(self._studied + n) % len(pool)] for n in range(size)]
             self._studied += size
-            studied += await tuning.roll_out(parent.prompts, indices, options.study_temperature)
-            self._remember(parent, studied[-size:])
+            ended = await tuning.roll_out(parent.prompts, indices, options.study_temperature, times)
+            studied += ended
+            if not self._example_sets:
+                break
+            self._remember(parent, ended)
             enough = max(map(len, self._good.values())) >= options.max_examples
-            if (
-                enough
-                or not options.example_sets
-                or not tuning.affords(size + 2 * len(parent.rewards))
-            ):
+            if enough or not tuning.affords(len(ended) + 2 * len(parent.rewards)):
                 break
         return studied
 
@@ -89,6 +97,7 @@ class APO:
         raced = [reward for reward in parent.rewards if reward is not None]
         # If all rewards are equal they may all be wrong, so an example then needs a positive one.
         threshold = fmean(raced) if raced and not are_equal(raced) else min([0.0, *raced])
+        threshold = 0.5 if self._tuning.run.judge else threshold  # it must have won
         for name, template in parent.prompts.items():
             good = self._good.setdefault(name, [])
             for each in studied:
@@ -117,14 +126,20 @@ class APO:
         name, seed = draws.choice(list(parent.templates)), draws.getrandbits(31)
         shuffled = draws.sample(studied, len(studied))
         worst = sorted(shuffled, key=lambda t: (t.rollout.reward is not None, return_of(t.rollout)))
-        text = await _critic.rewrite(self._tuning.ask, parent.templates[name], worst[:_WORST], seed)
+        tuning, old = self._tuning, parent.templates[name]
+        attempts = [_traces.attempt(each, tuning.run.judge) for each in worst]
+        if tuning.has_lessons:  # the best attempt shows what the worst ones lack
+            shown = [*attempts[:_WORST], *attempts[_WORST:][-1:]]
+            text = await _lessons.edited(tuning.ask, name, old, shown, random.Random(seed))
+        else:
+            text = await _critic.rewrite(tuning.ask, old, attempts[:_WORST], seed)
         return Candidate(parent.templates | {name: text}, parent.examples) if text else None
 
     async def _try_on(self, candidate: Candidate, size: int) -> None:
         tuning, done = self._tuning, len(candidate.rewards)
         if tuning.affords(len(tuning.race_tasks) - done):  # or it could never finish
             ended = await tuning.roll_out(candidate.prompts, tuning.race_tasks[done:size])
-            candidate.rewards += [return_of(each.rollout) for each in ended]
+            candidate.rewards += tuning.scores(candidate.prompts, ended)
 
     async def _end_step(self, challengers: int) -> None:
         beam = [dataclasses.asdict(each) for each in self._beam]

@@ -4,8 +4,8 @@ import logging
 import re
 from collections.abc import Awaitable, Callable, Sequence
 
-from agl.plugin import RequestError, Trajectory
-from agl_algorithm_apo import _templates, _traces
+from agl.plugin import RequestError
+from agl_algorithm_apo import _templates
 
 logger = logging.getLogger("agl")
 Ask = Callable[[list[dict[str, str]], int, bool], Awaitable[str]]
@@ -28,12 +28,9 @@ _REWRITE = (
 )
 
 
-async def rewrite(ask: Ask, template: str, worst: Sequence[Trajectory], seed: int) -> str | None:
+async def rewrite(ask: Ask, template: str, worst: Sequence[str], seed: int) -> str | None:
     """None if the critic's reply is of no use."""
-    attempts = "\n\n".join(
-        f"<attempt>\n{_traces.transcript(each)}\nfeedback: {_traces.feedback(each)}\n</attempt>"
-        for each in worst
-    )
+    attempts = "\n\n".join(worst)
     fields = ", ".join(_templates.placeholders(template))
     keep = f"Keep these placeholders exactly: {fields}. " if fields else ""
     question = _CRITICISE.format(prompt=_templates.readable(template), attempts=attempts)

@@ -5,15 +5,16 @@ import concurrent.futures
 import importlib.util
 import json
 import logging
+import random
 import shutil
 import threading
 import types
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from agl import UsageError
-from agl.plugin import RequestError, Run, Standing, return_of, worst_case
-from agl_algorithm_apo import _templates, _traces
+from agl.plugin import RequestError, Run, Standing, worst_case
+from agl_algorithm_apo import _lessons, _templates, _traces
 from agl_algorithm_apo._options import TuningOptions
 from agl_algorithm_apo._tuning import Tuning, check_tasks
 
@@ -27,7 +28,8 @@ class _Abort(BaseException):
 class GEPA:
     Options = TuningOptions
     needs = "text"
-    propose_new_texts = None  # gepa's own reflection does that
+    propose_new_texts: Callable[..., dict[str, str]] | None = None
+    """For templates, gepa's own reflection does that."""
 
     def __init__(self, options: TuningOptions) -> None:
         self._options = options
@@ -44,6 +46,8 @@ class GEPA:
     async def train(self, run: Run) -> None:
         self._loop, self._tuning = asyncio.get_running_loop(), Tuning(run, self._options)
         await self._tuning.start()
+        if self._tuning.has_lessons:
+            self.propose_new_texts = self._edit_lessons
         self._recorded = self._tuning.step if self._tuning.saved else -1
         self._asked = self._tuning.saved.get("gepa", [0])[0]
         self._returns = self._tuning.saved.get("returns", {})
@@ -64,7 +68,9 @@ class GEPA:
         adapter: Any = self
         try:
             optimize(
-                {name: _templates.readable(text) for name, text in tuning.first.items()},
+                tuning.first
+                if tuning.has_lessons
+                else {name: _templates.readable(text) for name, text in tuning.first.items()},
                 tuning.study_tasks,
                 tuning.race_tasks,
                 adapter,
@@ -84,15 +90,16 @@ class GEPA:
 
         prompts, tasks = self._prompts(candidate), list(dict.fromkeys(batch))
         ended = self._wait(self._tuning.roll_out(prompts, tasks))
-        ended = [ended[tasks.index(index)] for index in batch]
-        rewards = [return_of(each.rollout) for each in ended]
+        rewards, rubric = self._tuning.scores(prompts, ended), self._tuning.run.judge
+        order = list(map(tasks.index, batch))
+        ended, rewards = [ended[n] for n in order], [rewards[n] for n in order]
         if batch == self._tuning.race_tasks:
             self._returns[json.dumps(candidate, sort_keys=True)] = rewards
         # gepa compares plain sums, so a failure must be a little below the lowest return.
-        lowest = self._tuning.run.lowest_return
+        lowest = min([self._tuning.run.lowest_return, *filter(None, rewards)])
         scores = worst_case(rewards, lowest - 1e-6 * max(1.0, -lowest))
         records = [
-            {"Conversation": _traces.transcript(each), "Feedback": _traces.feedback(each)}
+            {"Conversation": _traces.transcript(each), "Feedback": _traces.feedback(each, rubric)}
             for each in ended
         ]
         return EvaluationBatch(list(rewards), scores, records if capture_traces else None)
@@ -102,12 +109,29 @@ class GEPA:
 
     def _prompts(self, candidate: Mapping[str, str]) -> dict[str, str]:
         """A candidate that lost a placeholder falls back to the original prompt."""
+        if self._tuning.has_lessons:
+            return dict(candidate)
         return {
             name: first
             if candidate[name] == _templates.readable(first)
             else _templates.rewritten(candidate[name], first) or first
             for name, first in self._tuning.first.items()
         }
+
+    def _edit_lessons(
+        self, candidate: dict[str, str], records: Mapping[str, Any], names: list[str]
+    ) -> dict[str, str]:
+        tuning, edits = self._tuning, {}
+        for name in names:
+            self._asked += 1
+            draws = random.Random(f"{tuning.run.seed}/gepa/{self._asked}")
+            attempts = [_traces.ATTEMPT.format(*each.values()) for each in records[name]]
+            text = _lessons.dropped(candidate[name], draws) if draws.random() < 0.2 else None
+            text = text or self._wait(
+                _lessons.edited(tuning.ask, name, candidate[name], attempts, draws)
+            )
+            edits[name] = text or candidate[name]
+        return edits
 
     def _reflect(self, prompt: str | list[dict[str, Any]]) -> str:
         self._asked += 1

@@ -43,7 +43,11 @@ class APOOptions(TuningOptions):
         default=0.7, ge=0, description="Of the rollouts that the critic studies."
     )
     beam_width: int = Field(default=2, ge=1, description="How many prompts are kept.")
-    rewrites: int = Field(default=2, ge=0, description="Rewritten candidates in a step.")
+    rewrites: int = Field(
+        default=2,
+        ge=0,
+        description="Candidates in a step with a rewritten prompt, or a new or reworded lesson.",
+    )
     example_sets: int = Field(default=2, ge=0, description="Candidates with examples in a step.")
     max_examples: int = Field(default=4, ge=1, description="Examples in one prompt.")
 

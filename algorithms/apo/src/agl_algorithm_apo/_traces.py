@@ -5,11 +5,12 @@ import json
 import logging
 from typing import Any
 
-from agl.plugin import Trajectory, return_of
+from agl.plugin import Trajectory, lessons, return_of
 from agl_algorithm_apo._templates import Example, filled_frame, placeholders, readable
 
 _MESSAGE_CHARS, _MESSAGES = 1200, 12
 _IMAGE = "[an image]"
+ATTEMPT = "<attempt>\n{}\nfeedback: {}\n</attempt>"
 
 
 def _text(message: dict[str, Any]) -> str:
@@ -46,7 +47,7 @@ def transcript(trajectory: Trajectory) -> str:
     lines = []
     if _shows_images(trajectory.conversation()):
         _warn_of_images()
-    for message in trajectory.conversation():
+    for message in lessons.removed(trajectory.conversation()):
         calls = [call.get("function") for call in message.get("tool_calls") or ()]
         lines.append(
             f"{message['role']}: {_short(_text(message) + json.dumps(calls) * bool(calls))}"
@@ -56,15 +57,22 @@ def transcript(trajectory: Trajectory) -> str:
     return "\n".join(lines)
 
 
-def feedback(trajectory: Trajectory) -> str:
+def attempt(trajectory: Trajectory, rubric: str | None) -> str:
+    return ATTEMPT.format(transcript(trajectory), feedback(trajectory, rubric))
+
+
+def feedback(trajectory: Trajectory, rubric: str | None) -> str:
     rollout = trajectory.rollout
     words = [span.attributes.get("feedback") for span in trajectory.spans if span.kind == "reward"]
     if rollout.reward is None:
         last_line = (rollout.error or "").strip().rpartition("\n")[2]
         words.append(f"It failed ({rollout.reason}): {last_line}")
-    else:
+    elif not rubric:
         words.append(f"The reward is {return_of(rollout):g}.")
-    return _short(" ".join(str(each) for each in words if each))
+    elif (verdict := rollout.reward) != 0.5:
+        words.append(f"A judge found it {'better' if verdict > 0.5 else 'worse'} than another.")
+    said = _short(" ".join(str(each) for each in words if each))
+    return f"{said} What makes an attempt good: {rubric}".strip() if rubric else said
 
 
 def example(trajectory: Trajectory, template: str) -> Example | None:

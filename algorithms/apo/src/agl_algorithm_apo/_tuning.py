@@ -7,13 +7,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agl import AGLError, UsageError
-from agl.plugin import ChatRequest, RequestError, Resource, Run, Trajectory
+from agl.plugin import ChatRequest, RequestError, Resource, Run, Trajectory, lessons, return_of
+from agl_algorithm_apo._ladder import Ladder
+from agl_algorithm_apo._lessons import starting_lists
 from agl_algorithm_apo._options import TuningOptions
 from agl_algorithm_apo._templates import placeholders
 
 logger = logging.getLogger("agl")
 # A step's best prompt has the step for its version. Candidates are numbered from here.
 _CANDIDATES = 2**24
+_FIRST_LOOK = 8  # tasks that show which prompts and agents there are
 
 
 def check_tasks(train_tasks: Sequence[Any], options: TuningOptions) -> None:
@@ -43,10 +46,17 @@ class Tuning:
         self.saved = run.checkpoints.state(self.step) if run.checkpoints.steps() else {}
         self.spent: int = self.saved.get("spent", 0)
         self.first: dict[str, str] = self.saved.get("first", {})
+        self._openings: dict[str, str] = self.saved.get("openings", {})
+        self._ladder = Ladder(self.race_tasks, self.saved.get("ladder", {})) if run.judge else None
         self._validation: dict[str, float] = {}
         """The original prompt's validation metrics, held until step 0 reports them."""
         self._options = options
         self._versions: dict[int, str] = {}
+
+    @property
+    def has_lessons(self) -> bool:
+        """Whether lists of lessons are tuned, and not templates."""
+        return not lessons.templates(self.first)
 
     async def start(self) -> None:
         run, options = self.run, self._options
@@ -62,38 +72,50 @@ class Tuning:
             return
         if run.val_tasks:
             self._validation = await run.validate(0)
-        else:  # only a rollout shows which prompts the agent has
-            _check_it_works(await self.roll_out({}, self.study_tasks[:4]))
-        if not run.prompts:
-            raise UsageError(
-                "the agent has no prompt to tune: give it a parameter such as "
-                'prompt=agl.PromptTemplate("Answer: {question}")'
-            )
-        if unknown := set(options.prompts) - run.prompts.keys():
-            known = ", ".join(run.prompts)
+        ended = []
+        if not lessons.templates(run.prompts):  # only a rollout shows what the agent has
+            _check_it_works(ended := await self.roll_out({}, self.study_tasks[:_FIRST_LOOK]))
+        templates = lessons.templates(run.prompts)
+        if unknown := set(options.prompts) - templates.keys():
+            known = ", ".join(templates) or "no PromptTemplate"
             raise UsageError(f"the agent has no prompt {min(unknown)!r}; it has: {known}")
-        self.first = {name: run.prompts[name] for name in options.prompts or run.prompts}
+        self.first = {name: templates[name] for name in options.prompts or templates}
         for template in self.first.values():
             placeholders(template)
+        if not templates:
+            self.first, self._openings = starting_lists(run, ended)
+            logger.info("The agent has no PromptTemplate, so its system message gets lessons.")
 
     def affords(self, rollouts: int) -> bool:
         return self.spent + rollouts <= (self._options.max_rollouts or float("inf"))
 
     async def roll_out(
-        self, prompts: Mapping[str, str], indices: Sequence[int], temperature: float | None = None
+        self,
+        prompts: Mapping[str, str],
+        indices: Sequence[int],
+        temperature: float | None = None,
+        times: int = 1,
     ) -> list[Trajectory]:
+        """A judge compares a task's rollouts with each other, or a lone one with the incumbent."""
         run, versions = self.run, {name: self._version(text) for name, text in prompts.items()}
         for name, text in prompts.items():
             await run.propose(Resource(name, "prompt", text, versions[name]))
         tasks = {index: run.train_tasks[index] for index in indices}
         temperature = self._options.temperature if temperature is None else temperature
-        groups = await run.collect(self.step, tasks, 1, temperature, versions)
-        ended = [each for (each,) in groups]
+        against = self._ladder.opponents if self._ladder and times == 1 else None
+        groups = await run.collect(self.step, tasks, times, temperature, versions, against=against)
+        ended = [each for group in groups for each in group]
         await run.account(self.step, {each.rollout.id: each.rollout.reason for each in ended})
         self.spent += len(ended)
         if prompts == self.first and indices == self.race_tasks:
             _check_it_works(ended)
         return ended
+
+    def scores(self, prompts: Mapping[str, str], ended: Sequence[Trajectory]) -> list[float | None]:
+        """What these rollouts count as in a comparison of prompts. None where one failed."""
+        if self._ladder:
+            return [self._ladder.score(prompts, each) for each in ended]
+        return [return_of(each.rollout) for each in ended]
 
     async def ask(self, messages: list[dict[str, str]], seed: int, must_end: bool = True) -> str:
         """Raises RequestError, also for a truncated reply: half a prompt may mean the opposite."""
@@ -119,8 +141,11 @@ class Tuning:
             "first": self.first,
             "best": dict(best),
             "is_last": last,
+            "openings": self._openings,
+            "ladder": self._ladder.promote(best) if self._ladder else {},
         }
-        with run.checkpoints.writing(step, state, model=run.model, prompts=best):
+        prompts = {**best, **self._openings}
+        with run.checkpoints.writing(step, state, model=run.model, prompts=prompts):
             pass
         await self._validate_if_due(last)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from agl.plugin import StoredRun
+from agl.plugin import StoredRun, lessons
 from agl_command_report._curve import curve
 from agl_command_report._examples import Examples
 from agl_command_report._repeating import evaluation_command, training_command
@@ -27,12 +27,14 @@ async def contents(run: StoredRun, most_examples: int) -> Json:
         title += f" ({each.state})" * (each.state != "finished")
         results.append(await _result(title, labels, each.comparison, examples))
         commands += filter(None, [evaluation_command(each)])
+    tuned = await _tuned_prompts(run, reading.history)
     return {
         "run": run,
         "reading": reading,
         "results": results,
         "curve": curve(reading.history),
-        "prompts": await _tuned_prompts(run, reading.history),
+        "prompts": {name: tuned[name] for name in lessons.templates(dict.fromkeys(tuned, ""))},
+        "lessons": lessons.by_agent({name: last for name, (_, last) in tuned.items()}),
         "spent": run.folder.spent if run.folder else {},
         "commands": commands,
     }

@@ -7,6 +7,7 @@ from typing import Any
 from agl.plugin import StoredRun, masked_settings
 
 _FLAGS = ("command", "env", "reward", "model", "endpoint", "algorithm", "steps", "minutes", "seed")
+_FLAGS += ("judge", "judge_model", "judge_endpoint")
 
 
 def training_command(run: StoredRun) -> str:
@@ -22,7 +23,9 @@ def training_command(run: StoredRun) -> str:
         value = settings[name]
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         is_flag = name in _FLAGS and value is not None
-        lines.append([f"--{name}", text] if is_flag else ["--set", f"{name}={text}"])
+        lines.append(
+            [f"--{name.replace('_', '-')}", text] if is_flag else ["--set", f"{name}={text}"]
+        )
     return " \\\n  ".join(map(shlex.join, lines))
 
 

@@ -22,7 +22,7 @@ RUNNER_FLAGS = {
 }
 EVAL_FLAGS = {"model": "MODEL", "run": "DIR", "endpoint": "URL", "store": "URL", "server": "URL"}
 EVAL_FLAGS |= RUNNER_FLAGS | {"timeout": "SECONDS", "attempts": "N", "device": "NAME", "seed": "N"}
-EVAL_FLAGS |= {"by": "COLUMN"}
+EVAL_FLAGS |= {"by": "COLUMN", "judge": "RUBRIC", "judge_model": "MODEL", "judge_endpoint": "URL"}
 TRAIN_FLAGS = EVAL_FLAGS | {"algorithm": "NAME", "steps": "N", "minutes": "N"}
 TRAIN_FLAGS |= {"agent_match": "REGEX"}
 _OTHER_HELP = {

@@ -82,6 +82,11 @@ def _train(args: argparse.Namespace) -> int:
         evaluate += ["--server", without_password(args.server or args.store)]
     if args.by:
         evaluate += ["--by", args.by]
+    if rubric := given.settings.get("judge"):
+        evaluate += ["--judge", rubric, "--judge-model", given.settings["judge_model"]]
+        if url := given.settings.get("judge_endpoint"):
+            evaluate += ["--judge-endpoint", url.partition("?")[0]]
+        evaluate += ["--baseline", given.settings["model"]]
     if given.train or args.val:
         evaluate += ["--data", args.val or str(result.held_out or "TASKS.jsonl")]
     _show(args, dataclasses.asdict(result), output.format_training(result, evaluate))

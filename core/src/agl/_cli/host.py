@@ -39,6 +39,13 @@ class HostCommand:
             metavar="RUN",
             help="a run folder, RUN@best, RUN@last, RUN@12, or any other model",
         )
+        add(
+            "--model",
+            dest="answering",
+            metavar="MODEL",
+            help="put the run's lessons in front of this model, in place of its own",
+        )
+        add("--endpoint", metavar="URL", help="an OpenAI-compatible server that has the model")
         add("--host", default="127.0.0.1", help="any but loopback needs AGL_TOKEN")
         add("--port", type=int, default=4749, metavar="N", help="default: %(default)s")
         add(
@@ -54,9 +61,13 @@ class HostCommand:
             HTTPService(args.host, args.port),
             fold_dotted(dict(map(parse_assignment, args.set))),
         )
+        given |= {"endpoint": args.endpoint} if args.endpoint else {}
         values = with_inherited(given | {"model": args.model}, "host")
         plan, (chosen, _) = Plan(values), model_to_use(args.model)
         plan.pinned, plan.pins = {args.model: resolve_model(chosen)}, resolve_pins(args.model)
+        if args.answering:
+            plan.pinned[args.model] = resolve_model(args.answering)
+            plan.pins = resolve_pins(args.answering)
         core, engine = plan.core, plan.engine(args.model, training=False)
         policies = plan.engine_options().model_dump().get("policies")
         model = HostedModel(

@@ -9,8 +9,9 @@ from typing import Any
 
 from agl._cli.doctor import Report
 from agl._contracts.returns import Standing, are_equal
+from agl._reports.agreement import Agreement
 from agl._reports.breakdown import ConstantAnswer, ValueScore
-from agl._reports.scores import Change, Score
+from agl._reports.scores import Change, JudgedChange, Score
 from agl._training.dry_run import DryRunResult
 from agl._training.evaluation import ChangedTask, EvalMetrics, EvalResult
 from agl._training.fitting import TrainResult
@@ -46,7 +47,25 @@ def _change(change: Change | None, *, is_by_value: bool = False) -> list[tuple[s
         return []
     interval = f"paired 95% interval {change.low:+.3f} to {change.high:+.3f}"
     interval += f", over {change.pairs} values" * is_by_value
-    return [("change", f"{change.difference:+.3f} ({interval})")]
+    rows = [("change", f"{change.difference:+.3f} ({interval})")]
+    if isinstance(change, JudgedChange):
+        counts = f"{change.wins} wins, {change.ties} ties, {change.losses} losses"
+        rows.append(("", f"preferred by the judge: {counts}"))
+        if change.is_much_longer:
+            longer = f"the winning replies are {change.length_ratio:.1f} times as long"
+            rows.append(("", f"{longer}, and judges tend to favour length: read some"))
+    return rows
+
+
+def _as_change(fields: dict[str, Any] | None) -> Change | None:
+    return (JudgedChange if "wins" in fields else Change)(**fields) if fields else None
+
+
+def _agreement(found: Agreement | None) -> list[tuple[str, str]]:
+    if found is None:
+        return []
+    pairs = f"{found.agreed} of {found.agreed + found.tied + found.disagreed} pairs"
+    return [("judge", f"agrees with people on {pairs}, and calls {found.tied} a tie")]
 
 
 def _constant(found: ConstantAnswer | None) -> list[tuple[str, str]]:
@@ -111,6 +130,7 @@ def format_training(result: TrainResult, evaluate: list[str]) -> str:
     if result.before and result.after:
         rows = [("before", _score(result.before)), ("after", _score(result.after))]
         rows += _change(result.change, is_by_value=bool(result.by))
+    rows += _agreement(result.agreement)
     commands = [
         ["eval", *evaluate, "--model", run],
         ["ui", run],
@@ -124,6 +144,10 @@ def format_training(result: TrainResult, evaluate: list[str]) -> str:
             *_by_value(result.by),
             *_verdict(result),
             *(f"\n{name}:\n{_printable(text)}" for name, text in result.prompts.items()),
+            *(
+                f"\nLessons{f' for {agent!r}' * bool(agent)}:\n{_printable(text)}"
+                for agent, text in result.lessons.items()
+            ),
             "\nNext:",
             *(f"  {shlex.join([_program(), *command])}" for command in commands),
         ]
@@ -135,10 +159,15 @@ def format_dry_run(result: DryRunResult) -> str:
     for name, count in result.calls.items():
         fate = "would be trained" if name in result.selected else "left out by --agent-match"
         rows.append((f"agent {name}", f"{count} calls, {fate}"))
+    for name, description in result.tools.items():
+        rows.append((_printable(f"tool {name}"), _printable(" ".join(description.split()))[:70]))
     if result.missing:
         rows.append(("to train", f"install {' and '.join(result.missing)}, which check the rest"))
     head = "Dry run: the replies were scripted, so the reward says nothing about a model."
-    return f"{head}\n\n{table(rows)}"
+    tail = (
+        "\n\nTraining will call these tools hundreds of times: point them at a test system first."
+    )
+    return f"{head}\n\n{table(rows)}{tail * bool(result.tools)}"
 
 
 def format_doctor(report: Report) -> str:
@@ -192,7 +221,10 @@ def format_evaluation(result: EvalResult) -> str:
         rows += [("baseline", _score(baseline))]
         rows += _change(result.change, is_by_value=bool(result.by))
     rows += _constant(result.constant)
+    is_judged = isinstance(result.change, JudgedChange)
     for name, (label, _) in _METRICS.items():
+        if is_judged and name in ("success_rate", "pass_at_k", "pass_hat_k"):
+            continue  # a judge says which is better, and not whether either is right
         if any(getattr(each, name) is not None for each in (result, baseline or result)):
             other = f" (baseline {_metric(baseline, name)})" if baseline else ""
             rows.append((label.format(result.samples), _metric(result, name) + other))
@@ -210,9 +242,10 @@ def format_status(report: dict[str, Any]) -> str:
         rows.append(
             ("validation", ", ".join(f"{s['mean_reward']:.3f} at {s['step']}" for s in scores))
         )
-        change = report["change"] and Change(**report["change"])
+        change = _as_change(report["change"])
         rows += _change(change, is_by_value=bool(report["by"]))
         rows += _constant(report["constant"] and ConstantAnswer(**report["constant"]))
+    rows += _agreement(report["agreement"] and Agreement(**report["agreement"]))
     for each in report["evaluations"]:
         about = (each["model"], each["data"] and f"on {each['data']}", f"({each['state']})")
         rows += [("evaluation", _printable(" ".join(filter(None, about))))]
@@ -221,7 +254,7 @@ def format_status(report: dict[str, Any]) -> str:
             rows += [
                 ("baseline", f"{_score(Score(**baseline))}, by {each['baseline'] or 'a model'}")
             ]
-            change = each["change"] and Change(**each["change"])
+            change = _as_change(each["change"])
             rows += _change(change, is_by_value=bool(each["by"]))
     if (share := report["exact_continuation"]) is not None:
         rows.append(("turns", f"{share:.0%} continue their history's tokens exactly"))

@@ -54,6 +54,8 @@ class Run(Protocol):
     checkpoints: SavedSteps
     prompts: dict[str, str]
     """The agent's prompts at the start, by parameter. Complete after the first rollout."""
+    judge: str | None
+    """The setting `judge`. With it, a reward says only how a rollout did against others."""
     request_defaults: dict[str, Any]
     """The `extra` fields that the run's settings add to the agent's calls."""
 
@@ -84,6 +86,7 @@ class Run(Protocol):
         resources: Mapping[str, int] | None = None,
         *,
         probe: int | None = None,
+        against: Mapping[int, str] | None = None,
     ) -> list[list[Trajectory]]:
         """Run each task `group_size` times, and return one group for each.
 
@@ -91,6 +94,10 @@ class Run(Protocol):
         the step seeds the sampling. `resources` picks versions other than the published ones.
         A group ends after `probe` rollouts if their rewards are equal, unless the setting
         `rewards` is in use: its parts may need the whole group.
+
+        A `judge` compares a group's rollouts with each other, or with the rollout whose id
+        `against` has for that group: 1 is a win, and 0 a loss. A tie scores 0.5, as does a rollout
+        whose opponent failed or is not given.
         """
         ...
 
@@ -121,6 +128,10 @@ class Run(Protocol):
 
     def selects(self, triplet: Triplet) -> bool:
         """Whether this call may be trained on: it fits `--agent-match`, and is not frozen."""
+        ...
+
+    def matches(self, agent: str | None) -> bool:
+        """Whether this name fits `--agent-match`."""
         ...
 
     async def account(

@@ -99,6 +99,13 @@ class ScoreOptions(ReturnOptions):
         description="A column of the held-out tasks. Each of its values gets a score, and counts "
         "as one unit in the intervals.",
     )
+    judge: str | None = Field(
+        default=None,
+        min_length=1,
+        frozen=True,
+        description="What a good answer is, in words. A judge's verdicts then take the place of "
+        "the agent's reward.",
+    )
 
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)

@@ -18,6 +18,12 @@ Its version is the rollout's `max_attempts`, which also allows for RUNNER_FAILUR
 AWAITING_REVIEW = "awaiting_review"
 RECORDED = "agl.conversation"
 """The only key in the task of a rollout that `agl host` recorded."""
+JUDGE = "agl.judge"
+"""The resource that holds the judge's rubric. A rollout that has it needs no reward of its own."""
+VERDICTS = "verdicts"
+"""The note with a judged rollout's score against each other one, by id: 1, 0.5 or 0."""
+REPLY_LENGTH = "reply_length"
+"""The note with the number of characters in a judged rollout's replies."""
 ABOUT = "agl.about"
 """The resource that holds a run's name and settings, as JSON, for readers without its folder."""
 

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import logging
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from urllib.parse import unquote
 from aiohttp import web
 from pydantic import BaseModel, Field
 
+from agl._contracts import lessons
 from agl._contracts.chat import ChatRequest, Completion
 from agl._contracts.errors import RequestError
 from agl._contracts.trajectories import Span
@@ -23,6 +25,8 @@ from agl._gateway.recorder import Call, Recorder
 from agl._gateway.responding import OnDelta, respond
 from agl._gateway.service import HTTPService
 from agl._gateway.sized_cache import SizedCache
+
+logger = logging.getLogger("agl")
 
 _CACHE_BYTES = 64 * 2**20
 _TOKEN_BYTES = 40  # in a Python list
@@ -52,6 +56,7 @@ class Host:
         self._model = model
         self._recorder = recorder
         self._conversations = conversations
+        self._has_warned = False
         self._responses = SizedCache[Span](_CACHE_BYTES)
         """For `previous_response_id`, where there is no store to find them in."""
         self._recorder_bytes = SizedCache[int](_CACHE_BYTES)
@@ -97,6 +102,7 @@ class Host:
                 notes=parsed.notes | {"turn": vars(turn)},
                 ignored=parsed.ignored,
                 id=turn.id,
+                lessons=self._lessons(agent, parsed.request),
             )
             completion = None
 
@@ -129,6 +135,20 @@ class Host:
         known = f"the policies are {', '.join(policies)}, and their untrained base is {base}"
         raise RequestError(f"there is no model {name!r}: {known}", "model_not_found", 404)
 
+    def _lessons(self, agent: str | None, request: ChatRequest) -> str:
+        prompts = self._model.prompts
+        agent = agent or lessons.recognized(prompts, request.messages)
+        if name := lessons.chosen(prompts, agent):
+            return prompts[name]
+        if not (agent or self._has_warned) and (names := lessons.by_agent(prompts)):
+            self._has_warned = True
+            logger.warning(
+                "A call got no lessons, since nothing tells which agent made it: send one of %s "
+                "in the header AGL-Agent.",
+                ", ".join(names),
+            )
+        return ""
+
     def _with_defaults(self, own: ChatRequest) -> ChatRequest:
         temperature = self._model.temperature if own.temperature is None else own.temperature
         max_tokens = own.max_tokens or self._model.max_tokens
@@ -154,7 +174,7 @@ class Host:
         return http.model_list([*self._model.policies, self._model.name])
 
     async def _prompts(self, request: web.Request) -> web.Response:
-        return web.json_response(dict(self._model.prompts))
+        return web.json_response(lessons.templates(self._model.prompts))
 
     async def _reward(self, request: web.Request) -> web.Response:
         try:

@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from agl._contracts import lessons
 from agl._contracts.capabilities import Renders
 from agl._contracts.chat import SIMULATED_USER, ChatRequest, Completion
 from agl._contracts.deltas import RecentCalls
@@ -60,6 +61,8 @@ class Call:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     start: float = field(default_factory=time.time)
     digest: str = ""
+    lessons: str = ""
+    """Tuned text for its system message."""
 
 
 @dataclass
@@ -198,6 +201,10 @@ class Recorder:
         source = f"{sampling.seed}/1/{call.digest}/{repeat}"
         seed = int.from_bytes(hashlib.sha256(source.encode()).digest()[:4]) >> 1
         request = overrides.with_settings(request, self._options, self._defaults)
+        if call.lessons:
+            is_raw = bool(request.extra.get("raw_prompt"))
+            messages = lessons.added(request.messages, call.lessons, is_raw=is_raw)
+            request = dataclasses.replace(request, messages=messages)
         if sampling.temperature is None:
             seed = seed if call.seed is None else call.seed
         else:

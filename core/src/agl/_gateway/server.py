@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from agl._contracts import lessons
 from agl._contracts.chat import Completion
 from agl._contracts.deltas import expanded
 from agl._contracts.errors import AGLError, RequestError, StaleAttemptError
@@ -86,7 +87,10 @@ class Gateway:
             notes=parsed.notes,
             ignored=parsed.ignored,
         )
-        answered = False
+        rollout, answered = claim.rollout, False
+        if name := lessons.chosen(rollout.resources, call.agent):
+            version = rollout.resources[name]
+            call.lessons = (await self._store.resource(rollout.run, name, version)).value
 
         async def answer(on_delta: OnDelta | None) -> Completion:
             nonlocal answered

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from agl._contracts.options import ScoreOptions
 from agl._contracts.returns import Returns, are_equal, return_of, returns, score_floor
-from agl._contracts.rollouts import Rollout
+from agl._contracts.rollouts import REPLY_LENGTH, Rollout
 from agl._contracts.store import StoreReader
 from agl._reports.breakdown import ConstantAnswer, ValueScore, by_value, constant_answer, mean_at
 from agl._reports.scores import (
     Change,
     History,
+    JudgedChange,
     Score,
     change,
     gains,
@@ -74,19 +75,35 @@ def compared(
 
     def measured(rollouts: Sequence[Rollout]) -> ScoredPass:
         values = returns(rollouts, options, floor)
+        for row, earned in enumerate(each.earnings for each in rollouts):
+            if options.judge and not (earned.fault or earned.parts):  # it has no verdict yet
+                values[row] = None
         scored = {row: value for row, value in enumerate(values) if value is not None}
         bounds = interval(list(scored.values()), [units[row] for row in scored])
         step = rollouts[0].step if rollouts else 0
         return ScoredPass(step, list(rollouts), values, score(rollouts, values, samples), bounds)
 
     first, last = measured(before), measured(after)
+    found = change(first.returns, last.returns, units, best_of=best_of)
     return Comparison(
         first if before else None,
         last,
-        change(first.returns, last.returns, units, best_of=best_of),
+        _judged(found, first, last) if found and options.judge else found,
         by_value(units, first.returns, last.returns, samples) if options.by else {},
-        constant_answer(tasks),
+        None if options.judge else constant_answer(tasks),
     )
+
+
+def _judged(found: Change, before: ScoredPass, after: ScoredPass) -> JudgedChange:
+    pairs = gains(before.returns, after.returns)
+    won = [row for row, (old, new) in pairs.items() if new > old]
+    lost = sum(new < old for old, new in pairs.values())
+    lengths = [
+        [each.rollouts[row].notes.get(REPLY_LENGTH) for each in (before, after)] for row in won
+    ]
+    old, new = (sum(pair[side] or 0 for pair in lengths if None not in pair) for side in (0, 1))
+    counts = {"wins": len(won), "ties": len(pairs) - len(won) - lost, "losses": lost}
+    return JudgedChange(**vars(found), **counts, length_ratio=new / old if old else None)
 
 
 async def first_and_last(

@@ -92,6 +92,16 @@ def _equal_rewards(history: History) -> tuple[str, str] | None:
     )
 
 
+def _judge_ties(history: History) -> tuple[str, str] | None:
+    equal, groups = _recent(history, "equal_groups", "groups")
+    if groups < 10 or equal < 0.9 * groups:
+        return None
+    return (
+        f"in {equal} of the last {groups} groups the judge preferred no rollout in both orders",
+        "if the replies differ, use a stronger judge, or say more exactly what a good answer is",
+    )
+
+
 def _cut_off(history: History, success_reward: float) -> tuple[str, str] | None:
     cut, calls = _recent(history, "truncated", "calls")
     if calls < 20 or cut < 0.5 * calls:
@@ -254,6 +264,7 @@ _EXPLAINS = {
     "same_reply": ("equal_rewards", "wasted"),
     "stalled": ("equal_rewards", "wasted", "cut_off", "same_reply"),
     "equal_rewards": ("wasted",),
+    "judge_ties": ("equal_rewards", "wasted"),
 }
 
 
@@ -265,6 +276,9 @@ async def diagnose(
         "cut_off": lambda history: _cut_off(history, settings.get("success_reward", 1.0)),
         "falling_part": lambda history: _falling_part(history, weights),
     }
+    if settings.get("judge"):  # a group's mean is then always 0.5, which is no stall
+        checks = {name: check for name, check in checks.items() if name != "stalled"}
+        checks["judge_ties"] = _judge_ties
     found = {name: each for name, check in checks.items() if (each := check(history))}
     if "stalled" in found:
         (evidence, advice), step = found["stalled"], _series(history, "unsolved_groups")[-1][0]

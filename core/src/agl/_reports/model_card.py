@@ -32,8 +32,9 @@ async def model_card(folder: RunFolder, checkpoint: Path, *, is_adapter: bool) -
         *(f"| `{key}` | {settings[key]} |" for key in _SETTINGS if settings.get(key) is not None),
     ]
     if scores := await _validations(folder, step):
+        score = "a judge's preference over step 0" if settings.get("judge") else "mean reward"
         lines += [
-            "\n| step | mean reward on held-out tasks | standard error |\n|---|---|---|",
+            f"\n| step | {score} on held-out tasks | standard error |\n|---|---|---|",
             *scores,
         ]
     return "\n".join(lines) + "\n"

@@ -43,6 +43,21 @@ class Change:
     high: float
 
 
+@dataclass(frozen=True)
+class JudgedChange(Change):
+    """A judge's. A win adds 0.5 and a loss takes 0.5, so `difference` lies between those."""
+
+    wins: int
+    ties: int
+    losses: int
+    length_ratio: float | None
+    """How many times as long the winning replies are as those that they beat."""
+
+    @property
+    def is_much_longer(self) -> bool:
+        return (self.length_ratio or 0) >= 1.5
+
+
 def score(rollouts: Sequence[Rollout], values: Returns, samples: int = 1) -> Score:
     counted = [value for value in values if value is not None]
     failures = Counter(r.reason for r in rollouts if r.reason)

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from agl._contracts.rollouts import Filter, RolloutStatus
 from agl._contracts.store import StoreReader
+from agl._reports.agreement import Agreement
 from agl._reports.comparison import Comparison
 from agl._reports.diagnosis import Finding
 from agl._reports.evaluations import Evaluation
@@ -44,6 +45,8 @@ class RunStatus:
     """The steps that have a checkpoint. None if the run's folder is not available."""
     checkpoints: list[str]
     diagnosis: list[Finding]
+    agreement: Agreement | None = None
+    """Of the judge with people's scores."""
 
     @property
     def step(self) -> int:
@@ -75,6 +78,7 @@ class RunStatus:
                 | _scores(each.comparison, "baseline_score", "score")
                 for each in self.evaluations
             ],
+            "agreement": self.agreement and vars(self.agreement),
             "exact_continuation": exact / turns if turns else None,
             "checkpoints": self.checkpoints,
             "metrics": dict(history.get(self.step, {})),

@@ -15,6 +15,7 @@ from agl._contracts.store import Store
 from agl._contracts.trajectories import Trajectory
 from agl._contracts.triplets import read_trajectory
 from agl._reports import evaluations
+from agl._reports.agreement import agreement
 from agl._reports.comparison import first_and_last, gain_of_best
 from agl._reports.diagnosis import diagnose
 from agl._reports.run_contents import opened
@@ -97,6 +98,7 @@ class StoredRun:
             kept_steps=kept if folder else None,
             checkpoints=[str(folder.checkpoints.folder(n)) for n in kept or ()] if folder else [],
             diagnosis=await diagnose(store, self.id, history, self.settings),
+            agreement=await agreement(store, self.id, self.settings),
         )
 
     async def _activities(self) -> tuple[Activity, list[Activity]]:

@@ -13,7 +13,7 @@ from agl._contracts.errors import RequestError, StaleAttemptError
 from agl._contracts.images import load_images, store_span_images
 from agl._contracts.outcomes import Emitted, failure, outcome_of
 from agl._contracts.prompts import PromptTemplate
-from agl._contracts.rollouts import ATTEMPTS, RUNNER_FAILURES, Claim, Outcome
+from agl._contracts.rollouts import ATTEMPTS, JUDGE, RUNNER_FAILURES, Claim, Outcome
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
 from agl._contracts.triplets import delivered
@@ -150,7 +150,9 @@ async def _outcome(
         for span in sorted(sent, key=lambda span: span.end)
         if "agl.reward" in span.attributes
     ]
-    return outcome_of(returned, [*reported, *trace.rewards])
+    outcome = outcome_of(returned, emitted := [*reported, *trace.rewards])
+    is_judged = JUDGE in claim.rollout.resources
+    return outcome_of(0.0, emitted) if outcome.reason and is_judged else outcome
 
 
 async def _refusal_outcome(store: RunnerStore, attempt_id: str, emitted: Emitted) -> Outcome | None:

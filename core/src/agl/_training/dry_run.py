@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class DryRunResult:
     """The agents that would be trained."""
     missing: list[str]
     """Packages that training needs. Without them, only the core's settings were checked."""
+    tools: dict[str, str] = field(default_factory=dict)
+    """The description of each tool that the agent offered the model."""
 
 
 class _ChatOptions(Options):
@@ -51,7 +53,10 @@ class DryRun:
         here = {"store": None, "queue": None, "runners": 1, "max_runners": None, "attempts": 1}
         free = {"engine": "scripted", "endpoint": None, "budget": None, "log_to": []}
         free |= dict.fromkeys(("user_model", "user_engine", "user_endpoint"))
-        self._scripted = Plan(own | here | free | {"rewards": _dry_run_rewards(core.rewards)})
+        free |= {"rewards": _dry_run_rewards(core.rewards)}
+        if core.judge:
+            free |= {"judge_engine": "scripted", "judge_endpoint": None, "rewards": []}
+        self._scripted = Plan(own | here | free)
 
     async def run(self, program: Program, train: list[Task], val: list[Task]) -> DryRunResult:
         if self._plan:
@@ -90,7 +95,10 @@ class DryRun:
             )
         calls = Counter(triplet.agent or "(unnamed)" for triplet in triplets)
         selected = {t.agent or "(unnamed)" for t in triplets if run.selects(t)}
-        return DryRunResult(result, dict(calls), sorted(selected), self._missing)
+        made = (call.model_call for each in trajectories for call in each.calls)
+        offered = (tool["function"] for call in made for tool in call["tools"])
+        tools = {tool["name"]: tool.get("description") or "" for tool in offered}
+        return DryRunResult(result, dict(calls), sorted(selected), self._missing, tools)
 
 
 def _dry_run_rewards(parts: list[RewardPart]) -> list[RewardPart]:

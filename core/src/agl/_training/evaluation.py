@@ -72,6 +72,8 @@ async def evaluate(
 ) -> EvalResult:
     """`plans` holds the model's, and then the baseline's if there is one."""
     core, models = plans[0].core, [plan.core.model for plan in plans]
+    if core.judge and not models[1:]:
+        raise UsageError("--judge compares two models' replies: name the other with --baseline")
     check_column(tasks, core.by, data or "the data")
     repeated = dict(enumerate(task for task in tasks for _ in range(samples)))
     engines = [plan.engine(plan.core.model, training=False) for plan in plans]
@@ -93,7 +95,9 @@ async def evaluate(
         about = masked_settings(about) | {"step": first, "settings": settings, "samples": samples}
         try:
             async with recorded_activity(store, folder.id, EVALUATION, version, **about):
-                for index, (plan, engine) in enumerate(zip(plans, engines, strict=True)):
+                # A judge needs the baseline's rollouts before it can score the model's.
+                for index in sorted(range(len(plans)), reverse=bool(core.judge)):
+                    plan, engine = plans[index], engines[index]
                     step, prompts = first + index, resolve_prompts(models[index])
                     # Training's resources have the versions from 0 up.
                     async with services.session(
@@ -103,12 +107,14 @@ async def evaluate(
                             await session.describe(settings)
                         session.progress.begin(0, 0)
                         kept = functools.partial(keep, sums[index])
-                        passes[index] = await session.measure(repeated, "eval", step, kept)
+                        passes[index] = await session.measure(
+                            repeated, "eval", step, kept, passes[1]
+                        )
                     _explain(passes[index], sums[index])
                 if failure := services.recorder.failure:
                     raise failure
         except AGLError as error:  # what was measured before an engine's failure still counts
-            if error is not failure or isinstance(error, UsageError):
+            if error is not failure or isinstance(error, UsageError) or core.judge:
                 raise
     found = compared(passes[1], passes[0], core, samples=samples)
 

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from agl._contracts import lessons
 from agl._contracts.engine import EngineSpec, TrainableEngine
 from agl._contracts.errors import UsageError
 from agl._contracts.options import options_of, parse
@@ -28,7 +29,7 @@ async def export(
         raise UsageError(f"{out} already exists: name a new or empty folder")
     model, prompts = resolve_model(str(checkpoint)), resolve_prompts(str(checkpoint))
     has_weights = Path(model).resolve().is_relative_to(folder.path.resolve())
-    if not (has_weights or prompts):
+    if not (has_weights or _text_files(prompts)):
         raise UsageError(f"{source} changed no weights and no prompt: its model is {model}")
     chosen, is_start = model_to_use(str(source))
     if is_start and (adapter or not has_weights):
@@ -49,8 +50,8 @@ async def export(
             await _export_weights(folder, model, written, dtype, adapter)
             card = await model_card(folder, checkpoint, is_adapter=adapter)
             (written / "README.md").write_text(card, encoding="utf-8")
-        for name, template in prompts.items():
-            (written / f"{name}.prompt.txt").write_text(template, encoding="utf-8")
+        for name, text in _text_files(prompts).items():
+            (written / name).write_text(text, encoding="utf-8")
         for path in written.rglob("*"):  # safetensors writes files that only their owner can read
             os.chmod(path, mode if path.is_dir() else mode & 0o666)
         if out.exists():
@@ -58,6 +59,14 @@ async def export(
         written.rename(out)
     finally:
         shutil.rmtree(scratch)
+
+
+def _text_files(prompts: dict[str, str]) -> dict[str, str]:
+    files = {f"{name}.prompt.txt": text for name, text in lessons.templates(prompts).items()}
+    for agent, text in lessons.by_agent(prompts).items():
+        if text:
+            files[f"{lessons.name_for(agent).removeprefix('agl.')}.txt"] = f"{text}\n"
+    return files
 
 
 async def _export_weights(

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from agl._contracts import lessons
 from agl._contracts.algorithm import Algorithm
 from agl._contracts.capabilities import BringsEngine, Pins
 from agl._contracts.engine import Engine, TrainableEngine
@@ -16,6 +17,7 @@ from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.logger import LoggerSpec
 from agl._contracts.rollouts import Task
 from agl._reports import leaks
+from agl._reports.agreement import Agreement
 from agl._reports.breakdown import ConstantAnswer, ValueScore, check_column
 from agl._reports.scores import Change, Score, commonest_failure
 from agl._reports.stored_run import StoredRun
@@ -56,6 +58,10 @@ class TrainResult:
     constant: ConstantAnswer | None = None
     held_out: Path | None = None
     """The file of the tasks that the run set aside itself."""
+    lessons: dict[str, str] = field(default_factory=dict)
+    """The text that the gateway adds, by agent. That under "" goes to any other call."""
+    agreement: Agreement | None = None
+    """Of the judge with people's scores."""
 
 
 async def fit(
@@ -106,6 +112,10 @@ async def training(
     path = Path(core.run or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
     if Path(core.model).resolve().is_relative_to(path.resolve()):
         raise UsageError("--model lies inside --run: to resume, name the model it started from")
+    if core.judge_model and Path(core.judge_model.rsplit("@", 1)[0]).resolve().is_relative_to(
+        path.resolve()
+    ):
+        raise UsageError("--judge-model lies inside --run: a policy may not be its own judge")
     wanted = resuming.identity(options, train, val)
     engine: Engine | None = None
 
@@ -152,7 +162,9 @@ async def training(
         session.recorder.needs_tokens = bool(algorithm and algorithm.needs != "text")
         session.progress.begin(max(saved, 0), core.steps or 1)
         history = await store.metrics(folder.id) if core.minutes else {}
-        budget = TimeBudget(core.minutes, plan.began, history) if core.minutes else None
+        budget = None
+        if core.minutes:
+            budget = TimeBudget(core.minutes, plan.began, history, is_judged=bool(core.judge))
         spec = LoggerSpec(folder.id, folder.path, wanted["settings"], saved + 1)
         listeners = [stack.enter_context(each.logging(spec)) for each in plan.loggers]
         run = TrainingRun(session, validations, train, val, listeners, budget)
@@ -180,12 +192,17 @@ async def _result(session: Session, seconds: float) -> TrainResult:
         *(folder.path, read.step, seconds, None, None, None),
         best_step=read.best_step,
         best_change=read.best_change,
+        agreement=read.agreement,
         held_out=folder.path / held_out.FILE if folder.record["holds_out"] else None,
     )
     if folder.checkpoints.steps():
         model = resolve_model(path)
         other = None if Path(model).resolve().is_relative_to(folder.path.resolve()) else model
-        result = dataclasses.replace(result, prompts=resolve_prompts(path), model=other)
+        prompts = resolve_prompts(path)
+        learned = {agent: text for agent, text in lessons.by_agent(prompts).items() if text}
+        result = dataclasses.replace(
+            result, prompts=lessons.templates(prompts), lessons=learned, model=other
+        )
     if (found := read.validation) and found.before:
         scores = {"before": found.before.score, "after": found.after.score, "change": found.change}
         result = dataclasses.replace(result, **scores, by=found.by, constant=found.constant)

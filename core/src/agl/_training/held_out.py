@@ -1,4 +1,4 @@
-"""Sets tasks aside for validation, in a run that has `minutes` and no held-out tasks of its own."""
+"""Sets tasks aside for validation, in a run that has `minutes` or a judge, and no `--val`."""
 
 import json
 import logging
@@ -15,12 +15,15 @@ logger = logging.getLogger("agl")
 
 FILE = "held-out.jsonl"
 _FEWEST_TASKS, _SHARE, _MOST = 100, 0.2, 300
+_FEWEST_JUDGED = 20  # a judge's training reward cannot show a gain: only validation can
 
 
 def is_wanted(options: CoreOptions, tasks: list[Task]) -> bool:
     """A resumed run keeps its choice, whatever its `minutes` are now."""
     if options.run and (folder := RunFolder(Path(options.run))).checkpoints.steps():
         return bool(folder.record.get("holds_out"))
+    if options.judge:
+        return len(tasks) >= _FEWEST_JUDGED
     return bool(options.minutes) and len(tasks) >= _FEWEST_TASKS
 
 

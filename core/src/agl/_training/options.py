@@ -104,6 +104,13 @@ class CoreOptions(DatasetOptions, RunnerOptions, ScoreOptions, CallOptions):
         default=[],
         description="Reward parts whose weighted sum takes the place of the agent's own reward.",
     )
+    judge_model: str | None = Field(
+        default=None, frozen=True, description="The model that judges. It is never trained."
+    )
+    judge_engine: str | None = Field(default=None, description="The engine that runs the judge.")
+    judge_endpoint: str | None = Field(
+        default=None, exclude=True, description="The server that has the judge."
+    )
     log_to: list[str] = Field(
         default=[],
         description="Where else metrics go: `tensorboard`, `wandb`, or a plugin's logger.",
@@ -122,6 +129,19 @@ class CoreOptions(DatasetOptions, RunnerOptions, ScoreOptions, CallOptions):
     def _has_an_end(self) -> Self:
         if not (self.steps or self.minutes):
             self.steps = 100
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_whole_judge(self) -> Self:
+        if not self.judge and (self.judge_model or self.judge_endpoint or self.judge_engine):
+            raise ValueError('the judge must be told what a good answer is: pass --judge "..."')
+        if self.judge and not self.judge_model:
+            raise ValueError("--judge needs a model to do the judging: pass --judge-model")
+        if self.judge and any(part.use != "human" or part.name == "judge" for part in self.rewards):
+            raise ValueError(
+                "--judge is the whole reward: to add a judge to others, make it a part of "
+                "rewards, as {use: judge}"
+            )
         return self
 
     @field_validator("store")

@@ -39,7 +39,9 @@ class Program:
         if sum(map(bool, (self.agent, self.command, self.env))) != 1:
             raise UsageError("give one agent: file.py:function, --command with --reward, or --env")
         if not self.env and bool(self.command) != bool(self.reward):
-            raise UsageError("--command and --reward go together: give both, or neither")
+            raise UsageError(
+                "--command and --reward go together: give both, or --command and --judge"
+            )
         if self.env_args and not self.env:
             raise UsageError("env_args are an environment's: pass --env, or leave them out")
 
@@ -71,7 +73,7 @@ class Plan:
         self.began = time.monotonic()
         """When the setting `minutes` began to count."""
         core = self.core = parse(CoreOptions, values)
-        self.rewards = choose_rewards(core.rewards)
+        self.rewards = choose_rewards(core)
         self.loggers: list[Logger] = [
             registry.load_plugin("logger", name)() for name in core.log_to
         ]

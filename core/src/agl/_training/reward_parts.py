@@ -33,16 +33,17 @@ _MOST_AWAITING = 500
 _GROUPS_AT_ONCE = 16
 
 
-def choose_rewards(parts: Sequence[RewardPart]) -> list[tuple[RewardPart, Reward]]:
+def choose_rewards(options: CoreOptions) -> list[tuple[RewardPart, Reward]]:
     """Builds the scorer of each part except `human`. No model loads yet."""
-    chosen = []
+    parts, chosen = options.rewards, []
     for part in (each for each in parts if each.use != "human"):
         found = load_function(part.use) if ":" in part.use else load_plugin("reward", part.use)
         build: Any = found if inspect.isclass(found) else load_plugin("reward", "rule")
         chosen.append((part, build(part)))
-    if parts and all(reward.only_ranks for _, reward in chosen):
+    if parts and not options.judge and all(reward.only_ranks for _, reward in chosen):
         raise UsageError(
-            "rewards: validation cannot use a judge or people: add {use: agent} or a rule"
+            "rewards: validation cannot use a judge or people: add {use: agent} or a rule. For a "
+            "judge alone, pass --judge and --judge-model"
         )
     return chosen
 
@@ -113,7 +114,7 @@ class RewardParts:
         return await self._store.scan(self._run, where, limit=2 * _MOST_AWAITING)
 
     def _sum(self, earned: Earnings, parts: dict[str, float]) -> Earnings:
-        weights = {part.name: part.weight for part in self._options.rewards}
+        weights = {"judge": 1.0} | {part.name: part.weight for part in self._options.rewards}
         total = sum(weights.get(name, 0.0) * value for name, value in parts.items())
         return dataclasses.replace(earned, parts=parts, weighted_parts=total)
 
@@ -131,7 +132,7 @@ class RewardParts:
                     raise ScoringError(f"it gave {len(scores)} scores for {len(ended)} rollouts")
             except ScoringError as error:
                 logger.warning("A group is left out: the reward %r failed: %s", part.name, error)
-                earned = [_failed(each, "reward", part, str(error)) for each in earned]
+                earned = [part_failed(each, "reward", part, str(error)) for each in earned]
                 break
             earned = [self._scored(*pair, part) for pair in zip(earned, scores, strict=True)]
         scored = {each.rollout.id: each for each in await self._stored(ended, earned)}
@@ -161,18 +162,20 @@ class RewardParts:
         if isinstance(score, Exception):
             fault = "world" if is_transient(score) else "policy"
             where = "".join(traceback.format_exception(score))
-            return _failed(earned, fault, part, f"{describe(score)}\n{where}")
+            return part_failed(earned, fault, part, f"{describe(score)}\n{where}")
         if (number := as_number(score)) is None:
-            return _failed(earned, "reward", part, f"it returned {score!r:.60}, which is no number")
+            return part_failed(
+                earned, "reward", part, f"it returned {score!r:.60}, which is no number"
+            )
         return self._sum(earned, earned.parts | {part.name: number})
 
     async def _stored(self, group: list[Trajectory], earned: list[Earnings]) -> list[Trajectory]:
         pairs = list(zip(group, earned, strict=True))
         await self._store.put_earnings({each.rollout.id: new for each, new in pairs})
-        return [_with(each, stored_earnings=new) for each, new in pairs]
+        return [with_changes(each, stored_earnings=new) for each, new in pairs]
 
 
-def _failed(earned: Earnings, fault: Fault, part: RewardPart, cause: str) -> Earnings:
+def part_failed(earned: Earnings, fault: Fault, part: RewardPart, cause: str) -> Earnings:
     error = masked_text(f"the reward {part.name!r} failed: {cause}")
     return dataclasses.replace(earned, fault=fault, reason="reward_failed", parts_error=error)
 
@@ -180,9 +183,9 @@ def _failed(earned: Earnings, fault: Fault, part: RewardPart, cause: str) -> Ear
 def _held(trajectory: Trajectory) -> Trajectory:
     """Until people have scored it, it has no return."""
     waiting = Earnings(fault="world", reason=AWAITING_REVIEW)
-    return _with(trajectory, reward=None, reason=AWAITING_REVIEW, stored_earnings=waiting)
+    return with_changes(trajectory, reward=None, reason=AWAITING_REVIEW, stored_earnings=waiting)
 
 
-def _with(trajectory: Trajectory, **changes: Any) -> Trajectory:
+def with_changes(trajectory: Trajectory, **changes: Any) -> Trajectory:
     rollout = dataclasses.replace(trajectory.rollout, **changes)
     return to_trajectory(rollout, trajectory.spans)

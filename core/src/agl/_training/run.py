@@ -57,10 +57,11 @@ class TrainingRun(Run):
         self.folder = session.folder.path
         self.checkpoints = session.folder.checkpoints
         self.prompts: dict[str, str] = dict(session.folder.record.get("prompts", {}))
+        self.judge = session.options.judge
         self.request_defaults = session.options.request_defaults
         self._session = session
         self._diagnosis = DiagnosisLogger(
-            session.store, session.folder.id, session.folder.record["settings"]
+            session.store, session.folder.id, session.folder.record.get("settings", {})
         )
         self._listeners = listeners
         self._budget = budget
@@ -104,11 +105,20 @@ class TrainingRun(Run):
         resources: Mapping[str, int] | None = None,
         *,
         probe: int | None = None,
+        against: Mapping[int, str] | None = None,
     ) -> list[list[Trajectory]]:
         session = self._session
         numbered = tasks if isinstance(tasks, Mapping) else dict(enumerate(tasks))
-        first = min(probe, group_size) if probe and not session.options.rewards else group_size
-        groups = await session.roll_out(numbered, step, range(first), temperature, resources)
+        if self.judge and group_size < 2 and against is None:
+            raise UsageError(
+                f"--judge compares rollouts of one task, and {session.options.algorithm} runs each "
+                "task once: raise group_size if it has one, or use grpo or apo"
+            )
+        needs_all = session.options.rewards or self.judge
+        first = min(probe, group_size) if probe and not needs_all else group_size
+        groups = await session.roll_out(
+            numbered, step, range(first), temperature, resources, against=against
+        )
         if first < group_size:
             pairs = zip(numbered, groups, strict=True)
             varied = {n: group for n, group in pairs if not self._is_flat(group)}
@@ -162,11 +172,14 @@ class TrainingRun(Run):
         count = session.folder.record.get("val_count") or (_FEWEST_VALIDATED if budget else size)
         count = count if budget or self.validated_steps else size
         order, rollouts = random.Random(f"{self.seed}/val").sample(range(size), size), []
+        start, against = min(self.validated_steps, default=step), []
+        if self.judge and start != step:
+            against = await validation_at(session.store, session.folder.id, start)
         while (done := len(rollouts)) < (count := min(count, size)):
             if not self.validated_steps:
                 session.folder.update(val_count=count)
             tasks = {row: self.val_tasks[row] for row in sorted(order[done:count])}
-            rollouts += await session.measure(tasks, "val", step, keep)
+            rollouts += await session.measure(tasks, "val", step, keep, against)
             if budget and not session.recorder.failure:
                 fitting = int(count * budget.validation_seconds / (time.monotonic() - began))
                 count = fitting if fitting >= min(size, 1.25 * count) else count
@@ -181,7 +194,7 @@ class TrainingRun(Run):
             yield await read_trajectory(store, rollout)
 
     def selects(self, triplet: Triplet) -> bool:
-        return triplet.policy is not None and self._matches(triplet.agent)
+        return triplet.policy is not None and self.matches(triplet.agent)
 
     async def account(
         self,
@@ -265,7 +278,7 @@ class TrainingRun(Run):
             self._observe(trajectory)
         if self._agents_seen and not self._any_selected:
             names = ", ".join(sorted(name or "(unnamed)" for name in self._agents_seen))
-            matched = any(map(self._matches, self._agents_seen))
+            matched = any(map(self.matches, self._agents_seen))
             cause = "the setting policies" if matched else f"--agent-match {self._pattern!r}"
             hint = " (a bare HTTP client must send its name in the header AGL-Agent)" * matched
             raise UsageError(f"{cause} matches no call; names seen: {names}{hint}")
@@ -305,5 +318,5 @@ class TrainingRun(Run):
                 f"--agent-match chooses among them. {speakers.ADVICE}"
             )
 
-    def _matches(self, agent: str | None) -> bool:
+    def matches(self, agent: str | None) -> bool:
         return not self._pattern or (agent is not None and bool(re.search(self._pattern, agent)))

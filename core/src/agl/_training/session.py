@@ -23,6 +23,7 @@ from agl._gateway.recorder import Recorder
 from agl._reports.scores import commonest_failure
 from agl._storage.run_folder import RunFolder
 from agl._storage.waiting import Waiter
+from agl._training.judging import Judging
 from agl._training.options import CoreOptions
 from agl._training.progress import Progress
 from agl._training.reward_parts import RewardParts
@@ -43,6 +44,7 @@ class Session:
     models: HelperModels
     rewards: RewardParts
     max_attempts: int
+    judging: Judging | None
     resources: dict[str, int] = field(default_factory=dict)
     """The version of each resource that new rollouts use."""
 
@@ -56,23 +58,33 @@ class Session:
         temperature: float | None,
         resources: Mapping[str, int] | None = None,
         given: Mapping[int, Demonstration] | None = None,
+        against: Mapping[int, str] | None = None,
     ) -> list[list[Trajectory]]:
         """Training rollouts. `tasks` and `given` are by group number. Returns a group for each."""
         ended = await self._run(tasks, "train", step, repeats, temperature, resources, given)
-        groups = await self._read(_batched(ended, len(repeats)))
+        groups = await self._read(_batched(ended, len(repeats)), against)
         if self.recorder.failure:
             raise self.recorder.failure
         return groups
 
     async def measure(
-        self, tasks: Mapping[int, Task], mode: Mode, step: int, keep: Callable[[Trajectory], T]
+        self,
+        tasks: Mapping[int, Task],
+        mode: Mode,
+        step: int,
+        keep: Callable[[Trajectory], T],
+        against: Sequence[Rollout] = (),
     ) -> list[T]:
-        """Runs each task once, by its row. Of each trajectory, only what `keep` takes stays."""
+        """Runs each task once, by its row. Of each trajectory, only what `keep` takes stays.
+
+        A judge compares each with the rollout of the same row in `against`.
+        """
         kept: list[T] = []
+        others = {each.group: each.id for each in against}
         ended = await self._run(tasks, mode, step, range(1), self.options.val_temperature)
         # A part of `rewards` may wait for a model, so a few are scored at once.
-        for batch in _batched(ended, 8 if self.options.rewards else 1):
-            kept += (keep(each) for (each,) in await self._read(_batched(batch, 1)))
+        for batch in _batched(ended, 8 if self.options.rewards or self.judging else 1):
+            kept += (keep(each) for (each,) in await self._read(_batched(batch, 1), others))
         return kept
 
     async def publish(self, resource: Resource) -> None:
@@ -137,7 +149,9 @@ class Session:
             )
         return ended
 
-    async def _read(self, rollouts: Sequence[Sequence[Rollout]]) -> list[list[Trajectory]]:
+    async def _read(
+        self, rollouts: Sequence[Sequence[Rollout]], against: Mapping[int, str] | None
+    ) -> list[list[Trajectory]]:
         groups = [[await read_trajectory(self.store, each) for each in group] for group in rollouts]
         for trajectory in itertools.chain(*groups):
             for span in trajectory.spans:
@@ -156,6 +170,8 @@ class Session:
                     "emit_reward names an agent that made no call, so that reward goes to the "
                     f"whole rollout. The agents that called: {', '.join(sorted(callers))}."
                 )
+        if self.judging and not self.recorder.failure:
+            return await self.judging.apply(groups, against)
         return groups if self.recorder.failure else await self.rewards.apply(groups)
 
 

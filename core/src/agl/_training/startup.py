@@ -14,7 +14,7 @@ from agl._contracts.background import background_tasks
 from agl._contracts.engine import Engine
 from agl._contracts.errors import UsageError, describe
 from agl._contracts.executor import Executor
-from agl._contracts.rollouts import ATTEMPTS, Resource
+from agl._contracts.rollouts import ATTEMPTS, JUDGE, Resource
 from agl._contracts.store import Store
 from agl._gateway.budget import Meter
 from agl._gateway.helper_models import HelperModels
@@ -28,6 +28,7 @@ from agl._storage.lineage import follow_move
 from agl._storage.opening import is_server, open_store, with_retries, without_password
 from agl._storage.run_folder import RunFolder
 from agl._storage.waiting import Waiter
+from agl._training.judging import Judging
 from agl._training.options import CoreOptions
 from agl._training.plan import Plan, Program, runner_spec
 from agl._training.progress import Progress
@@ -84,8 +85,10 @@ class Services:
         models = HelperModels(plan.other_engine)
         rewards = RewardParts(options, store, folder.id, plan.rewards)
         tries = max(options.tries) + self.spare_attempts
+        judging = Judging(options, store) if options.judge else None
         session = Session(
-            options, folder, store, engine, recorder, self.progress, waiter, models, rewards, tries
+            *(options, folder, store, engine, recorder, self.progress, waiter, models),
+            *(rewards, tries, judging),
         )
 
         async def watch_folder() -> None:
@@ -110,6 +113,11 @@ class Services:
             if self.executor:
                 spawn(self.executor.watch())
             await rewards.start(models, recorder.meter)
+            if judging:
+                await judging.start(models, recorder.meter)
+                await session.publish(
+                    Resource(JUDGE, "setting", options.judge or "", first_version)
+                )
             logger.info("Loading %s", model)
             await engine.start()
             recorder.use(engine, options)

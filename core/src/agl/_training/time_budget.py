@@ -13,9 +13,11 @@ _RECENT = 5
 
 
 class TimeBudget:
-    def __init__(self, minutes: float, began: float, history: History) -> None:
+    def __init__(
+        self, minutes: float, began: float, history: History, *, is_judged: bool = False
+    ) -> None:
         """`history` is that of the run so far, whose time counts too."""
-        self._seconds = 60 * minutes
+        self._seconds, self._is_judged = 60 * minutes, is_judged
         spent = max((m.get("elapsed_seconds", 0.0) for m in history.values()), default=0.0)
         self._zero, self._mark = began - spent, time.monotonic()
         self._steps = [m["step_seconds"] for m in history.values() if "step_seconds" in m]
@@ -56,4 +58,6 @@ class TimeBudget:
         return is_cheap and self.seconds_left > 2 * cost + step
 
     def _next_validation(self) -> float:
-        return _SLACK * max(self._validations[-2:], default=0.0)
+        # The judge has nothing to compare in the first, and two calls a task in the others.
+        judging = 3 if self._is_judged and len(self._validations) == 1 else 1
+        return judging * _SLACK * max(self._validations[-2:], default=0.0)

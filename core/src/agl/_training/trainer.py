@@ -139,7 +139,9 @@ class Trainer:
             named = named or self._env["env"]
             if not core.bounds[1] or (is_server(core.store) and not named):
                 return None
-        return Program(agent, self._command, self._reward, **self._env)
+        # With "otlp" no function scores the output, and a judged rollout needs no reward.
+        unscored = "otlp" if self._command and self._values.get("judge") else None
+        return Program(agent, self._command, self._reward or unscored, **self._env)
 
 
 @contextlib.asynccontextmanager
