@@ -33,7 +33,7 @@ def model(body):
     if body["model"] == "small":
         return vllm_reply(body, BETTER if LESSON in first else "Sorry.")
     if "response_format" in body:
-        return vllm_reply(body, json.dumps({"better": "AB"[BETTER in last.split("Attempt B")[1]]}))
+        return vllm_reply(body, json.dumps({"better": "AB"[BETTER in last.split("Answer B")[1]]}))
     return vllm_reply(body, LESSON if "what happens next" in last else "Be good.")
 
 

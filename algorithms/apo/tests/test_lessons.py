@@ -48,7 +48,7 @@ def _models(server):
             new = [each for each in ("SHOUT {it}.", "Exclaim.", "Mumble.") if each not in last]
             return vllm_reply(body, f"Sure.\n<lesson>{(new or ['Hm.'])[0]}</lesson>")
         if body["model"] == "judge":
-            first, second = map(marks, re.findall(r'"assistant", "content": "(.*?)"', last) or "ab")
+            first, second = map(marks, re.findall(r'Answer [AB]: "(.*)"', last))
             return vllm_reply(body, json.dumps({"better": "AB"[second > first]}))
         reply = (last.upper() if "SHOUT" in system else last) + "!" * ("Exclaim" in system)
         return vllm_reply(body, "mm" if "Mumble" in system else reply)
