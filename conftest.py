@@ -24,7 +24,13 @@ os.environ |= {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OPENAI_API_KEY": "not-a-key",
 }
-for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL", "AGL_ENDPOINT_KEY"):
+for name in (
+    "OPENAI_BASE_URL",
+    "OPENAI_API_BASE",
+    "ANTHROPIC_BASE_URL",
+    "AGL_ENDPOINT_KEY",
+    "AGL_HELPER_KEY",
+):
     os.environ.pop(name, None)
 
 # `make test-verl` runs these in verl's own environment.

@@ -3,14 +3,15 @@
 import contextlib
 
 import pytest
-from harness import ask, fit_bandit
+from harness import ModelServer, ask, fit_bandit, say
 
 import agl
 from agl._contracts.masking import HIDDEN, masked_settings
 from agl._storage.run_folder import RunFolder
 from agl._training.invocation import Invocation
 from agl._training.options import CoreOptions
-from agl.plugin import load_plugin
+from agl._training.plan import Plan
+from agl.plugin import ChatRequest, load_plugin
 from agl_algorithm_rl import GRPO
 
 SECRET = "s3cr3tV4lue99887766"
@@ -82,3 +83,20 @@ def test_no_ordinary_setting_is_taken_for_a_secret():
     settings = {name: "x" for kind in kinds for name in kind.model_fields}
     settings |= {"verl": {"data.prompt_key": "q", "model.eos_token": "</s>"}}
     assert masked_settings(settings) == settings
+
+
+@pytest.mark.parametrize(
+    ("policy", "own_key", "sent"),
+    [("same", "", "policy"), (None, "", "policy"), ("other", "", None), ("other", "own", "own")],
+)
+async def test_the_policys_key_goes_to_no_other_server(server, monkeypatch, policy, own_key, sent):
+    monkeypatch.setenv("AGL_ENDPOINT_KEY", "policy")
+    monkeypatch.setenv("AGL_HELPER_KEY", own_key)
+    with ModelServer() as other:
+        endpoint = {"same": server.url, "other": other.url}.get(policy)
+        plan = Plan({"model": "m", "engine": "scripted", "endpoint": endpoint})
+        judge = plan.other_engine("judge", None, server.url)
+        await judge.start()
+        await judge.complete(ChatRequest(say("Hi")))
+        await judge.close()
+    assert server.keys == [sent and f"Bearer {sent}"]

@@ -50,7 +50,7 @@ class LiteLLMEngine:
         self._options = options
         self._name = f"the provider of {spec.model}"
         self._target: dict[str, Any] = {"model": spec.model}
-        self._key = os.environ.get("AGL_ENDPOINT_KEY") if spec.endpoint else None
+        self._key = os.environ.get(spec.key_variable) if spec.endpoint else None
         if spec.endpoint:  # never with a provider's key from the environment
             self._target |= {"api_base": spec.endpoint, "api_key": self._key or "none"}
         self._slots = asyncio.Semaphore(options.max_requests)

@@ -37,7 +37,7 @@ class VLLMSampler:
             Path(options.adapter_folder).mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix="agl-vllm-", dir=options.adapter_folder)
         self._scratch = Path(self._stack.enter_context(scratch)).resolve()
-        key = os.environ.get("AGL_ENDPOINT_KEY")
+        key = os.environ.get(self._spec.key_variable)
         clients = [self._client(url, key) for url in self._urls] or await self._start_servers()
         self._pool = ServerPool(self._chat, clients, training=self._spec.training)
         self._is_checked = False

@@ -21,6 +21,8 @@ class EngineSpec:
     """What `Pins.pins` gave in the run that is resumed, or that made the model."""
     request_defaults: Mapping[str, Any] = field(default_factory=dict)
     """For an export: the `extra` fields of the run's calls. Its template is to default to them."""
+    key_variable: str = "AGL_ENDPOINT_KEY"
+    """The environment variable that holds the endpoint's key."""
 
 
 class Engine(Protocol):

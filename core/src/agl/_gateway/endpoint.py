@@ -50,7 +50,7 @@ class EndpointEngine:
         self._raw_url = url._replace(path=f"{path}/completions").geturl()
         self._model = spec.model
         self._options = options
-        self._key = os.environ.get("AGL_ENDPOINT_KEY")
+        self._key, self._key_variable = os.environ.get(spec.key_variable), spec.key_variable
         self._refused: set[str] = set()
         self._session: aiohttp.ClientSession | None = None
 
@@ -79,7 +79,7 @@ class EndpointEngine:
                 break
             refused.add(named[0])
         if status in (401, 403, 404):
-            fix = "check --endpoint, --model and the key in AGL_ENDPOINT_KEY"
+            fix = f"check --endpoint, --model and the key in {self._key_variable}"
             raise UsageError(f"{self._name} answered {status} ({self._excerpt(text)}); {fix}")
         if status >= 400:
             code = "context_length_exceeded" if _TOO_LONG.search(text) else "invalid_request"

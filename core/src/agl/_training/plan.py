@@ -1,9 +1,12 @@
 """Checked settings, the plugins that they choose, and the user's program."""
 
+import dataclasses
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import Field
 
@@ -17,7 +20,7 @@ from agl._contracts.logger import Logger
 from agl._contracts.options import Options, options_of, parse, reject_unknown
 from agl._runner.options import RunnerOptions
 from agl._storage.lineage import resolve_model, resolve_pins
-from agl._storage.opening import with_password
+from agl._storage.opening import HELPER_KEY_VARIABLE, with_password
 from agl._training.invocation import Invocation
 from agl._training.options import CoreOptions
 from agl._training.reward_parts import choose_rewards
@@ -119,6 +122,10 @@ class Plan:
         if not (name or endpoint):
             return self.engine(model, training=False)
         name, spec = name or "endpoint", self.spec(model, endpoint, training=False)
+        # The policy's key goes to no other server than the policy's.
+        own, other = (urlsplit(each or "")[:2] for each in (self.core.endpoint, endpoint))
+        if os.environ.get(HELPER_KEY_VARIABLE) or (self.core.endpoint and own != other):
+            spec = dataclasses.replace(spec, key_variable=HELPER_KEY_VARIABLE)
         return registry.load_plugin("engine", name)(spec, self.engine_options(name))
 
 
