@@ -33,6 +33,7 @@ if __name__ == "__main__":
     parser.add_argument("seeds", type=int, nargs="*", default=[0, 1, 2])
     parser.add_argument("--device", default="auto")
     parser.add_argument("--against", metavar="COMMIT", help="run its demo too, in turn")
+    parser.add_argument("--busy", action="store_true", help="run it beside a busy process too")
     parser.add_argument("--json", action="store_true", help="a line for each seed, as without it")
     args = parser.parse_args()
     for seed in args.seeds:
@@ -43,5 +44,15 @@ if __name__ == "__main__":
             figures |= {
                 "against": theirs,
                 "speedup": round(theirs["seconds"] / figures["seconds"], 2),
+            }
+        if args.busy:
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+                try:
+                    beside = measure(seed, args.device, ROOT, {})
+                finally:
+                    other.kill()
+            figures |= {
+                "busy": beside,
+                "slowdown": round(beside["seconds"] / figures["seconds"], 2),
             }
         print(json.dumps(figures), flush=True)
