@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 # Tokens in the prompt and in each reply, and the turns.
@@ -22,6 +23,10 @@ def endless_model(name: str, folder: Path) -> Any:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, eos_token=_NEVER)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
+    # The template's end of turn stops a reply too, so it becomes as unlikely as that token.
+    head, end = model.lm_head.weight.detach().clone(), tokenizer.convert_tokens_to_ids("<|im_end|>")
+    head[end] = head[tokenizer.eos_token_id]
+    model.lm_head.weight, model.config.tie_word_embeddings = torch.nn.Parameter(head), False
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return tokenizer

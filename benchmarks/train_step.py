@@ -57,7 +57,10 @@ class Comparison:
         """TRL's faster sampler and faster micro-batch, their seconds together, and their memory."""
         sampling, training, memory = {}, {}, {}
         larger = 4 if self._args.device == "cpu" else 8
-        for continuous, size in ((False, 1), (not self._args.server, larger)):
+        trials = [(False, 1), (not self._args.server, larger)]
+        if self._args.micro_batch:
+            trials = [(False, self._args.micro_batch)]
+        for continuous, size in trials:
             try:
                 done = self.theirs(self._steps, {"continuous": continuous, "micro_batch": size})
             except Failed as error:
@@ -107,6 +110,7 @@ if __name__ == "__main__":
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16"))
     parser.add_argument("--tasks", type=int, default=1, help="groups in a step")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--micro-batch", type=int, help="TRL's, in place of a search")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--vllm", action="store_true", help="TRL samples on vLLM's CPU server")
     vllm_server.add_flags(parser)
