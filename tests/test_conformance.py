@@ -15,8 +15,9 @@ from agl_conformance._cli import main
 
 ADAPTERS = sorted(path.parent.name for path in ROOT.glob("adapters/*/pyproject.toml"))
 ENVS = sorted(path.parent.name for path in ROOT.glob("environments/*/pyproject.toml"))
+SLOW = ("ray", "mongodb", "postgresql", "http", "dpo", "sft")
 OTHERS = [
-    pytest.param(kind, name, marks=[pytest.mark.slow] * (name == "ray"))
+    pytest.param(kind, name, marks=[pytest.mark.slow] * (name in SLOW))
     for kind, names in registry().targets.items()
     if kind in ("store", "engine", "device", "algorithm", "executor", "workspace")
     for name in sorted(names)

@@ -215,6 +215,7 @@ def test_a_score_is_shown_can_be_corrected_and_is_never_lost_unseen(trained, pag
     expect(card).to_contain_text("scored 0.1earlier: 0.5, 0.9")
 
 
+@pytest.mark.slow
 def test_the_reader_keeps_their_place_while_two_runs_go_on(page, tmp_path):
     tasks = [{"question": f"{place} {n}"} for n in range(4) for place in ("École", "Lycée")]
     gates = {"a": threading.Semaphore(200), "b": threading.Semaphore(0)}

@@ -31,6 +31,7 @@ def project(tmp_path, monkeypatch):
     return lambda name: (tmp_path / name).write_text(sample(name))
 
 
+@pytest.mark.slow
 def test_rloo_is_a_few_lines_that_conform_resume_validate_and_overlap(project, tmp_path, capsys):
     project("rloo.py")
     assert len(sample("rloo.py").splitlines()) < 30

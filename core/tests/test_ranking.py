@@ -10,11 +10,11 @@ from harness import played
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from agl._contracts.options import ReturnOptions
+from agl._contracts.options import ScoreOptions
 from agl._reports.scores import standings, validation_metrics
 from agl.plugin import ScoredGroup, Standing, are_equal, return_of
 
-OPTIONS = ReturnOptions()
+OPTIONS = ScoreOptions()
 POLICYS = ("agent_error", "timeout", "process_died", "call_limit_exceeded")
 OTHERS = ("engine_error", "runner_lost", "reward_not_finite")
 numbers = st.integers(-80, 80).map(lambda n: n / 8)

@@ -40,7 +40,7 @@ def _folder_of(package: str) -> str:
     kind, _, name = package.removeprefix("agl-").partition("-")
     if kind in ("adapter", "algorithm", "command", "environment"):
         return f"{kind}s/{name}"
-    return f"backends/{kind}-{name}" if kind != "environments" else kind
+    return kind if kind == "environments" else f"backends/{package.removeprefix('agl-')}"
 
 
 def requirement(name: str, like: metadata.Distribution, folder: str | None = None) -> str:
