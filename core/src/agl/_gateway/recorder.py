@@ -31,7 +31,7 @@ from agl._contracts.masking import masked_text
 from agl._contracts.rollouts import Claim
 from agl._contracts.store import RunnerStore
 from agl._contracts.trajectories import Span
-from agl._gateway import overrides
+from agl._gateway import overrides, refused_prompts
 from agl._gateway.budget import BudgetError, Meter
 from agl._gateway.call_warnings import CallWarnings
 from agl._gateway.demonstrations import Demonstration
@@ -171,7 +171,9 @@ class Recorder:
             if not (completion := demo and demo.answer(request, call.id, replaces)):
                 completion = await self._complete(request, on_delta)
         except RequestError as error:
-            await self._record(call, "refusal", {"code": error.code}, str(error))
+            is_too_long = error.code == "context_length_exceeded"
+            prompt = refused_prompts.abridged(call.request.messages) if is_too_long else {}
+            await self._record(call, "refusal", {"code": error.code, **prompt}, str(error))
             raise
         self.tokens += completion.completion_tokens
         attributes = call.notes | _attributes(request, completion)
