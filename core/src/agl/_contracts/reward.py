@@ -22,7 +22,7 @@ class RewardPart(Options):
     engine: str | None = None
     endpoint: str | None = Field(default=None, exclude=True)  # it may hold a key
     rubric: str = ""
-    share: float = Field(default=0.1, gt=0, lt=1)
+    share: float = Field(default=0.1, gt=0, le=1)
     settings: dict[str, Any] = Field(default={}, exclude=True)
     """For a plugin's reward."""
 
