@@ -71,6 +71,8 @@ class Trajectory:
     """The spans of the replies that the agent received, in order."""
     unplaced: dict[str | None, float] = field(default_factory=dict)
     """Emitted rewards that belong to no call, by agent name. They are added to the outcome."""
+    call_rewards: dict[str, float] = field(default_factory=dict)
+    """What was emitted after each call, by its id. A call needs no token ids to have one."""
 
     @property
     def cost(self) -> float | None:

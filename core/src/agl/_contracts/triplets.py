@@ -37,6 +37,8 @@ def to_trajectory(rollout: Rollout, spans: Sequence[Span]) -> Trajectory:
         rollout = dataclasses.replace(rollout, stored_earnings=earned)
     calls = [dataclasses.replace(call, agent=agents[call.id]) for call in calls]
     trajectory = Trajectory(rollout, [], spans=list(spans), calls=calls, unplaced=unplaced)
+    for id, value in (*steps.items(), *agent_steps.items()):
+        trajectory.call_rewards[id] = trajectory.call_rewards.get(id, 0.0) + value
     earlier = _PrefixIndex(trajectory.triplets)
     for call in calls:
         fields = call.model_call
