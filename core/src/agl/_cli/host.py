@@ -18,6 +18,7 @@ from agl._gateway.conversations import Conversations
 from agl._gateway.hosting import Host, HostedModel
 from agl._gateway.recorder import Recorder
 from agl._gateway.service import HTTPService
+from agl._storage.activity import recorded_activity
 from agl._storage.lineage import locate, resolve_model, resolve_pins, resolve_prompts
 from agl._storage.opening import open_store
 from agl._storage.release_choice import model_to_use
@@ -130,4 +131,5 @@ async def _open_recording(
     stack.push_async_callback(store.close)
     await store.put_resource(folder.id, Resource("llm", "model", model))
     folder.update(started=True, hosted=True, engine=engine)
+    await stack.enter_async_context(recorded_activity(store, folder.id))
     return store, folder.id
