@@ -20,7 +20,7 @@ from agl._reports.scores import Change, Score, commonest_failure
 from agl._storage.activity import EVALUATION, recorded_activity
 from agl._storage.lineage import resolve_prompts, trained_on
 from agl._training.plan import Plan, Program
-from agl._training.resuming import recorded_settings
+from agl._training.resuming import inputs, recorded_settings
 from agl._training.startup import started
 
 logger = logging.getLogger("agl")
@@ -104,7 +104,7 @@ async def evaluate(
                         plan, engine, prompts, first_version=-1 - step, user=core
                     ) as session:
                         if not (index or "settings" in folder.record):
-                            await session.describe(settings)
+                            await session.describe(settings, inputs(program, evaluation=tasks))
                         session.progress.begin(0, 0)
                         kept = functools.partial(keep, sums[index])
                         passes[index] = await session.measure(

@@ -152,7 +152,8 @@ async def training(
             folder.update(pins={**plan.pins, **engine.pins()})
         if plan.invocation:
             folder.update(invocation=plan.invocation.to_store(path))
-        await session.describe(wanted["settings"])
+        inputs = resuming.inputs(program, training=train, validation=val)
+        await session.describe(wanted["settings"], inputs)
         if leaked := leaks.leaked(val, folder.trained_on):
             logger.warning("%s", leaks.warning(leaked, len(val)))
         if saved > 0 and saved not in await store.metrics(folder.id):

@@ -63,6 +63,25 @@ def code_digests(program: Program | None) -> dict[str, str]:
     return {p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in paths if p.is_file()}
 
 
+def inputs(program: Program | None, **data: list[Task]) -> dict[str, Any]:
+    """The agent and the data, as they are shown to tell two runs apart."""
+    found = {
+        key: _name(value) for key, value in (vars(program) if program else {}).items() if value
+    }
+    if digests := code_digests(program):
+        found["code"] = ", ".join(f"{name} {digest[:8]}" for name, digest in digests.items())
+    for use, tasks in data.items():
+        found[f"{use} data"] = f"{len(tasks)} tasks, {_digest(tasks)[:8]}" if tasks else None
+    return json.loads(json.dumps(masked_settings(found), default=str))
+
+
+def _name(value: Any) -> Any:
+    if not callable(value):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
 def warn_of_changed_code(folder: RunFolder, program: Program | None) -> None:
     before = folder.record.get("code", {})
     for name, digest in code_digests(program).items():

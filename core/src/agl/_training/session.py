@@ -91,9 +91,10 @@ class Session:
         await self.store.put_resource(self.folder.id, resource)
         self.resources[resource.name] = resource.version
 
-    async def describe(self, settings: Mapping[str, Any]) -> None:
-        """Store the run's name and settings, for a dashboard that has no folder to read."""
-        about = {"format": 1, "name": self.folder.path.resolve().name, "settings": settings}
+    async def describe(self, settings: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+        """Store the run's name, settings and inputs, for a dashboard that has no folder to read."""
+        name = self.folder.path.resolve().name
+        about = {"format": 1, "name": name, "settings": settings, "inputs": inputs}
         await self.store.put_resource(self.folder.id, Resource(ABOUT, "setting", json.dumps(about)))
 
     def warn_once(self, message: str) -> None:
