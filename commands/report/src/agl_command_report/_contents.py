@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from agl.plugin import StoredRun, lessons
+from agl.plugin import Filter, StoredRun, lessons
 from agl_command_report._curve import curve
 from agl_command_report._examples import Examples
 from agl_command_report._repeating import evaluation_command, training_command
@@ -61,7 +61,7 @@ async def _result(title: str, labels: list[str], comparison: Any, examples: Exam
 
 async def _tuned_prompts(run: StoredRun, steps: Iterable[int]) -> dict[str, tuple[str, str]]:
     """The first and the last text of each prompt that changed."""
-    latest, found = await run.store.scan(run.id, limit=1, backwards=True), {}
+    latest, found = await run.store.scan(run.id, Filter("train"), limit=1, backwards=True), {}
     for name in sorted({name for each in latest for name in each.resources} - {"llm"}):
         texts = []
         for step in sorted({0, *steps}):
