@@ -14,7 +14,7 @@ from agl.plugin import LoggerSpec
 class TensorBoard:
     def __init__(self) -> None:
         if not importlib.util.find_spec("tensorboardX"):
-            raise UsageError("log_to=tensorboard needs tensorboardX: install agl-core[tensorboard]")
+            raise UsageError("log_to=tensorboard needs tensorboardX: pip install tensorboardX")
 
     @contextlib.contextmanager
     def logging(self, spec: LoggerSpec) -> Iterator[Callable[[int, Mapping[str, float]], None]]:

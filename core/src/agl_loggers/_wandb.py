@@ -14,7 +14,7 @@ from agl.plugin import LoggerSpec
 class WandB:
     def __init__(self) -> None:
         if not importlib.util.find_spec("wandb"):
-            raise UsageError("log_to=wandb needs wandb: install agl-core[wandb]")
+            raise UsageError("log_to=wandb needs wandb: pip install wandb")
 
     @contextlib.contextmanager
     def logging(self, spec: LoggerSpec) -> Iterator[Callable[[int, Mapping[str, float]], None]]:

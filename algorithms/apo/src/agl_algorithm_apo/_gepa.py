@@ -40,7 +40,7 @@ class GEPA:
 
     def check(self, train_tasks: Sequence[Any], val_tasks: Sequence[Any]) -> None:
         if not importlib.util.find_spec("gepa"):
-            raise UsageError("--algorithm gepa needs its package: install agl-algorithm-apo[gepa]")
+            raise UsageError("--algorithm gepa needs its package: pip install gepa")
         check_tasks(train_tasks, self._options)
 
     async def train(self, run: Run) -> None:

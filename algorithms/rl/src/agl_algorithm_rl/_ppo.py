@@ -120,7 +120,7 @@ class PPO(Loop[PPOOptions]):
         if (folder / _FILE).exists():
             state = torch.load(folder / _FILE, weights_only=True)
             if state["format"] != FORMAT:
-                raise UsageError(f"{folder} has format {state['format']}: upgrade agl-algorithm-rl")
+                raise UsageError(f"{folder} has format {state['format']}: upgrade AGL")
             head = self._head = ValueHead(len(state["weights"]) - 1, self.options)
             head.weights.data = state["weights"].data
             moments = {"state": state["optimizer"]}

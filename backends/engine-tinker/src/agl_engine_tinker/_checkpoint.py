@@ -31,7 +31,7 @@ class Checkpoint(BaseModel):
         try:
             fields = json.loads(path.read_bytes())
             if fields["format"] != FORMAT:
-                raise UsageError(f"{path} has format {fields['format']}: upgrade agl-engine-tinker")
+                raise UsageError(f"{path} has format {fields['format']}: upgrade AGL")
             return cls(**fields)
         except (ValueError, KeyError, TypeError):
             raise UsageError(f"{path} is damaged: restore it, or use another checkpoint") from None

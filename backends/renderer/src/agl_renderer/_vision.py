@@ -152,7 +152,7 @@ def _saved_settings(folder: Path) -> dict[str, Any]:
         return {}
     saved = json.loads((folder / _SETTINGS_FILE).read_text(encoding="utf-8"))
     if saved["format"] != FORMAT:
-        raise UsageError(f"{folder} has format {saved['format']}: upgrade agl-renderer")
+        raise UsageError(f"{folder} has format {saved['format']}: upgrade AGL")
     return saved["settings"]
 
 

@@ -22,7 +22,7 @@ from agl._tracing.spans import storable
 
 ROUTE = "/v1/traces"
 _PROTOBUF = "application/x-protobuf"
-_EXTRA = "pip install 'agl-core[otlp]'"
+_EXTRA = "pip install grpcio opentelemetry-proto"
 
 
 async def over_http(store: RunnerStore, request: web.Request) -> web.Response:

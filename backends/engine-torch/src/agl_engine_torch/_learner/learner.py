@@ -104,7 +104,7 @@ class TorchLearner:
         def load() -> None:
             state = torch.load(folder / _STATE_FILE, map_location="cpu", weights_only=True)
             if state["format"] != FORMAT:
-                raise UsageError(f"{folder} has format {state['format']}: upgrade agl-engine-torch")
+                raise UsageError(f"{folder} has format {state['format']}: upgrade AGL")
             self._model.clear_caches()
             skipped = self._model.source.restore(self._model.runner.model, folder)
             moments = {index - skipped: each for index, each in state["optimizer"].items()}

@@ -22,7 +22,7 @@ class Policies:
             return cls([])
         saved = json.loads((folder / _FILE).read_text(encoding="utf-8"))
         if saved["format"] != FORMAT:
-            raise UsageError(f"{folder} has format {saved['format']}: upgrade agl-engine-torch")
+            raise UsageError(f"{folder} has format {saved['format']}: upgrade AGL")
         return cls(list(saved["folders"]))
 
     @property

@@ -23,7 +23,7 @@ def saved_in(folder: Path) -> str | None:
         return None
     saved = json.loads((folder / _FILE).read_text(encoding="utf-8"))
     if saved["format"] != FORMAT:
-        raise UsageError(f"{folder} has format {saved['format']}: upgrade agl-engine-torch")
+        raise UsageError(f"{folder} has format {saved['format']}: upgrade AGL")
     return saved["quantize"]
 
 
@@ -34,7 +34,7 @@ def save(quantize: str, folder: Path) -> None:
 
 def check_installed() -> None:
     if not importlib.util.find_spec("bitsandbytes"):
-        raise UsageError("quantize=4bit needs bitsandbytes: install 'agl-engine-torch[quantize]'")
+        raise UsageError("quantize=4bit needs bitsandbytes: pip install accelerate bitsandbytes")
 
 
 def loading_settings(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
