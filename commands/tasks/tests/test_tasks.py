@@ -85,6 +85,31 @@ def test_only_new_tasks_that_are_sometimes_failed_are_kept(server, folder):
     assert all("try the example" in str(b) and "held out" not in str(b) for b in writer.bodies)
 
 
+def test_with_a_judge_only_tasks_on_which_it_prefers_a_try_are_kept(server, folder):
+    write = script(map(row, ["better 1", "same 2", "as good 3", "fails 4"]))
+    replies = {"better 1": iter(["good", "bad"]), "as good 3": iter(["fine", "okay"])}
+
+    def reply(body):
+        text = body["messages"][-1]["content"]
+        if body["model"] == "judge":  # with no good answer, it goes by the order
+            return vllm_reply(body, "AB"['Answer B: "good"' in text])
+        if "response_format" in body:
+            return write(body)
+        return vllm_reply(body, next(replies.get(text, iter(["always"]))))
+
+    agent_file(folder, "def solve(task, llm): ask(llm, q := task['question']); assert 'f' not in q")
+    server.script = reply
+    flags = ["--about", "x", "--model", "m", "--endpoint", server.url, "--set", "adapters=[]"]
+    flags += ["--judge", "It is good.", "--judge-model", "judge", "--tries", "2", "--count", "1"]
+    done = run_agl("tasks", "agent.py:solve", *flags, "--out", "new.jsonl", cwd=folder)
+    assert read(folder / "new.jsonl") == [row("better 1")], done.stderr
+    assert "2: the judge preferred none" in done.stdout and "1: the agent never" in done.stdout
+    tries = [body for body in server.bodies if body["messages"][-1]["content"] == "same 2"]
+    assert [body["temperature"] for body in tries] == [1, 1] and len(
+        {b["seed"] for b in tries}
+    ) == 2
+
+
 @pytest.mark.parametrize(
     ("first", "second", "is_new"),
     [
@@ -119,6 +144,7 @@ def test_new_tasks_have_the_columns_and_types_of_the_examples():
     [
         ("--model m --out new.jsonl", "say what to write"),
         ("--about x --out new.jsonl", "--model is required"),
+        ("--about x --model m --judge good --out new.jsonl", "give AGENT"),
         ("--about x --model m --out train.jsonl", "does not exist yet"),
         ("--about x --model m --out train.jsonl/new.jsonl", "cannot be written"),
         ("--examples no.csv --model m --out new.jsonl", "no.csv: no such file"),
@@ -167,6 +193,8 @@ def test_the_page(server, folder, monkeypatch):
         (folder / name_of(code)).write_text(code)
     server.script = script(row(f"try {n}") for n in itertools.count())
     for _, *arguments in commands(page.read_text()):
+        if "--judge" in arguments:  # it has a test of its own
+            continue
         done = run_agl(*arguments, "--endpoint", server.url, "--set", "adapters=[]", cwd=folder)
         assert done.stdout.startswith("Wrote 8 of 8"), done.stderr
     assert [set(task) for task in read(folder / "shop.jsonl")] == [{"question"}] * 8

@@ -26,6 +26,9 @@ _FLAGS = {
     "command": ("PROGRAM", "a program to try the tasks with, in place of AGENT"),
     "env": ("mcp:SERVER", "write tasks for this server's tools"),
     "reward": ("FILE:FUNCTION", "scores --command or --env"),
+    "judge": ("RUBRIC", "in place of a reward: keep tasks on which a judge prefers some tries"),
+    "judge_model": ("MODEL", "the model that judges"),
+    "judge_endpoint": ("URL", "the server that has the judge"),
     "model": ("MODEL", "the agent's model"),
     "endpoint": ("URL", "an OpenAI-compatible server that has the model"),
     "seed": ("N", "another seed writes other tasks"),
@@ -50,7 +53,7 @@ class Tasks:
         add("--writer-model", metavar="MODEL", help="writes the tasks. Default: --model")
         add("--writer-endpoint", metavar="URL", help="the server that has the writer's model")
         for name, (metavar, summary) in _FLAGS.items():
-            add(f"--{name}", metavar=metavar, help=summary)
+            add(f"--{name.replace('_', '-')}", metavar=metavar, help=summary)
         add("--config", metavar="FILE", help="the agent's settings, in YAML or TOML")
         add("--set", action="append", default=[], metavar="KEY=VALUE", help="one setting")
 
@@ -86,6 +89,8 @@ def _check(args: argparse.Namespace, settings: dict[str, Any]) -> None:
         raise UsageError("--model is required")
     if args.count < 1 or args.tries < 2:
         raise UsageError("--count must be at least 1, and --tries at least 2")
+    if settings.get("judge") and not _has_agent(args, settings):
+        raise UsageError("--judge compares an agent's tries: give AGENT, --command or --env")
     if not str(settings.get("seed", 0)).isdecimal():
         raise UsageError("--seed must be a whole number")
     if args.out.suffix != ".jsonl" or args.out.exists():
@@ -176,6 +181,8 @@ def _why_not(
         return "it could not be scored twice"
     if not are_equal(returns):
         return None
+    if settings.get("judge") and returns[0] > 0:  # a try that fails scores 0, and a tie 0.5
+        return "the judge preferred none of its tries"
     if reaches(returns[0], float(settings.get("success_reward", 1))):
         return "the agent always solved it"
     return None if args.keep_unsolved else "the agent never solved it (see --keep-unsolved)"

@@ -1,5 +1,6 @@
 """Writes tasks and tries them. Each is an evaluation, so any model and any agent will do."""
 
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -41,16 +42,25 @@ def ask_writer(requests: Sequence[Json], settings: Settings, temperature: float)
 async def try_tasks(
     agent: str | None, tasks: Sequence[Json], tries: int, settings: Settings
 ) -> list[list[float]]:
-    """The returns of each task, as training would count them."""
+    """The returns of each task, as training would count them.
+
+    A judge only compares, so half of the tries are then the baseline of the other half.
+    """
+    baseline = settings["model"] if settings.get("judge") else None
+    samples = math.ceil(tries / 2) if baseline else tries
     with tempfile.TemporaryDirectory() as folder:
-        trainer = agl.Trainer(**{**settings, "run": folder})
-        result = trainer.evaluate(agent, tasks, samples=tries)
+        trainer = agl.Trainer(**{"val_temperature": 1.0, **settings, "run": folder})
+        result = trainer.evaluate(agent, tasks, baseline=baseline, samples=samples)
         if result.error or not result.succeeded:
             raise agl.AGLError(f"the agent finished no task: {result.error or result.failures}")
         async with StoredRun.open(Path(folder)) as run:
-            values = (await run.reading()).evaluations[-1].comparison.after.returns
-    groups = (values[start : start + tries] for start in range(0, len(values), tries))
-    return [[value for value in group if value is not None] for group in groups]
+            compared = (await run.reading()).evaluations[-1].comparison
+    groups: list[list[float]] = [[] for _ in tasks]
+    for scored in filter(None, (compared.after, compared.before)):
+        for index, value in enumerate(scored.returns):
+            if value is not None:
+                groups[index // samples].append(value)
+    return groups
 
 
 async def probe(agent: str | None, task: Json, settings: Settings) -> list[Json]:
