@@ -36,6 +36,7 @@ plugins:
 nav:
   - index.md
   - Learn:
+      - install.md
       - tutorial.md
       - production.md
       - concepts.md

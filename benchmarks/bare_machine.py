@@ -98,9 +98,7 @@ def _announce(package: Path, folder: Path) -> None:
     if not list(metadata.distributions(name=project["name"])):
         sys.path.append(str(package / "src"))
         (record := folder / f"{project['name'].replace('-', '_')}-0.dist-info").mkdir()
-        (record / "METADATA").write_text(
-            f"Name: {project['name']}\nVersion: {project['version']}\n"
-        )
+        (record / "METADATA").write_text(f"Name: {project['name']}\nVersion: 0\n")
         entries = project.get("entry-points", {}).get("agl", {})
         lines = (f"{name} = {target}\n" for name, target in entries.items())
         (record / "entry_points.txt").write_text(f"[agl]\n{''.join(lines)}")

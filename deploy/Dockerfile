@@ -1,5 +1,6 @@
 # Build from the repository's root: docker build -f deploy/Dockerfile --target server -t agl-server .
 FROM python:3.12-slim AS server
+COPY release /agl/release
 COPY core /agl/core
 COPY backends/store-postgres /agl/backends/store-postgres
 COPY backends/store-mongo /agl/backends/store-mongo

@@ -23,6 +23,7 @@ from agl._training.options import CoreOptions
 from agl_conformance._cli import _parser as conformance_parser
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 RECOMMENDED = "Qwen/Qwen2.5-0.5B-Instruct"
 
 
@@ -32,6 +33,11 @@ def blocks(page, language):
 
 def name_of(code):
     return found[1] if (found := re.match(r"# (\w+\.py)\n", code)) else None
+
+
+def save_files(page, folder):
+    for code in filter(name_of, blocks(page, "python")):
+        (folder / name_of(code)).write_text(code)
 
 
 def commands(text):
@@ -59,7 +65,7 @@ SAMPLES = [
         marks=[pytest.mark.apart] * (adapter_of(code) in APART),
     )
     for page in PAGES
-    if page.name != "tutorial.md"  # which runs whole, below
+    if page != TUTORIAL  # which runs whole, below
     for n, code in enumerate(blocks(page, "python"))
 ]
 
@@ -84,8 +90,7 @@ def folder(tmp_path, tiny, monkeypatch):
 
 @pytest.mark.parametrize(("page", "code"), SAMPLES)
 def test_a_python_sample_runs(page, code, folder, server, program, monkeypatch):
-    for each in filter(name_of, blocks(page, "python")):
-        (folder / name_of(each)).write_text(each)
+    save_files(page, folder)
     if "run_python" in code:
         program("bwrap")
     if not re.search(r"(?m)^(async def |def |)solve\b", code):
@@ -113,11 +118,9 @@ def test_a_python_sample_runs(page, code, folder, server, program, monkeypatch):
 @pytest.mark.apart  # only for its time: it trains the real model
 @pytest.mark.timeout(900)
 def test_the_tutorial_goes_as_it_is_written(tmp_path):
-    page, port = ROOT / "docs/tutorial.md", services.free_port()
-    *files, from_python = blocks(page, "python")
-    for code in files:
-        (tmp_path / name_of(code)).write_text(code)
-    *training, hosting, asking = blocks(page, "sh")
+    page, port = TUTORIAL, services.free_port()
+    save_files(page, tmp_path)
+    *training, hosting, asking, reporting = blocks(page, "sh")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     where = {"cwd": tmp_path, "env": os.environ | {"PATH": path}}
 
@@ -136,14 +139,8 @@ def test_the_tutorial_goes_as_it_is_written(tmp_path):
         ["bash", "-c", f"{hosting.strip()} --port {port}"], tmp_path / "host.log", port, **where
     ):
         assert run("bash", "-c", asking.replace("4749", str(port))).startswith("Helsinki")
-    assert (
-        len(
-            run(
-                sys.executable, "-c", from_python.replace("steps=8", "steps=1, group_size=2")
-            ).split()
-        )
-        == 2
-    )
+    run("bash", "-ec", reporting)
+    assert f"{after:.3f}" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -151,8 +148,7 @@ def test_its_commands_and_configs_are_accepted(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("algorithms", "examples"):  # whose configs a command may name
         (tmp_path / folder).symlink_to(ROOT / folder)
-    for code in filter(name_of, blocks(page, "python")):
-        (tmp_path / name_of(code)).write_text(code)
+    save_files(page, tmp_path)
     for program, *arguments in commands(page.read_text()):
         if program == "agl-conformance":
             conformance_parser().parse_args(arguments)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, Stored, python_of, run_agl, vllm_reply, write_jsonl
-from test_docs import blocks, commands, name_of
+from test_docs import commands, save_files
 
 SHORT = ["--steps", "1", "--run", "run"]
 for setting in ("tasks_per_step=1", "group_size=2", "refill=1", "max_tokens=8", "adapters=[]"):
@@ -40,8 +40,7 @@ def adding(body):
 def test_a_page(name, script, smaller, server, tiny, tmp_path, monkeypatch):
     page, server.script = ROOT / f"docs/{name}.md", script
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    for code in filter(name_of, blocks(page, "python")):
-        (tmp_path / name_of(code)).write_text(code)
+    save_files(page, tmp_path)
     for part in ("train", "val"):
         task = {"question": f"Put milk on my {part} list.", "item": "milk", "answer": "milk"}
         write_jsonl(tmp_path / f"{part}.jsonl", [task])

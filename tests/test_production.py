@@ -39,6 +39,11 @@ def model(body):
 
 @pytest.mark.slow
 def test_the_page_takes_a_program_from_its_traces_to_a_report(server, tmp_path):
+    follow_the_page(Path(sys.executable).parent, server, tmp_path)
+
+
+def follow_the_page(scripts, server, tmp_path):
+    """With the `agl` in the folder `scripts`."""
     page, port, server.script = ROOT / "docs/production.md", services.free_port(), model
     (tmp_path / "agent.py").write_text(PROGRAM)
     asked = ([{"role": "user", "content": f"Where is parcel {n}?"}] for n in range(20))
@@ -46,7 +51,7 @@ def test_the_page_takes_a_program_from_its_traces_to_a_report(server, tmp_path):
     write_jsonl(tmp_path / "traces.jsonl", calls)
     env = {"AGENT": shlex.join([sys.executable, "-S", "agent.py"]), "URL": server.url}
     env |= {"MODEL": "small", "JUDGE": "large"}
-    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env["PATH"] = f"{scripts}{os.pathsep}{os.environ['PATH']}"
 
     def run(script, **more):
         variables = os.environ | env | more

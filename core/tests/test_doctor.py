@@ -29,5 +29,5 @@ def test_each_gap_comes_with_its_command(install):
     pip = [sys.executable, "-m", "pip", "install"]
     assert [(shlex.split(gap["fix"]), gap["broken"]) for gap in report["gaps"]] == [
         ([*pip, str(ROOT / "adapters/crewai")], False),
-        ([*pip, "cracked"], True),
+        ([*pip, "cracked==1"], True),
     ]

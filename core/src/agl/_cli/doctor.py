@@ -6,7 +6,7 @@ from importlib import metadata
 
 from agl._contracts import registry
 from agl._contracts.errors import UsageError, describe
-from agl._contracts.installing import PACKAGES, install_command, pip, requirement
+from agl._contracts.installing import PACKAGES, install_command, pip, reinstall_command
 
 _ADAPTERS = {
     "langgraph": "langgraph",
@@ -100,4 +100,4 @@ def _broken(problem: str, entry: metadata.EntryPoint | None) -> Gap:
     """Reinstalling the package from its source restores any missing dependency."""
     if not (entry and entry.dist):
         return Gap(problem, pip("check"), broken=True)
-    return Gap(problem, pip("install", requirement(entry.dist.name, entry.dist)), broken=True)
+    return Gap(problem, reinstall_command(entry.dist), broken=True)

@@ -20,7 +20,7 @@ PACKAGES = {
     ("device", "ascend"): ("agl-device-ascend",),
     **{("algorithm", name): ("agl-algorithm-rl",) for name in ("grpo", "ppo", "dpo", "sft")},
     **{("algorithm", name): ("agl-algorithm-apo",) for name in ("apo", "gepa", "select")},
-    ("algorithm", "verl"): (*_TORCH, "agl-algorithm-verl"),
+    ("algorithm", "verl"): (*_TORCH, "agl-algorithm-rl", "agl-algorithm-verl"),
     **{("store", name): ("agl-store-postgres",) for name in ("postgres", "postgresql")},
     **{("store", name): ("agl-store-mongo",) for name in ("mongodb", "mongodb+srv")},
     ("executor", "ray"): ("agl-executor-ray",),
@@ -31,38 +31,56 @@ PACKAGES = {
 }
 
 
-def install_command(*packages: str) -> str:
+def install_command(*packages: str, python: str | None = None) -> str:
     core = metadata.distribution("agl-core")
-    return pip("install", *(requirement(name, core, _folder_of(name)) for name in packages))
+    sources = _sources({name: _folder_of(name) for name in packages}, core)
+    return pip("install", *sources, python=python)
+
+
+def reinstall_command(package: metadata.Distribution) -> str:
+    return pip("install", *_sources({package.name: None}, package))
 
 
 def _folder_of(package: str) -> str:
     kind, _, name = package.removeprefix("agl-").partition("-")
     if kind in ("adapter", "algorithm", "command", "environment"):
         return f"{kind}s/{name}"
-    return kind if kind == "environments" else f"backends/{package.removeprefix('agl-')}"
+    return kind if kind in ("core", "environments") else f"backends/{package.removeprefix('agl-')}"
 
 
-def requirement(name: str, like: metadata.Distribution, folder: str | None = None) -> str:
-    """A pip requirement from the same source as `like`: a checkout, a git URL or an index.
+def _sources(folders: dict[str, str | None], like: metadata.Distribution) -> list[str]:
+    """pip's arguments for the same source as `like`: a git URL, a checkout or a folder of wheels.
 
-    `folder` is the package's own in AGL's repository, when it is a sibling of `like`.
+    `folders` has each package's folder in AGL's repository, or None for `like` itself.
     """
-    from urllib.request import url2pathname  # it is slow to import
-
     origin = json.loads(like.read_text("direct_url.json") or "{}")
     if "vcs_info" in origin:
-        inner = folder or origin.get("subdirectory")
-        commit = origin["vcs_info"]["commit_id"]
-        return f"git+{origin['url']}@{commit}" + (f"#subdirectory={inner}" if inner else "")
-    if "dir_info" in origin:
-        own = Path(url2pathname(urlsplit(origin["url"]).path))
-        if (path := own.parent / folder if folder else own).is_dir():
-            return str(path)
-    return name
+        url = f"git+{origin['url']}@{origin['vcs_info']['commit_id']}"
+        inner = (folder or origin.get("subdirectory") for folder in folders.values())
+        return [f"{url}#subdirectory={each}" if each else url for each in inner]
+    source = _local_path(origin.get("url", ""))
+    if source and "dir_info" in origin:
+        paths = [source.parent / folder if folder else source for folder in folders.values()]
+        if all(path.is_dir() for path in paths):
+            return list(map(str, paths))
+    # Never a bare name: PyPI could offer a stranger's package under it. It takes no "+local".
+    pins = [f"{name}=={like.version}" for name in folders]
+    if "+" not in like.version:
+        return pins
+    # pip does not record the folder of a wheel that it found by name.
+    wheels = str(source.parent) if source and source.is_file() else "FOLDER_OF_WHEELS"
+    return ["--find-links", wheels, *pins]
 
 
-def pip(*arguments: str) -> str:
+def _local_path(url: str) -> Path | None:
+    from urllib.request import url2pathname  # it is slow to import
+
+    return Path(url2pathname(urlsplit(url).path)) if url.startswith("file:") else None
+
+
+def pip(*arguments: str, python: str | None = None) -> str:
+    """The command for this environment, or for that of another `python`."""
     if importlib.util.find_spec("pip"):
-        return shlex.join([sys.executable, "-m", "pip", *arguments])
-    return shlex.join(["uv", "pip", *arguments, "--python", sys.executable])
+        other = ["--python", python] if python else []
+        return shlex.join([sys.executable, "-m", "pip", *other, *arguments])
+    return shlex.join(["uv", "pip", *arguments, "--python", python or sys.executable])

@@ -159,5 +159,6 @@ def find_device(name: str) -> Device:
         except UsageError:
             continue
     if not available:
-        raise UsageError("no device is available: install agl-engine-torch, which brings 'cpu'")
+        fix = install_command(*PACKAGES["engine", "torch"])
+        raise UsageError(f"no device is available. The torch engine brings 'cpu': {fix}")
     return max(available, key=lambda device: device.priority)

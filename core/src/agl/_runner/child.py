@@ -14,6 +14,7 @@ from typing import Any
 
 from agl._contracts.errors import AGLError, UsageError
 from agl._contracts.executor import RunnerSpec
+from agl._contracts.installing import install_command
 from agl._runner import watchdog
 from agl._storage.opening import SECRET_VARIABLES
 
@@ -61,7 +62,8 @@ class RunnerProcess:
             await self.stop()
             last = self._printed.decode(errors="replace").strip().rpartition("\n")[2]
             if self._spec.python and "No module named 'agl'" in last:
-                raise UsageError(f"{self._spec.python} lacks AGL: install agl-core there")
+                fix = install_command("agl-core", python=self._spec.python)
+                raise UsageError(f"{self._spec.python} lacks AGL: {fix}")
             raise UsageError(f"the runner {ending} while loading the agent: {last}")
         if report["error"]:
             raise UsageError(report["error"])
