@@ -192,9 +192,7 @@ def test_the_page(server, folder, monkeypatch):
     for code in (*blocks(ROOT / "docs/mcp.md", "python"), *blocks(page, "python")):
         (folder / name_of(code)).write_text(code)
     server.script = script(row(f"try {n}") for n in itertools.count())
-    for _, *arguments in commands(page.read_text()):
-        if "--judge" in arguments:  # it has a test of its own
-            continue
+    for _, *arguments in (each for each in commands(page.read_text()) if "--judge" not in each):
         done = run_agl(*arguments, "--endpoint", server.url, "--set", "adapters=[]", cwd=folder)
         assert done.stdout.startswith("Wrote 8 of 8"), done.stderr
     assert [set(task) for task in read(folder / "shop.jsonl")] == [{"question"}] * 8
@@ -205,3 +203,13 @@ def test_the_page(server, folder, monkeypatch):
     done = run_agl(*arguments, *more, "--endpoint", server.url, "--set", "adapters=[]", cwd=folder)
     assert done.stdout.startswith("Wrote 1 of 1 tasks to tried.jsonl\n"), done.stderr
     assert server.bodies[-1]["tools"][0]["function"]["name"] == "add"
+    # With a judge, it needs no reward.
+    write = server.script
+    server.script = lambda body: (
+        vllm_reply(body, "AB"['B: "4"' in body["messages"][-1]["content"]])
+        if body["model"] == "judge"
+        else write(body)
+    )
+    more = ["--judge", "Good.", "--judge-model", "judge", *more[2:-1], "judged.jsonl"]
+    done = run_agl(*arguments, *more, "--endpoint", server.url, "--set", "adapters=[]", cwd=folder)
+    assert done.stdout.startswith("Wrote 1 of 1 tasks to judged.jsonl\n"), done.stderr

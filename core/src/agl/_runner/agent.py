@@ -51,7 +51,7 @@ class Agent:
         assert target
         self.is_command = bool(spec.command)
         by_otlp = self.rewards_by_otlp = self.is_command and target == "otlp"
-        self._function = (lambda task, output: None) if by_otlp else load_function(target)
+        self._function = _no_reward if by_otlp else load_function(target)
         self.workspaces = _workspaces(spec, self._function)
         if spec.command:
             _check_reward(self._function, target, **_given(self._function))
@@ -183,10 +183,19 @@ def _workspaces(spec: RunnerSpec, reward: Callable[..., Any]) -> Workspaces | No
 
 
 def _environment_agent(env: str, spec: RunnerSpec) -> Callable[..., Any]:
-    reward = None
+    environment, reward = load_environment(env, spec.env_args), None
+    if spec.reward == "otlp":  # as under a judge: no function scores the rollout
+        try:
+            return environment.agent(None)
+        except UsageError:  # it has no reward of its own
+            return environment.agent(_no_reward)
     if spec.reward:
         _check_reward(reward := load_function(spec.reward), spec.reward)
-    return load_environment(env, spec.env_args).agent(reward)
+    return environment.agent(reward)
+
+
+def _no_reward(task: Any, output: Any) -> None:
+    return None
 
 
 def _check_reward(

@@ -140,7 +140,8 @@ class Trainer:
             if not core.bounds[1] or (is_server(core.store) and not named):
                 return None
         # With "otlp" no function scores the output, and a judged rollout needs no reward.
-        unscored = "otlp" if self._command and self._values.get("judge") else None
+        takes_reward = self._command or self._env["env"]
+        unscored = "otlp" if takes_reward and self._values.get("judge") else None
         return Program(agent, self._command, self._reward or unscored, **self._env)
 
 
