@@ -7,7 +7,7 @@ validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections]
+  features: [content.code.copy, navigation.footer]
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default, primary: indigo}
     - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: indigo}
@@ -34,42 +34,54 @@ plugins:
             members_order: source
             filters: ["!^_"]
 nav:
-  - index.md
-  - Learn:
+  - Overview: index.md
+  - Start:
       - install.md
       - tutorial.md
       - production.md
       - concepts.md
       - choosing.md
       - examples.md
-  - Train:
+  - Agents:
       - your-agent.md
       - frameworks.md
-      - traces.md
-      - import.md
-      - tasks.md
       - coding-agents.md
-      - models.md
       - images.md
-      - rewards.md
-      - judge.md
+  - Environments:
       - environments.md
       - mcp.md
       - reasoning-gym.md
       - verifiers.md
       - simulated-users.md
+  - Tasks and rewards:
+      - datasets.md
+      - import.md
+      - tasks.md
+      - rewards.md
+      - judge.md
+  - Training:
       - algorithms.md
-      - sft.md
       - signal.md
       - prompts.md
+      - models.md
+      - runs.md
+  - The result:
       - seeing.md
-      - report.md
       - troubleshooting.md
+      - report.md
       - hosting.md
-  - Scale:
-      - scaling.md
+  - More hardware:
       - clusters.md
       - tinker.md
+      - scaling.md
+  - Reference:
+      - reference.md
+      - settings.md
+      - apis.md
+      - api.md
+      - results.md
+      - performance.md
+      - agent-lightning.md
   - Extend:
       - plugins.md
       - plugins/algorithm.md
@@ -79,11 +91,3 @@ nav:
       - plugins/extras.md
       - plugins/infrastructure.md
       - architecture.md
-  - Reference:
-      - reference.md
-      - settings.md
-      - apis.md
-      - api.md
-      - results.md
-      - performance.md
-      - agent-lightning.md

@@ -98,7 +98,7 @@ def follow_the_tutorial(installed, folder, tiny):
     save_files(TUTORIAL, folder)
     *training, _, _, reporting = blocks(TUTORIAL, "sh")
     script = re.sub(r"MODEL=\S+", f"MODEL={tiny}", "".join([*training, reporting]))
-    printed = installed.run(re.sub(r"--(steps|minutes) \d+", "--steps 1", script), folder)
+    printed = installed.run(re.sub(r"--minutes \d+", "--steps 1", script), folder)
     assert blocks(TUTORIAL, "text")[0] in printed and "Hello from Boston" in printed
     assert re.search(r"after +0.000 on 40 tasks", printed)
     assert "reward.py:score" in (folder / "report.html").read_text()

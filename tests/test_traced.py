@@ -30,8 +30,7 @@ def test_a_framework_conforms_by_its_traces_alone(name):
 
 
 def test_the_page_on_traces_works_as_written(server, tmp_path):
-    page = ROOT / "docs/traces.md"
-    (source,), ((_, _, agent, *shown),) = blocks(page, "py"), commands(page.read_text())
+    (source,), (_, _, agent, *shown) = blocks(PAGE, "py"), commands(PAGE.read_text())[0]
     (tmp_path / agent.partition(":")[0]).write_text(source)
     write_jsonl(tmp_path / "tasks.jsonl", [{"question": "2 + 2?", "answer": "4"}])
     server.script = lambda body: vllm_reply(body, "4")
