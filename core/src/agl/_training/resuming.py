@@ -71,7 +71,7 @@ def inputs(program: Program | None, **data: list[Task]) -> dict[str, Any]:
     if digests := code_digests(program):
         found["code"] = ", ".join(f"{name} {digest[:8]}" for name, digest in digests.items())
     for use, tasks in data.items():
-        found[f"{use} data"] = f"{len(tasks)} tasks, {_digest(tasks)[:8]}" if tasks else None
+        found[f"{use} data"] = f"{_digest(tasks)[:8]}, of size {len(tasks)}" if tasks else None
     return json.loads(json.dumps(masked_settings(found), default=str))
 
 
