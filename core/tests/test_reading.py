@@ -76,6 +76,17 @@ def test_each_evaluation_in_a_training_run_s_folder_is_a_record_of_its_own(tmp_p
     assert fit_bandit(wants_b, tmp_path, val=VAL, steps=2).result.step == 2
 
 
+def test_the_status_tells_what_became_of_the_tasks_and_how_far_the_last_step_went(tmp_path):
+    agent = scripted_validations([0, 0, 1, 1, 1, 0], [1, 1, 1, 0, None, 0.5])
+    last = fit_bandit(agent, tmp_path, val=VAL, steps=1).metrics[1]
+    text = output.format_status(read := summary(tmp_path / "run"))
+    assert "3 fixed, 2 broken, 1 newly failing, 3 still wrong" in text
+    assert f"step 1 moved {last['step_kl']:.2g} nats a token" in text
+    # Six rewards with a mean of 0.5 and a variance of 0.3. Student's quantile is 2.571.
+    room, first = 2.571 * (0.3 / 6) ** 0.5, read["validation_intervals"][0]
+    assert first == pytest.approx({"step": 0, "low": 0.5 - room, "high": 0.5 + room}, abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("ending", "state"), [(signal.SIGINT, "stopped"), (signal.SIGKILL, "dead")]
 )

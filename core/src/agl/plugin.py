@@ -43,6 +43,7 @@ from agl._contracts.store import Store, StoreReader
 from agl._contracts.trajectories import Span, Trajectory, Triplet
 from agl._contracts.workspace import Workspace, Workspaces
 from agl._reports.run_contents import read_run
+from agl._reports.run_state import RunState
 from agl._reports.stored_run import StoredRun
 from agl._runner.fleet import Fleet, RunnerHandle
 from agl._runner.loop import run_runner
@@ -96,6 +97,7 @@ __all__ = [
     "RewardPart",
     "Rollout",
     "Run",
+    "RunState",
     "RunnerHandle",
     "RunnerSpec",
     "Sample",

@@ -29,10 +29,14 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "none"
 
 
+def _tasks(count: int) -> str:
+    return f"{count} task{'s' * (count != 1)}"
+
+
 def _score(score: Score) -> str:
     mean = "no score" if score.mean_reward is None else f"{score.mean_reward:.3f}"
     total = score.tasks * score.samples
-    whole = f"{score.tasks} tasks"
+    whole = _tasks(score.tasks)
     if score.samples > 1:
         whole = f"{total} rollouts of {whole}"
     if score.scored == total and not score.failed:
@@ -83,7 +87,7 @@ def _by_value(scores: dict[str, ValueScore]) -> list[str]:
         return after if own.before is None else f"{own.before:.3f} to {after}"
 
     rows = [
-        (f"{_printable(' '.join(value.split())):.40}", f"{means(own)} on {own.tasks} tasks")
+        (f"{_printable(' '.join(value.split())):.40}", f"{means(own)} on {_tasks(own.tasks)}")
         for value, own in list(scores.items())[:_MOST_VALUES]
     ]
     if (more := len(scores) - len(rows)) > 0:
@@ -155,7 +159,7 @@ def format_training(result: TrainResult, evaluate: list[str]) -> str:
 
 
 def format_dry_run(result: DryRunResult) -> str:
-    rows = [("reward", _score(result.score).replace(" tasks", " rollouts"))]
+    rows = [("reward", _score(result.score).replace(" task", " rollout"))]
     for name, count in result.calls.items():
         fate = "would be trained" if name in result.selected else "left out by --agent-match"
         rows.append((f"agent {name}", f"{count} calls, {fate}"))
@@ -205,7 +209,7 @@ def _metric(of: EvalMetrics, name: str) -> str:
 
 
 def _changed_tasks(label: str, tasks: list[ChangedTask]) -> list[tuple[str, str]]:
-    rows = [(label, f"{len(tasks)} tasks" + ("; --json lists them all" * (len(tasks) > 5)))]
+    rows = [(label, _tasks(len(tasks)) + ("; --json lists them all" * (len(tasks) > 5)))]
     for each in tasks[:5]:
         task = _printable(json.dumps(each.task, ensure_ascii=False))
         rows.append(("", f"row {each.row}, {each.before:g} to {each.after:g}: {task:.70}"))
@@ -233,6 +237,38 @@ def format_evaluation(result: EvalResult) -> str:
     return "\n".join([table(rows), *_by_value(result.by)])
 
 
+def _task_counts(counts: dict[str, int] | None) -> list[tuple[str, str]]:
+    names = {"newly_failed": "newly failing", "wrong": "still wrong"}
+    shown = {names.get(kind, kind): count for kind, count in (counts or {}).items() if count}
+    return [("tasks", _counts(shown))] if shown else []
+
+
+def _findings(scores: dict[str, Any]) -> list[tuple[str, str]]:
+    """What follows the score of a validation or an evaluation."""
+    change = _as_change(scores["change"])
+    rows = _change(change, is_by_value=bool(scores["by"]))
+    rows += [] if isinstance(change, JudgedChange) else _task_counts(scores["task_counts"])
+    if own := ", ".join(f"{name} {mean:+.3f}" for name, mean in scores["agent_rewards"].items()):
+        rows.append(("agents", _printable(own)))
+    return rows + _constant(scores["constant"] and ConstantAnswer(**scores["constant"]))
+
+
+def _step_control(found: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if found is None:
+        return []
+    text = f"step {found['step']} moved {found['step_kl']:.2g} nats a token"
+    if found["rate_factor"] is not None:
+        text += f", at {found['rate_factor']:.2g} times the learning rate"
+    return [("step size", f"{text}; steps undone: {found['steps_undone']}")]
+
+
+def _recorded(each: dict[str, Any]) -> list[tuple[str, str]]:
+    score = Score(**each["score"])
+    mean = "no reward yet" if score.mean_reward is None else f"{score.mean_reward:.3f}"
+    counts = f"{score.scored} of {score.tasks} conversations have their reward"
+    return [("recorded", _printable(each["model"] or "")), ("", f"{mean}; {counts}")]
+
+
 def format_status(report: dict[str, Any]) -> str:
     since, error = report["since"], report["error"]
     state = report["state"] + f" since {since}" * bool(since) + f": {error}" * bool(error)
@@ -242,11 +278,13 @@ def format_status(report: dict[str, Any]) -> str:
         rows.append(
             ("validation", ", ".join(f"{s['mean_reward']:.3f} at {s['step']}" for s in scores))
         )
-        change = _as_change(report["change"])
-        rows += _change(change, is_by_value=bool(report["by"]))
-        rows += _constant(report["constant"] and ConstantAnswer(**report["constant"]))
+        rows += _findings(report)
+    rows += _step_control(report["step_control"])
     rows += _agreement(report["agreement"] and Agreement(**report["agreement"]))
     for each in report["evaluations"]:
+        if report["hosted"]:
+            rows += _recorded(each)
+            continue
         about = (each["model"], each["data"] and f"on {each['data']}", f"({each['state']})")
         rows += [("evaluation", _printable(" ".join(filter(None, about))))]
         rows += [("", _score(Score(**each["score"])))]
@@ -254,8 +292,7 @@ def format_status(report: dict[str, Any]) -> str:
             rows += [
                 ("baseline", f"{_score(Score(**baseline))}, by {each['baseline'] or 'a model'}")
             ]
-            change = _as_change(each["change"])
-            rows += _change(change, is_by_value=bool(each["by"]))
+        rows += _findings(each)
     if (share := report["exact_continuation"]) is not None:
         rows.append(("turns", f"{share:.0%} continue their history's tokens exactly"))
     rows += [("checkpoint", path) for path in report["checkpoints"]]

@@ -34,6 +34,8 @@ class ScoredPass:
     score: Score
     interval: tuple[float, float] | None
     """The 95% interval of its mean."""
+    units: int
+    """How many independent tasks that mean rests on."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Comparison:
     by: dict[str, ValueScore]
     """For each value of the column that the setting `by` names."""
     constant: ConstantAnswer | None
+
+    @property
+    def is_pair(self) -> bool:
+        """A run's only validation is both its first and its last, and no pair."""
+        return self.before is not None and self.before.rollouts[:1] != self.after.rollouts[:1]
 
     @property
     def moved(self) -> dict[int, tuple[float, float]]:
@@ -75,13 +82,10 @@ def compared(
 
     def measured(rollouts: Sequence[Rollout]) -> ScoredPass:
         values = returns(rollouts, options, floor)
-        for row, earned in enumerate(each.earnings for each in rollouts):
-            if options.judge and not (earned.fault or earned.parts):  # it has no verdict yet
-                values[row] = None
         scored = {row: value for row, value in enumerate(values) if value is not None}
-        bounds = interval(list(scored.values()), [units[row] for row in scored])
-        step = rollouts[0].step if rollouts else 0
-        return ScoredPass(step, list(rollouts), values, score(rollouts, values, samples), bounds)
+        bounds = interval(list(scored.values()), own := [units[row] for row in scored])
+        step, counts = rollouts[0].step if rollouts else 0, score(rollouts, values, samples)
+        return ScoredPass(step, list(rollouts), values, counts, bounds, len(set(own)))
 
     first, last = measured(before), measured(after)
     found = change(first.returns, last.returns, units, best_of=best_of)

@@ -4,12 +4,14 @@ Each evaluation stores its rollouts under an even step, and its baseline's under
 """
 
 import contextlib
+import dataclasses
 from dataclasses import dataclass
 
-from agl._contracts.options import ScoreOptions, parse
 from agl._contracts.rollouts import Filter, Rollout
 from agl._contracts.store import StoreReader
 from agl._reports.comparison import Comparison, compared
+from agl._reports.task_results import TaskResult, task_results
+from agl._reports.verdicts import VerdictOptions
 from agl._storage.activity import EVALUATION, Activity, State, read_activities
 from agl._storage.scanning import scan
 
@@ -22,6 +24,8 @@ class Evaluation:
     """The dataset's path. None if the tasks came from Python, or if it was not recorded."""
     state: State
     comparison: Comparison
+    tasks: list[TaskResult]
+    """Empty for recorded conversations, which are no tasks."""
 
 
 async def next_slot(store: StoreReader, run: str) -> tuple[int, int]:
@@ -31,19 +35,27 @@ async def next_slot(store: StoreReader, run: str) -> tuple[int, int]:
     return 0, 2 if await _has_first_step(store, run) else 0
 
 
-async def recorded(store: StoreReader, run: str, record: Activity) -> Evaluation:
+async def recorded(
+    store: StoreReader, run: str, record: Activity, options: VerdictOptions
+) -> Evaluation:
     about = record.about
     after, before = [
-        [each async for each in scan(store, run, "eval", step)]
+        [_as_scored(each, options) async for each in scan(store, run, "eval", step)]
         for step in (about["step"], about["step"] + 1)
     ]
-    options = parse(ScoreOptions, about["settings"])
     found = compared(before, after, options, samples=about.get("samples", 1))
-    return Evaluation(about["model"], about["baseline"], about["data"], record.state, found)
+    tasks = task_results(found, options)
+    return Evaluation(about["model"], about["baseline"], about["data"], record.state, found, tasks)
+
+
+def _as_scored(rollout: Rollout, options: VerdictOptions) -> Rollout:
+    """Until its parts are in, it is unfinished: what its agent returned is not its reward."""
+    unfinished = {"reward": None, "stored_earnings": None}
+    return dataclasses.replace(rollout, **unfinished) if options.awaits_parts(rollout) else rollout
 
 
 async def unrecorded(
-    store: StoreReader, run: str, options: ScoreOptions, state: State
+    store: StoreReader, run: str, options: VerdictOptions, state: State
 ) -> list[Evaluation]:
     """The conversations that `agl host` kept, or the evaluations in a store of format 1 or 2.
 
@@ -66,7 +78,9 @@ async def unrecorded(
         is_whole = all(each.has_ended for each in (*after, *before))
         ended = "finished" if is_whole else "stopped"
         own = state if after is passes[-1][0] and (after[0].is_from_use or not is_whole) else ended
-        found.append(Evaluation(names[0], names[1], None, own, compared(before, after, options)))
+        scores = compared(before, after, options)
+        tasks = [] if after[0].is_from_use else task_results(scores, options)
+        found.append(Evaluation(names[0], names[1], None, own, scores, tasks))
     return found
 
 

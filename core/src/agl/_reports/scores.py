@@ -7,8 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from agl._contracts.earnings import Earnings
 from agl._contracts.options import ScoreOptions
-from agl._contracts.returns import Returns, Standing, returns, worst_case
+from agl._contracts.returns import Returns, Standing, earned_return, returns, worst_case
 from agl._contracts.rollouts import Rollout, Task
 from agl._reports.leaks import identities
 
@@ -72,6 +73,13 @@ def score(rollouts: Sequence[Rollout], values: Returns, samples: int = 1) -> Sco
         unfinished=len(rollouts) - ended,
         samples=samples,
     )
+
+
+def agent_means(earned: Sequence[Earnings]) -> dict[str, float]:
+    """Each agent's own rewards, over the rollouts that finished. In a return they may cancel."""
+    finished = [each.agent_rewards for each in earned if earned_return(each) is not None]
+    names = sorted({name for own in finished for name in own})
+    return {name: statistics.fmean(own.get(name, 0.0) for own in finished) for name in names}
 
 
 def units_of(tasks: Sequence[Task], by: str | None) -> list[str]:
@@ -143,8 +151,13 @@ def interval(
     """Of the mean. None with fewer than two units."""
     if (count := len(set(units))) < 2:
         return None
-    margin = _student(1 - risk / 2, count - 1) * standard_error(values, units)
-    return (mean := statistics.fmean(values)) - margin, mean + margin
+    room = margin(standard_error(values, units), count, risk)
+    return (mean := statistics.fmean(values)) - room, mean + room
+
+
+def margin(error: float, units: int, risk: float = 0.05) -> float:
+    """Half the width of the interval of a mean with this standard error."""
+    return _student(1 - risk / 2, units - 1) * error
 
 
 def standard_error(values: Sequence[float], units: Sequence[Hashable]) -> float:

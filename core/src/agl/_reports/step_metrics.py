@@ -9,6 +9,7 @@ from agl._contracts.options import ReturnOptions
 from agl._contracts.returns import rank, reaches
 from agl._contracts.trajectories import Trajectory
 from agl._reports.conduct import Conduct
+from agl._reports.scores import agent_means
 
 
 class StepMetrics:
@@ -53,6 +54,7 @@ class StepMetrics:
             for name, value in earned.parts.items():
                 parts[name].append(value)
         metrics |= {f"reward/{name}": statistics.fmean(values) for name, values in parts.items()}
+        metrics |= {f"agent_reward/{name}": v for name, v in agent_means(self._sample).items()}
         levels = self._ranked(self._flat, floor)
         if unsolved := [level for level in levels if not reaches(level, self._success_reward)]:
             metrics["unsolved_groups"] = len(unsolved)
