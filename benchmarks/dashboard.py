@@ -24,7 +24,7 @@ VIEWS = ["overview", "rollouts", "rollouts?text=absent", "rollouts?order=highest
 VIEWS += [
     "rollout?id=r-7-3",
     "group?mode=train&step=7&group=1",
-    "compare",
+    "tasks",
     "prompts",
     "dropped",
     "reviews",

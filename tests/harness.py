@@ -26,6 +26,7 @@ from agl._cli.arguments import parse_arguments
 from agl._contracts.triplets import read_trajectory, to_trajectory
 from agl._storage.opening import make_store
 from agl._storage.run_folder import RunFolder
+from agl._training.blocking import run_to_end
 from agl.plugin import Rollout, Span, StoredRun
 
 ROOT = Path(__file__).parents[1]
@@ -158,7 +159,7 @@ class Stored:
     """Everything in a run folder's store."""
 
     def __init__(self, run):
-        asyncio.run(self._read(RunFolder.existing(Path(run))))
+        run_to_end(self._read(RunFolder.existing(Path(run))))
         self.triplets = [triplet for each in self.trajectories for triplet in each.triplets]
 
     async def _read(self, folder):
@@ -179,7 +180,7 @@ def summary(run):
         async with StoredRun.open(Path(run)) as stored:
             return json.loads(json.dumps((await stored.reading()).summary()))
 
-    return asyncio.run(read())
+    return run_to_end(read())
 
 
 def evaluate(agent, server, run, tasks=({},), **settings):
@@ -221,9 +222,9 @@ def spawn_agl(*args, cwd=None, env=None):
 
 
 @contextlib.contextmanager
-def agl_in_thread(*args):
+def agl_in_thread(*args, port=None):
     """A command that serves HTTP, such as `agl host`, in this process. Yields its URL."""
-    parsed = parse_arguments([*map(str, args), "--port", str(port := services.free_port())])
+    parsed = parse_arguments([*map(str, args), "--port", str(port := port or services.free_port())])
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     with ThreadPoolExecutor(1) as pool:
         task = (loop := runner.get_loop()).create_task(parsed.plugin.run(parsed))

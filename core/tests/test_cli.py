@@ -145,3 +145,9 @@ def test_the_core_and_the_plugin_list_import_nothing_heavy():
         "print({'torch', 'transformers', 'langgraph', 'openai'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_the_dashboard_will_not_show_a_run_to_the_network_without_a_token(tmp_path):
+    done = run_agl("ui", tmp_path, "--host", "0.0.0.0")
+    assert done.returncode == 2 and "needs a token" in done.stderr
+    assert "no such run" in run_agl("ui", tmp_path / "absent").stderr

@@ -11,10 +11,19 @@ from aiohttp import web
 from agl import UsageError
 from agl.plugin import Store, StoredRun
 from agl.serving import HTTPService
-from agl_dashboard._routes import REVIEWS, Dashboard, Review
+from agl_dashboard._reviews import Review
+from agl_dashboard._routes import REVIEWS, Dashboard
 from agl_dashboard._runs import Runs, ShownRun
 
 _USUAL_PORT = 4748
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """Each path without the folders that all share."""
+    parts = [path.resolve().parts for path in paths]
+    while all(each[1:] and each[0] == parts[0][0] for each in parts):
+        parts = [each[1:] for each in parts]
+    return [str(Path(*each)) for each in parts]
 
 
 class UI:
@@ -30,12 +39,10 @@ class UI:
         service, several = HTTPService(args.host, args.port), len(args.runs) > 1
         async with contextlib.AsyncExitStack() as stack:
             runs: dict[str, ShownRun] = {}
-            for path in args.runs:
+            for path, name in zip(args.runs, _names(args.runs), strict=True):
                 run = await stack.enter_async_context(StoredRun.open(path))
                 key = f"{run.id}-{len(runs)}" if run.id in runs else run.id  # a copied folder
-                runs[key] = ShownRun(
-                    run.store, run.id, str(path) if several else run.name, run.settings
-                )
+                runs[key] = ShownRun(run.store, run.id, name, run.settings, run.folder, run.inputs)
             routes = Dashboard(Runs(given=runs), service).routes()
             try:
                 port = _USUAL_PORT if args.port is None else args.port

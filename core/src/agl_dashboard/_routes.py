@@ -1,25 +1,24 @@
 """The dashboard's files and data, and the routes by which people score rollouts."""
 
 import asyncio
-import contextlib
-import dataclasses
 import json
-import math
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from aiohttp import web
-from pydantic import BaseModel, Field
 
-from agl.plugin import Filter, RequestError, Rollout, Store, StoredRun
-from agl.serving import HTTPService, Mode, RolloutStatus
+from agl.plugin import RequestError, RunState
+from agl.serving import HTTPService
 from agl_dashboard import _views
-from agl_dashboard._listing import AWAITING_REVIEW, Order, Search
-from agl_dashboard._runs import Runs
+from agl_dashboard._prompts import prompts
+from agl_dashboard._queries import Query, number, search
+from agl_dashboard._reviews import Review, reviews, take_score
+from agl_dashboard._runs import Runs, ShownRun
 
 REVIEWS = "/reviews"
 _STATIC = Path(__file__).with_name("_static")
+_STATE_FIELDS = ("state", "since", "error", "is_training", "is_hosted")
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -31,13 +30,6 @@ _POLICY = (
     "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
     "frame-ancestors 'none'"
 )
-
-
-class Review(BaseModel):
-    rollout: str = Field(pattern=r"^[\w-]{1,100}$")
-    score: float = Field(ge=0, le=1, strict=True)
-    replaces: float | None = None
-    """The score that the reviewer saw, or null. If the stored score differs, the reply is 409."""
 
 
 class Dashboard:
@@ -70,28 +62,24 @@ class Dashboard:
         if any("\0" in value for value in query.values()):
             raise RequestError("a query cannot hold a NUL")
         listed, view = await self._runs.listed(), request.match_info.get("view", "reviews")
-        key = query.get("run") or next(iter(listed), "")
-        pages: dict[str, Callable[[], Awaitable[Any]]] = {
-            "overview": lambda: _views.overview(run),
-            "runs": lambda: _views.overlay(listed, query.get("with", "").split()),
-            "rollouts": lambda: _views.rollouts(run, _search(query), _number(query, "page") or 0),
-            "rollout": lambda: _views.rollout(run, query.get("id", "")),
-            "group": lambda: _views.group(run, _group(query)),
-            "compare": lambda: _views.comparison(
-                run, _number(query, "group"), _number(query, "evaluation")
-            ),
-            "prompts": lambda: _views.prompts(run),
-            "dropped": lambda: _views.dropped(run),
-            "image": lambda: _views.image(run, query.get("reference", "")),
-            "reviews": lambda: _views.reviews(run),
-        }
         try:
+            key = query.get("run") or await self._usual_run(listed, query.get("id"))
             run = await self._runs.open(key)
-            page = await pages[view]()
+            now = await run.state()
+            shown = await _view(view, query, run, now, listed)
         except KeyError as error:
             raise RequestError(f"not found: {error.args[0]}", "not_found", 404) from None
-        names = {each: shown.name or each for each, shown in listed.items()}
-        return web.json_response(page | {"run": key, "runs": names}, dumps=_strict_json)
+        names = {each: own.name or each for each, own in (listed | {key: run}).items() if each}
+        state = {name: getattr(now, name) for name in _STATE_FIELDS} if key else None
+        header = {"run": key, "runs": names, "has_older": self._runs.has_older, "now": state}
+        return web.json_response(shown | header, dumps=_strict_json)
+
+    async def _usual_run(self, listed: Mapping[str, ShownRun], rollout: str | None) -> str:
+        """The key of the run that holds this rollout, or with none that of the first run."""
+        if not rollout:
+            return next(iter(listed), "")
+        run, _ = await self._runs.rollout(rollout)
+        return next((key for key, each in listed.items() if each is run), run.id)
 
     async def _score(self, request: web.Request) -> web.Response:
         try:
@@ -100,29 +88,34 @@ class Dashboard:
         except ValueError:
             raise RequestError('send {"rollout": its id, "score": a number from 0 to 1}') from None
         async with self._scoring:
-            store, rollout = await self._find(review.rollout)
-            if rollout.dropped != AWAITING_REVIEW:
-                raise RequestError("this rollout does not wait for a score", "not_waiting", 409)
-            earned = (await StoredRun(store, rollout.run).trajectory(rollout)).rollout.earnings
-            given = earned.human_scores[-1] if earned.human_scores else None
-            if "replaces" in review.model_fields_set and given not in (
-                review.replaces,
-                review.score,
-            ):
-                message = f"someone else has just scored it {given}: score it again to replace that"
-                raise RequestError(message, "already_scored", 409)
-            if given != review.score:
-                scored = dataclasses.replace(
-                    earned, human_scores=[*earned.human_scores, review.score]
-                )
-                await store.put_earnings({rollout.id: scored})
-        return web.json_response(review.model_dump() | {"replaces": given})
+            try:
+                run, rollout = await self._runs.rollout(review.rollout)
+            except KeyError:
+                raise RequestError("there is no such rollout", "not_found", 404) from None
+            replaced = await take_score(run, rollout, review)
+        return web.json_response(review.model_dump() | {"replaces": replaced})
 
-    async def _find(self, rollout_id: str) -> tuple[Store, Rollout]:
-        for store in self._runs.stores():
-            with contextlib.suppress(KeyError):
-                return store, (await store.rollouts([rollout_id]))[0]
-        raise RequestError("there is no such rollout", "not_found", 404)
+
+async def _view(
+    name: str, query: Query, run: ShownRun, now: RunState, listed: Mapping[str, ShownRun]
+) -> dict[str, Any]:
+    """Raises KeyError."""
+    page = number(query, "page") or 0
+    views: dict[str, Callable[[], Awaitable[dict[str, Any]]]] = {
+        "overview": lambda: _views.overview(run),
+        "runs": lambda: _views.overlay(listed, query.get("with", "").split()),
+        "rollouts": lambda: _views.rollouts(run, now, search(query), page),
+        "rollout": lambda: _views.rollout(run, now, query.get("id", "")),
+        "group": lambda: _views.group(run, now, search(query), page),
+        "tasks": lambda: _views.tasks(
+            run, now, query.get("of"), query.get("kind"), number(query, "task"), page
+        ),
+        "prompts": lambda: prompts(run),
+        "dropped": lambda: _views.dropped(run, now),
+        "image": lambda: _views.image(run, query.get("reference", "")),
+        "reviews": lambda: reviews(run, now, query.get("keep", "").split()),
+    }
+    return {} if name == "header" else await views[name]()
 
 
 async def _to_dashboard(request: web.Request) -> web.Response:
@@ -135,39 +128,3 @@ def _strict_json(value: Any) -> str:
         return json.dumps(value, allow_nan=False)
     except ValueError:
         return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
-
-
-def _number(query: Mapping[str, str], name: str) -> int | None:
-    if name in query and not (query[name].isdecimal() and len(query[name]) < 10):
-        raise RequestError(f"{name} must be a whole number")
-    return int(query[name]) if name in query else None
-
-
-def _reward(query: Mapping[str, str], name: str) -> float | None:
-    with contextlib.suppress(ValueError):
-        if name not in query or math.isfinite(float(query[name])):
-            return float(query[name]) if name in query else None
-    raise RequestError(f"{name} must be a number")
-
-
-def _choice(query: Mapping[str, Any], name: str, kind: Any) -> Any:
-    if query.get(name) not in (None, *get_args(kind)):
-        raise RequestError(f"{name} is one of {', '.join(get_args(kind))}")
-    return query.get(name)
-
-
-def _group(query: Mapping[str, str]) -> Filter:
-    return Filter(_choice(query, "mode", Mode), _number(query, "step"), _number(query, "group"))
-
-
-def _search(query: Mapping[str, str]) -> Search:
-    return Search(
-        mode=_choice(query, "mode", Mode),
-        step=_number(query, "step"),
-        status=_choice(query, "status", RolloutStatus),
-        dropped=query.get("dropped"),
-        text=query.get("text", ""),
-        least=_reward(query, "least"),
-        most=_reward(query, "most"),
-        order=_choice(query, "order", Order) or "newest",
-    )

@@ -1,65 +1,76 @@
-// One rollout: what was said, and when each thing happened.
+// What was said in one rollout.
 
 import { h } from "./dom.js";
-import { badge, fate, link, number, signed } from "./elements.js";
+import { asText, badge, count, counted, link, signed, words } from "./elements.js";
 import { withImages } from "./images.js";
+import { advantageText, badges, rewardText } from "./outcomes.js";
 
-function message({ role, content, thought, tool_calls: tools, call }) {
-  const text = [content, ...tools.map((tool) => `${tool.name}(${tool.arguments})`)].filter(Boolean).join("\n");
-  const token = (logprob) =>
-    h("i", { title: `probability ${Math.exp(logprob).toFixed(3)}`, style: { opacity: 1 - 0.8 * Math.exp(logprob) } });
-  return h(
-    `.message.${call ? "reply" : ""}.${call?.trained ? "trained" : ""}`,
-    h(".line", h("b", call?.agent ?? role), call && `${call.tokens} tokens`,
-      call?.trained && [badge("trained", "accent"), h("span", "advantage ", signed(call.advantage))],
-      call?.cut_off && badge("cut off", "warm")),
-    thought && h("details", h("summary.dim", "thinking"), h("pre.dim", thought)),
-    h("pre", call?.trained ? h("mark", text) : withImages(text)),
-    call && h(".tokens", call.logprobs.map(token)),
-  );
+const written = (tool) => `${tool.name}(${asText(tool.arguments ?? "")})`;
+
+// Shown with the first call, and whenever they change.
+function offered(tools) {
+  if (!tools.length) return h("p.dim.offered", "No tools are offered from here on.");
+  return h("details.offered",
+    h("summary.dim", `${counted(tools.length, "tool")} offered: ${tools.map((tool) => tool.name).join(", ")}`),
+    h("pre.dim", asText(tools, 2)));
 }
 
-// When `brief`, all but the last message before the first reply is folded away.
-export function conversation(rollout, brief = false) {
-  const all = rollout.messages.map(message);
-  const folded = brief ? all.splice(0, Math.max(0, rollout.messages.findIndex((each) => each.call) - 1)) : [];
+function aboutCall({ choice: [choice, choices], tokens, reward, trained, advantage, cut_off: cutOff, filtered, unparsed }) {
+  return [
+    choices > 1 && h("span", `choice ${choice} of ${choices}`), tokens != null && h("span", counted(tokens, "token")),
+    reward != null && h("span", "reward ", signed(reward)),
+    trained && [badge("trained", "accent"), h("span", "advantage ", signed(advantage))],
+    cutOff && badge("cut off", "warm"), filtered && badge("filtered", "warm"), unparsed && badge("its tool call did not parse", "warm"),
+  ];
+}
+
+function probabilities({ logprobs, more_logprobs: more }) {
+  const token = (logprob) =>
+    h("i", { title: `probability ${Math.exp(logprob).toFixed(3)}`, style: { opacity: 1 - 0.8 * Math.exp(logprob) } });
+  return h(".tokens", logprobs.map(token), more > 0 && h("small.dim", `and ${count(more)} more`));
+}
+
+function refusedCall({ role, content, refused_call: { code, earlier } }) {
+  return h(".message.refused", h(".line", role && h("b", role), badge(`call refused: ${words(code)}`, "bad"),
+    earlier > 0 && h("span", `its prompt also held ${counted(earlier, "earlier message")}`)), h("pre", content));
+}
+
+function message(it) {
+  if (it.refused_call) return refusedCall(it);
+  const { role, name, content, thought, refusal, tool_calls: tools, tool_call_id: asker, answers, call } = it;
+  const said = (text) => call?.trained ? h("mark", text) : withImages(text);
+  return [
+    call?.tools && offered(call.tools),
+    h(`.message.${call ? "reply" : ""}.${call?.trained ? "trained" : ""}`,
+      h(".line", h("b", call?.agent ?? role), name && h("bdi", asText(name)), call && aboutCall(call), refusal && badge("refusal", "warm"),
+        asker && h("span.answers", "answers ", h("code", answers ? written(answers) : `a call that is not in this history, ${asker}`))),
+      thought && h("details", h("summary.dim", "thinking"), h("pre.dim", thought)),
+      content && h("pre", said(content)), refusal && h("pre", said(asText(refusal))),
+      tools.map((tool) => h("pre.tool", { title: tool.id }, said(written(tool)))),
+      !content && !refusal && !tools.length && h("p.dim", "Nothing."),
+      call && probabilities(call)),
+  ];
+}
+
+function failure(error, brief) {
+  const [first, ...rest] = error.trimEnd().split("\n");
+  return brief && rest.length ? h("details", h("summary.bad", h("code", first)), h("pre.bad", rest.join("\n"))) : h("pre.bad", error);
+}
+
+// When `brief`, a traceback is folded away, as is all but the last message before the first reply.
+export function conversation({ messages, error, status }, brief = false) {
+  const all = messages.map(message), first = messages.findIndex((each) => each.call || each.refused_call);
+  const folded = brief ? all.splice(0, Math.max(0, first - 1)) : [];
+  const isTold = messages.some((each) => each.refused_call && each.content === error);
   return h(".stack",
     folded.length > 0 && h("details", h("summary.dim", `${folded.length} earlier`), h(".stack", folded)),
-    all.length ? all : h("p.dim", "No model call."),
-    rollout.error && h("pre.bad", rollout.error));
+    all.length ? all : h("p.dim", ["queued", "running"].includes(status) ? "No model call yet." : "No model call."),
+    error && !isTold && failure(error, brief));
 }
 
 export function summary(rollout, heading) {
-  return h(".card.stack",
-    h(".line", h("h2", link("rollout", { id: rollout.id }, heading)), fate(rollout)),
-    h(".line", h("span", "reward ", h("b", number(rollout.reward))),
-      rollout.advantage != null && h("span", "advantage ", h("b", signed(rollout.advantage)))),
+  return h(".card.stack", { key: rollout.id },
+    h(".line", h("h2", link("rollout", { id: rollout.id }, heading)), badges(rollout)),
+    h(".line", h("span", "reward ", rewardText(rollout, "b")), rollout.advantages && h("span", "advantage ", advantageText(rollout))),
     conversation(rollout, true));
-}
-
-const TONES = { model: "accent", tool: "good", reward: "warm" };
-
-export function waterfall(spans) {
-  const start = spans[0]?.start;
-  const length = spans.reduce((most, span) => Math.max(most, span.end - start), 1e-9);
-  const children = Map.groupBy(spans, (span) => span.parent_id);
-  const known = new Set(spans.map((span) => span.id));
-  const root = spans.find((span) => span.kind === "rollout");
-  const loose = spans.filter((span) => span !== root && !known.has(span.parent_id));
-
-  function rows(span, depth) {
-    const seconds = span.end - span.start;
-    const place = { marginLeft: `min(${(100 * (span.start - start)) / length}%, 100% - 3px)`, width: `${(100 * seconds) / length}%` };
-    const below = [...(children.get(span.id) ?? []), ...(span === root ? loose : [])];
-    return [
-      h("details.span",
-        h("summary",
-          h("span", { style: { paddingLeft: `${depth * 12}px` } }, span.name, " ", span.kind !== span.name && h("span.dim", span.kind)),
-          h(`span.track.${span.error ? "bad" : TONES[span.kind] ?? "dim"}`, h("i", { style: place })),
-          h("span.dim", seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`)),
-        h("pre", span.error && `${span.error}\n`, withImages(JSON.stringify(span.attributes, null, 2)))),
-      below.sort((a, b) => a.start - b.start).map((child) => rows(child, depth + 1)),
-    ];
-  }
-  return h("", (root ? [root] : loose).map((span) => rows(span, 0)));
 }

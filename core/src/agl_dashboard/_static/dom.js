@@ -2,6 +2,10 @@
 // A string child becomes a text node, so no trace is ever parsed as HTML.
 
 const SVG = new Set(["svg", "g", "path", "line", "circle", "rect", "text"]);
+// These hold what people and models wrote, which may run from right to left.
+const WRITTEN = new Set(["pre", "bdi", "input"]);
+// The reader sets these, by opening a fold or by pointing at a chart. A refresh leaves them.
+const BY_THE_READER = new Set(["open", "data-reading"]);
 
 // h("button.primary", { onclick, title: "…" }, "Go"). `key` keeps an element's identity in a list.
 export function h(selector, ...children) {
@@ -12,6 +16,7 @@ export function h(selector, ...children) {
   element.classList.add(...classes.filter(Boolean));
   const { style, label, key, ...attributes } = children[0]?.constructor === Object ? children.shift() : {};
   Object.assign(element.style, style);
+  if (WRITTEN.has(tag)) element.dir = "auto";
   element.handlers = {};
   for (const [name, value] of Object.entries({ ...attributes, "aria-label": label, "data-key": key })) {
     if (typeof value === "function") element[name] = element.handlers[name] = value;
@@ -43,7 +48,7 @@ function updateNode(kept, fresh) {
   }
   for (const name of new Set([...kept.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === kept.getAttribute(name)) continue;
+    if (BY_THE_READER.has(name) || value === kept.getAttribute(name)) continue;
     if (value === null) kept.removeAttribute(name);
     else kept.setAttribute(name, value);
   }

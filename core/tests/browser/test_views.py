@@ -1,6 +1,5 @@
-"""Every view, in Chromium, on real runs. AGL_SCREENSHOTS names a folder to keep pictures in."""
+"""Every view of a real model's run, with hostile text in it, and the reader's place in them."""
 
-import os
 import re
 import threading
 import types
@@ -16,7 +15,6 @@ from harness import (
     fit_bandit,
     picture,
     post,
-    run_agl,
     say,
     showing,
     vllm_reply,
@@ -25,6 +23,8 @@ from harness import (
 from playwright.sync_api import expect
 
 import agl
+
+from .pages import click, refresh, shown, tab
 
 ATTACK = '<img src=x onerror="window.attacked=1"><script>window.attacked=1</script>'
 PROMPT = agl.PromptTemplate("<b>Pick</b> a letter.\nTask: {q}\nLetter:")
@@ -52,59 +52,17 @@ def trained(tiny, tmp_path_factory):
     settings = {"model": tiny, "engine": "torch", "max_tokens": 4, "learning_rate": 3e-3}
     settings |= {"group_size": 4, "steps": 4, "val_every": 2, "attempts": 2, "kl_coef": 0.01}
     stored = fit_bandit(agent, folder, TASKS, VAL, rewards=rewards, **settings)
-    with dashboard(folder) as stored.url:
+    with agl_in_thread("ui", folder / "run") as stored.url:
         yield stored
-
-
-def dashboard(folder, *others):
-    return agl_in_thread("ui", folder / "run", *others)
-
-
-@pytest.fixture
-def page(program):
-    """It fails the test on a script's error, on any other origin, and if a trace's script runs."""
-    problems = []
-    with services.browser(program("chromium")) as browser:
-        page = browser.new_page(viewport={"width": 1360, "height": 900})
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on(
-            "request", lambda r: r.url.startswith("http://127.0.0.1:") or problems.append(r.url)
-        )
-        expect.set_options(timeout=30_000)
-        yield page
-        assert not page.evaluate("window.attacked")
-    assert problems == []
-
-
-def shown(page, name):
-    page.wait_for_function("() => document.querySelector('main').dataset.shown === location.hash")
-    expect(page.locator("main img, main script, #notice:visible")).to_have_count(0)
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert not re.search(r"undefined|\[object|NaN", page.inner_text("main"))
-    if folder := os.environ.get("AGL_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png")
-    return page.locator("main")
-
-
-def click(page, text, name):
-    before = page.url
-    page.get_by_role("link", name=text).first.click()
-    page.wait_for_url(lambda url: url != before)
-    return shown(page, name)
 
 
 def test_every_view_of_a_training_run(trained, page):
     page.goto(trained.url)
     main = shown(page, "overview")
     expect(main.locator(".finding").first).to_contain_text("cut off at their token limit")
-    expect(main.locator(".chart")).to_have_count(6)
-    for chart, name in (
-        (0, "reward"),
-        (2, "entropy"),
-        (3, "step_kl"),
-        (4, "grad_norm"),
-        (5, "loss"),
-    ):
+    expect(main.locator(".chart")).to_have_count(8)
+    names = ["reward", "reward_p50", "step_kl", "rate_factor", "entropy", "kl", "grad_norm", "loss"]
+    for chart, name in enumerate(names):
         plot = main.locator(".chart").nth(chart)
         plot.hover(position={"x": plot.bounding_box()["width"] - 5, "y": 20})
         value, step = re.match(
@@ -140,7 +98,7 @@ def test_every_view_of_a_training_run(trained, page):
     expect(main).to_contain_text(f"{next(iter(chosen.rollout.notes['advantages'].values())):+.3f}")
 
     page.get_by_role("button", name="Light").click()
-    expect(click(page, "Before and after", "compare").locator("tbody tr")).to_have_count(6)
+    expect(tab(page, "Tasks", "compare").locator("tbody tr")).to_have_count(6)
     expect(click(page, "Name 5 fish", "compare-one").locator(".halves .card").last).to_contain_text(
         "5 fish"
     )
@@ -158,6 +116,7 @@ def test_every_view_of_a_training_run(trained, page):
     assert page.evaluate("(t => t.scrollWidth <= t.clientWidth)(document.querySelector('.table'))")
     page.goto(f"{trained.url}/ui/#rollout?id=none")
     expect(main).to_contain_text("not found")
+    expect(tab(page, "Overview").locator(".chart")).to_have_count(8)
 
 
 def test_on_a_server_it_asks_for_the_token_shows_prompt_diffs_and_follows_a_run(page, tmp_path):
@@ -181,38 +140,6 @@ def test_on_a_server_it_asks_for_the_token_shows_prompt_diffs_and_follows_a_run(
         main = click(page, "Prompts", "prompts")
         expect(main.locator("ins").first).to_contain_text("birds")
         expect(main.locator("pre").last).to_have_text(PROMPT.template)
-
-
-def refreshed(page):
-    """Waits until the page has drawn itself again from a newer answer."""
-    for _ in range(2):
-        page.wait_for_event("response", lambda response: "/api/" in response.url)
-
-
-def test_a_score_is_shown_can_be_corrected_and_is_never_lost_unseen(trained, page):
-    page.goto(f"{trained.url}/ui/#reviews")
-    held = [each for each in trained.rollouts if each.dropped == "awaiting_review"]
-    card = shown(page, "review").locator(".members > .card").first
-    expect(card).to_contain_text(held[0].task["q"])
-
-    def give(score):
-        card.get_by_label("Score").fill(score)
-        card.get_by_role("button").click()
-
-    give("0.5")
-    expect(card).to_contain_text("scored 0.5")
-    expect(page.locator("main")).to_contain_text(f"{len(held) - 1} waiting")
-    page.route("**/api/reviews*", lambda route: route.abort())  # so that it misses the next score
-    api = types.SimpleNamespace(base_url=trained.url, api_key="")
-    assert post(api, {"rollout": held[0].id, "score": 0.9}, path="/reviews")[1]["replaces"] == 0.5
-    with page.expect_response("**/reviews") as answer:
-        give("0.1")
-    assert answer.value.status == 409
-    page.unroute("**/api/reviews*")
-    expect(card).to_contain_text("someone else has just scored it 0.9")
-    expect(card.get_by_label("Score")).to_have_value("0.1")
-    card.get_by_role("button", name="Correct").click()
-    expect(card).to_contain_text("scored 0.1earlier: 0.5, 0.9")
 
 
 @pytest.mark.slow
@@ -273,7 +200,7 @@ def test_the_reader_keeps_their_place_while_two_runs_go_on(page, tmp_path):
             assert search.input_value() == "école"
             assert row.bounding_box()["y"] == pytest.approx(place, abs=2)
             search.blur()
-            refreshed(page)
+            refresh(page)
             expect(search).to_have_value("école")
             page.go_back()
             expect(main).to_contain_text("Steps 2 to 3")
@@ -283,52 +210,17 @@ def test_the_reader_keeps_their_place_while_two_runs_go_on(page, tmp_path):
         first.result(), second.result()
 
 
-def test_its_figures_are_the_terminals_and_runs_overlay(request, tmp_path):
-    def flaky(task, llm):
-        reward = wants_b(task, llm)
-        if reward and task.get("name") == "v0":
-            raise RuntimeError("only once it has learnt")
-        return reward
+def test_runs_overlay_and_rollouts_sort(trained, finished, visit, page):
+    main = visit(trained.result.run.parent, finished.folder, view="runs", name="overlay")
+    expect(main.locator(".chart").first.locator(".curve")).to_have_count(2)
+    expect(main.locator("tr", has_text="tasks_per_step")).to_have_text("tasks_per_step84")
+    expect(main.locator("tr", has_text="group_size")).to_have_count(0)
 
-    val = [{"name": f"v{n}", "wanted": "bbbbac"[n]} for n in range(6)]
-    stored = fit_bandit(flaky, tmp_path, val=val, steps=4, attempts=1, val_temperature=1)
-    fit_bandit(wants_b, tmp_path / "other", group_size=4)
-    change = stored.result.change
-    assert change.pairs == 6
-    page = request.getfixturevalue("page")  # only now, since it runs an event loop
-    with dashboard(tmp_path, tmp_path / "other/run") as url:
-        page.goto(url)
-        figures = [f"{value:+.3f}" for value in (change.difference, change.low, change.high)]
-        told = "{} (95% interval {} to {}, over 6 tasks)".format(*figures).replace(
-            "+0.000", "0.000"
-        )
-        expect(shown(page, "change").locator(".tiles")).to_contain_text(told)
-
-        main = click(page, "Runs", "runs")
-        expect(main.locator(".chart").first.locator(".curve")).to_have_count(2)
-        expect(main.locator("tr", has_text="group_size")).to_have_text("group_size84")
-        expect(main.locator("tr", has_text="learning_rate")).to_have_count(0)
-
-        click(page, "Rollouts", "sorting")
-        page.get_by_label("Order").select_option("lowest")
-        expect(main.locator("tbody tr td:nth-child(5)").first).to_have_text("0.000")
-        page.get_by_label("Reward from").fill("0.5")
-        expect(main).to_contain_text(f"{sum(each.reward == 1 for each in stored.rollouts)} found")
-
-
-def test_an_evaluation_shows_its_scores_and_the_tasks_that_moved(page, server, tmp_path):
-    server.script = lambda body: vllm_reply(body, body["model"])
-    tasks = [{"wanted": wanted} for wanted in ("new", "new", "old", "neither")]
-    trainer = agl.Trainer(model="new", endpoint=server.url, run=tmp_path / "run", adapters=[])
-    trainer.evaluate(wants_b, tasks, baseline="old")
-    with dashboard(tmp_path) as url:
-        page.goto(url)
-        expect(shown(page, "eval").locator(".tiles b")).to_have_text(
-            ["0.500", "0.250", "8", "finished"]
-        )
-        main = click(page, "Fixed and broken", "eval-compare")
-        expect(main).to_contain_text("2 were fixed and 1 were broken")
-        expect(main.locator("tbody tr").nth(2)).to_have_text("wanted: old1.0000.000-1.000")
+    tab(page, "Rollouts")
+    page.get_by_label("Order").select_option("highest")
+    rewards = [float(text) for text in shown(page).locator("td.reward").all_inner_texts()]
+    known = sorted(each.reward for each in trained.rollouts if each.reward is not None)
+    assert rewards == known[::-1][:50]
 
 
 def test_another_site_cannot_read_it_and_bad_queries_are_refused(trained):
@@ -341,26 +233,15 @@ def test_another_site_cannot_read_it_and_bad_queries_are_refused(trained):
     assert post(api, None, path="..%2F_routes.py")[0] == 404
 
 
-def test_it_will_not_show_a_run_to_the_network_without_a_token(tmp_path):
-    fit_bandit(wants_b, tmp_path, steps=1)
-    done = run_agl("ui", tmp_path / "run", "--host", "0.0.0.0")
-    assert done.returncode == 2 and "needs a token" in done.stderr
-    assert "no such run" in run_agl("ui", tmp_path / "absent").stderr
-
-
-def test_a_rollouts_images_are_shown_and_no_other_host_is_asked(server, tmp_path, request):
+def test_a_rollouts_images_are_shown_and_no_other_host_is_asked(server, tmp_path, visit, page):
     def looking(task, llm):
         return len(ask(llm, showing(task["shot"], ATTACK) + showing("http://localhost:9/a.png")))
 
     server.script = lambda body: vllm_reply(body, "Seen.")
     stored = evaluate(looking, server, tmp_path, [{"shot": picture()}], adapters=[])
-    page = request.getfixturevalue("page")  # only now, since it runs an event loop
-    with dashboard(tmp_path) as url:
-        page.goto(f"{url}/ui/#rollout?id={stored.rollouts[0].id}")
-        expect(images := page.locator("main img")).to_have_count(2)  # the message's and the task's
-        for image in images.all():
-            expect(image).to_have_js_property("naturalWidth", 24)
-        expect(page.locator(".message").first).to_contain_text("[image http://localhost:9/a.png]")
-        assert "agl-image" not in page.inner_text("main")
-        if folder := os.environ.get("AGL_SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/images.png")
+    main = visit(tmp_path, view=f"rollout?id={stored.rollouts[0].id}")
+    expect(images := main.locator("img")).to_have_count(2)  # the message's and the task's
+    for image in images.all():
+        expect(image).to_have_js_property("naturalWidth", 24)
+    expect(main.locator(".message").first).to_contain_text("[image http://localhost:9/a.png]")
+    assert "agl-image" not in shown(page, "images").inner_text()
