@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import time
+from unittest import mock
 
+import filelock
 import pytest
 from harness import (
     AGL,
@@ -23,6 +25,7 @@ from harness import (
 import agl
 from agl._cli import output
 from agl._storage.lineage import resolve_model
+from agl._storage.run_folder import RunFolder
 
 VAL = [{"held_out": n} for n in range(6)]
 
@@ -111,6 +114,17 @@ def test_a_run_says_how_it_ended_and_what_is_unfinished_has_not_failed(tmp_path,
         (each,) = read["evaluations"]
         found = [each["score"][name] for name in ("mean_reward", "failed", "unfinished")]
         assert (each["state"], found) == (own, [1, 0, 2])
+
+
+def test_another_reader_does_not_make_an_ended_run_look_alive(tmp_path):
+    agl.Trainer(model="m", engine="scripted", run=tmp_path, adapters=[]).evaluate(
+        lambda task: 1, [{}]
+    )
+    (lock := filelock.FileLock(tmp_path / "run.lock", thread_local=False)).acquire()
+    folder = RunFolder(tmp_path)
+    assert folder.is_in_use
+    with mock.patch("time.sleep", side_effect=lambda _: lock.release()):  # it lets go as we wait
+        assert not folder.is_in_use
 
 
 def test_a_stop_keeps_every_finished_step_and_resuming_validates_it(tmp_path):

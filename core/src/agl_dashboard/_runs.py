@@ -47,6 +47,8 @@ class Runs:
             run = self._known(store, key)
         if not run:
             raise KeyError(f"no run {key}")
+        if run.folder and run.folder.is_gone:
+            raise KeyError(f"{run.name} was deleted or replaced; start agl ui again")
         self._opened[key] = run
         self._opened.move_to_end(key)
         if store and len(self._opened) > _MOST_OPEN:

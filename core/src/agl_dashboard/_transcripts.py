@@ -1,5 +1,6 @@
 """One rollout as JSON: its row in a table, its conversation, and its spans."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -72,9 +73,13 @@ def _messages(trajectory: Trajectory) -> Iterator[Json]:
     replies = {id(call.model_call["choices"][0]["message"]): n for n, call in enumerate(calls)}
     # One whose prompt was kept follows the last reply. Any other follows the next call's prompt.
     with_prompt, without = defaultdict[int, list[Json]](list), defaultdict[int, list[Json]](list)
-    for span in (each for each in trajectory.spans if each.kind == "refusal"):
+    # An agent may repeat a refused call until it runs out of time.
+    for (place, *_), (span, *repeats) in itertools.groupby(
+        (each for each in trajectory.spans if each.kind == "refusal"),
+        lambda span: (sum(call.end <= span.end for call in calls), span.error, span.attributes),
+    ):
         refused = with_prompt if "messages" in span.attributes else without
-        refused[sum(call.end <= span.end for call in calls)] += _refused(span)
+        refused[place] += _refused(span, 1 + len(repeats))
     yield from with_prompt[0]
     offered: list[Json] = []
     for message in trajectory.conversation():
@@ -111,10 +116,10 @@ def _replies(call: Span, trajectory: Trajectory, offered_before: list[Json]) -> 
         yield _message(choice["message"]) | {"call": about}
 
 
-def _refused(span: Span) -> Iterator[Json]:
+def _refused(span: Span, times: int) -> Iterator[Json]:
     """Of a prompt that was too long, the messages since the last reply were kept."""
     yield from map(_message, span.attributes.get("messages", ()))
-    about = {"code": span.attributes["code"], "earlier": span.attributes.get("earlier", 0)}
+    about = {name: span.attributes.get(name) for name in ("code", "earlier")} | {"times": times}
     yield _message({"role": span.agent, "content": span.error}) | {"refused_call": about}
 
 

@@ -3,14 +3,13 @@
 import json
 import re
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 
 import pytest
 from harness import Stored, run_agl
 from playwright.sync_api import expect
 
-from .pages import click, column, found, shown, tab
+from .pages import beside_the_browser, click, column, found, shown, tab
 
 _TILES = """() => [...document.querySelectorAll(".tiles > .card")].map((card) => [
   card.closest("[data-key^=evaluation]")?.dataset.key ?? "",
@@ -20,8 +19,7 @@ _TILES = """() => [...document.querySelectorAll(".tiles > .card")].map((card) =>
 
 
 def status_of(run):
-    with ThreadPoolExecutor(1) as pool:  # this thread runs the browser's event loop
-        return json.loads(pool.submit(run_agl, "status", run, "--json").result().stdout)
+    return json.loads(beside_the_browser(run_agl, "status", run, "--json").stdout)
 
 
 def assert_figures_agree(page, run, state):

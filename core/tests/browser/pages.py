@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 from playwright.sync_api import expect
 
@@ -14,6 +15,12 @@ _PROBLEMS = """() => {
     main.innerText.match(/undefined|\\[object|NaN/)?.[0],
   ].filter(Boolean);
 }"""
+
+
+def beside_the_browser(function, *args):
+    """For a function that starts an event loop: this thread runs the browser's."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
 
 
 def shown(page, name=None):

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import subprocess
 import threading
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -77,7 +76,6 @@ def evaluate_twice(folder):
 
 def _has(folder, succeeded):
     """Whether this many rollouts have succeeded, and the rest have begun."""
-    time.sleep(0.05)  # reading a run is dearer than the waits that `wait_until` is made for
     if not (folder / "run/run.log").exists():
         return False
     counts = summary(folder / "run")["rollouts"]

@@ -3,9 +3,10 @@
 import asyncio
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
+import shutil
 
 import pytest
+import services
 from harness import Stored, ask, fit_bandit, vllm_reply, wants_b
 from playwright.sync_api import expect
 
@@ -15,7 +16,7 @@ from agl.serving import open_store
 
 from . import runs
 from .figures import assert_figures_agree, status_of
-from .pages import click, column, go, refresh, shown, tab, tile
+from .pages import beside_the_browser, click, column, go, refresh, shown, tab, tile
 
 by_signal = pytest.mark.slow  # such a run needs a process of its own
 
@@ -87,7 +88,8 @@ def test_after_ctrl_c_the_finished_rollouts_of_the_lost_step_are_interrupted_too
 
 @by_signal
 def test_the_unfinished_tasks_of_an_interrupted_evaluation_have_not_failed(cut_short, visit, page):
-    expect(visit(cut_short.folder)).not_to_contain_text("failed")
+    expect(main := visit(cut_short.folder)).not_to_contain_text("failed")
+    expect(main).to_contain_text("It stopped: it was interrupted")
     expect(tile(page, "Score")).to_contain_text("3 of 4 tasks scored, 1 unfinished")
 
 
@@ -110,6 +112,16 @@ def test_every_page_says_at_once_that_a_killed_run_is_dead(killed, visit, page):
         go(page, view)
         assert page.inner_text("#state") == "dead"
         assert "last known to run at" in page.inner_text("#ending")
+
+
+def test_a_run_that_is_deleted_and_begun_again_is_not_shown_as_the_old_one(visit, page, tmp_path):
+    runs.evaluate(tmp_path, [{"new": 1}])
+    visit(tmp_path)
+    shutil.rmtree(tmp_path / "run")
+    expect(refresh(page)).to_contain_text("deleted or replaced")
+    assert not (tmp_path / "run").exists()
+    runs.evaluate(tmp_path, [{"new": 0}])
+    expect(refresh(page)).to_contain_text("deleted or replaced")
 
 
 def test_an_evaluation_in_a_training_run_s_folder_hides_neither_result(finished, visit, page):
@@ -180,6 +192,7 @@ def test_opposed_rewards_are_shown_for_each_agent(visit, page, tmp_path):
     expect(main.locator(".card", has_text="Each agent's own reward").locator("g")).to_have_count(2)
     row = tab(page, "Rollouts", "duel-rollouts").locator(f"tr[data-key='{won.id}']")
     expect(row).to_contain_text(f"0.000 (cat +1.000, mouse -1.000){low:+.3f} to {high:+.3f}")
+    expect(row).not_to_contain_text("wrong")
     replies = click(page, won.id[:8], "duel-rollout").locator(".reply .line")
     expect(replies).to_contain_text(["cat1 tokenreward +1.000", "mouse1 tokenreward -1.000"])
 
@@ -205,8 +218,7 @@ async def _fill(folder, tasks, group):
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(asyncio.run, _fill(folder / "run", 2010, 70)).result()
+    beside_the_browser(asyncio.run, _fill(folder / "run", 2010, 70))
     return folder
 
 
@@ -218,6 +230,23 @@ def test_a_long_list_says_which_part_is_shown_and_leads_to_the_rest(large, visit
     go(page, "group?mode=train&step=1&group=0")
     expect(main.locator(".pager")).to_contain_text("1 to 50 of 70")
     expect(click(page, "Next").locator(".members > .card")).to_have_count(20)
+
+
+@pytest.mark.slow
+def test_a_server_says_that_it_lists_only_its_latest_runs(page, tmp_path):
+    async def fill():
+        store = await open_store(f"sqlite:///{tmp_path}/server.db")
+        await store.enqueue([Rollout(f"rollout-{n}", f"run-{n}", {"n": n}) for n in range(101)])
+        await store.close()
+
+    beside_the_browser(asyncio.run, fill())
+    with services.agl_server(tmp_path) as server:
+        page.goto(f"{server.url}/ui/#runs")
+        expect(shown(page)).to_contain_text("6 of 100 are shown")
+        expect(page.locator("#run option").last).to_contain_text("Older ones open by their links")
+        expect(go(page, "rollout?id=rollout-0")).to_contain_text("n: 0")
+        expect(page.locator("#run")).to_have_value("run-0")
+        expect(go(page, "overview?run=run-101")).to_contain_text("not found")
 
 
 def test_the_step_control_is_shown(large, visit, page):

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 import agl
 
+from . import runs
 from .pages import click, column, refresh
 
 _ALL_BY_PEOPLE = [{"use": "agent"}, {"use": "human", "share": 1.0}]
@@ -63,9 +64,10 @@ def test_with_a_share_of_one_all_rollouts_wait_and_each_can_be_scored(held, visi
     expect(main).to_contain_text("A person scored it 1.")
 
 
-def test_review_on_an_ended_run_promises_no_training(held, visit, tmp_path):
-    main = visit(tmp_path, view="reviews")
-    expect(main).to_contain_text("Scores are kept, and count only if you resume it")
+def test_review_promises_training_only_while_the_run_trains(visit, page, tmp_path):
+    with runs.live_training(tmp_path, rewards=[{"use": "agent"}, {"use": "human", "share": 0.5}]):
+        expect(visit(tmp_path, view="reviews")).to_contain_text("A group trains once")
+    expect(main := refresh(page)).to_contain_text("Scores are kept, and count only if you resume")
     expect(main).not_to_contain_text("A group trains")
 
 

@@ -32,6 +32,7 @@ def _model(body):
             choice["message"]["content"] = ("Pack a coat.", "Pack a hat.")[choice["index"]]
         elif not calls:
             choice["message"]["refusal"] = "I will not."
+            choice["logprobs"]["content"] *= 600
     return reply
 
 
@@ -52,6 +53,7 @@ def _agent(task, llm):
     turn(*say("Now something else."))
     agl.emit_object({"order": task["order"]})
     turn(*say(f"It begins. {'x' * 50_000} It ends."))
+    turn()
     return 1
 
 
@@ -81,12 +83,12 @@ def test_it_shows_tools_results_choices_refusals_rewards_and_a_prompt_too_long(t
     expect(cold).to_have_text('toolanswers weather("Oslo")cold')
     expect(first).to_have_text("assistantchoice 1 of 2reward -0.500Pack a coat.")
     expect(second).to_have_text("assistantchoice 2 of 2Pack a hat.")
-    expect(refusal).to_contain_text("refusalI will not.")
+    expect(refusal).to_contain_text("refusalI will not.and 88 more")
     text = long.locator("pre").inner_text()
     assert text.startswith("It begins.") and text.endswith("It ends.")
     assert "[46,020 characters are left out]" in text
     expect(refused).to_contain_text(
-        "context length exceededits prompt also held 7 earlier messages"
+        "context length exceeded2 timesits prompt also held 7 earlier messages"
     )
     expect(main.locator("[data-key=reward]")).to_contain_text("It asked about both.")
 

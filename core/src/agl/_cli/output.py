@@ -285,7 +285,8 @@ def format_status(report: dict[str, Any]) -> str:
         if report["hosted"]:
             rows += _recorded(each)
             continue
-        about = (each["model"], each["data"] and f"on {each['data']}", f"({each['state']})")
+        state = each["state"] + f": {each['error']}" * bool(each["error"])
+        about = (each["model"], each["data"] and f"on {each['data']}", f"({state})")
         rows += [("evaluation", _printable(" ".join(filter(None, about))))]
         rows += [("", _score(Score(**each["score"])))]
         if baseline := each["baseline_score"]:

@@ -26,6 +26,8 @@ class Evaluation:
     comparison: Comparison
     tasks: list[TaskResult]
     """Empty for recorded conversations, which are no tasks."""
+    error: str | None = None
+    """Why it stopped."""
 
 
 async def next_slot(store: StoreReader, run: str) -> tuple[int, int]:
@@ -44,8 +46,8 @@ async def recorded(
         for step in (about["step"], about["step"] + 1)
     ]
     found = compared(before, after, options, samples=about.get("samples", 1))
-    tasks = task_results(found, options)
-    return Evaluation(about["model"], about["baseline"], about["data"], record.state, found, tasks)
+    names = about["model"], about["baseline"], about["data"]
+    return Evaluation(*names, record.state, found, task_results(found, options), record.error)
 
 
 def _as_scored(rollout: Rollout, options: VerdictOptions) -> Rollout:

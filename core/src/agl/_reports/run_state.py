@@ -1,5 +1,6 @@
 """Whether a run goes on, and what follows from that for each of its rollouts and their counts."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -105,10 +106,10 @@ async def _count_unused(store: StoreReader, run: str) -> int:
 async def read_state(
     store: StoreReader, run: str, settings: Mapping[str, Any], folder: RunFolder | None
 ) -> RunState:
-    was_in_use = folder.is_in_use if folder else None
+    was_in_use = await _is_in_use(folder)
     main, records = [await read_activities(store, run, name) for name in (MAIN, EVALUATION)]
     # Before and after, since a run may start or end while its records are read.
-    is_in_use = was_in_use or (folder.is_in_use if folder else None)
+    is_in_use = was_in_use or await _is_in_use(folder)
     main, records = ([each.checked(is_in_use) for each in some] for some in (main, records))
     is_hosted = any(each.is_from_use for each in await store.scan(run, Filter("eval", 0), limit=1))
     is_hosted = is_hosted or bool(folder and folder.record.get("hosted"))
@@ -132,6 +133,10 @@ async def read_state(
         options=parse(VerdictOptions, settings),
         evaluations=[(each, parse(VerdictOptions, each.about["settings"])) for each in records],
     )
+
+
+async def _is_in_use(folder: RunFolder | None) -> bool | None:
+    return await asyncio.to_thread(lambda: folder.is_in_use) if folder else None
 
 
 async def _infer_state(

@@ -67,6 +67,7 @@ class RunStatus:
             **_scores(self.validation, self.validation_tasks, "before", "after"),
             "evaluations": [
                 {name: getattr(each, name) for name in ("model", "baseline", "data", "state")}
+                | {"error": each.error}
                 | _scores(each.comparison, each.tasks, "baseline_score", "score")
                 for each in self.evaluations
             ],

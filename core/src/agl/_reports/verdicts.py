@@ -24,11 +24,14 @@ class VerdictOptions(ScoreOptions):
         return has_parts and earned is not None and not (earned.fault or earned.parts)
 
     def verdict(self, rollout: Rollout) -> Verdict | None:
-        """None under a judge, which says only which is better, and for a conversation in use."""
+        """None under a judge, for a conversation in use, and where one agent beat another."""
         if self.judge or rollout.is_from_use or self.awaits_parts(rollout):
             return None
         if (value := return_of(rollout)) is None:
             return "wrong" if rollout.earnings.fault == "policy" else None
+        own = rollout.earnings.agent_rewards.values()
+        if min(own, default=0) < 0 < max(own):
+            return None
         if reaches(value, self.success_reward):
             return "right"
         return "partly_right" if value > 0 else "wrong"

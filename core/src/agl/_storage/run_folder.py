@@ -26,6 +26,7 @@ class RunFolder:
         self.path = path
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.record: dict[str, Any] = {}
+        self._is_ours = False
         if (path / RECORD).is_file():
             self.record = read_versioned(path / RECORD)
 
@@ -61,7 +62,11 @@ class RunFolder:
                 )
             if not folder.record:
                 folder.update(id=secrets.token_hex(8))
-            yield folder
+            folder._is_ours = True
+            try:
+                yield folder
+            finally:
+                folder._is_ours = False
 
     @property
     def id(self) -> str:
@@ -73,11 +78,19 @@ class RunFolder:
 
     @property
     def is_in_use(self) -> bool:
+        """Takes a tenth of a second if so: another reader may hold the lock for a moment."""
+        if self._is_ours or not (self.path / _LOCK).exists():  # locking would create the folder
+            return self._is_ours
         try:
-            with filelock.FileLock(self.path / _LOCK, timeout=0):
+            with filelock.FileLock(self.path / _LOCK).acquire(timeout=0.1, poll_interval=0.02):
                 return False
         except OSError as error:  # on a read-only disk, no run can be using it
             return isinstance(error, filelock.Timeout)
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether it has been deleted since it was opened, or holds another run now."""
+        return RunFolder(self.path).record.get("id") != self.id
 
     @property
     def spent(self) -> dict[str, Any]:

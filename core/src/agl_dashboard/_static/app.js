@@ -17,7 +17,7 @@ import { tasks } from "./tasks.js";
 
 const VIEWS = { overview, runs, rollouts, rollout, group, tasks, prompts, dropped, reviews };
 const [main, notice] = ["main", "#notice"].map((name) => document.querySelector(name));
-let latest = 0, loading = false, moved = true;
+let latest = 0, moved = true, due = 0;
 
 const read = (view, query) => api(`api/${view}?${new URLSearchParams(query)}`);
 
@@ -33,7 +33,7 @@ async function content(view, query) {
     if (error.status === 401) return [undefined, () => signIn(error.message)];
     if (!(error.status < 500)) throw error;
     // The tabs must still lead somewhere, even if it is the run that was not found.
-    const header = await read("header", { run: query.run ?? "" }).catch(() => read("header", {}));
+    const header = await read("header", { run: query.run ?? "" }).catch(() => read("header", {})).catch(() => undefined);
     return [header, () => empty(error.message)];
   }
 }
@@ -41,7 +41,8 @@ async function content(view, query) {
 // The one way in which any view is drawn, on arriving and on every refresh.
 async function show() {
   const ticket = ++latest, { view: name, query } = place(), view = Object.hasOwn(VIEWS, name) ? name : "overview";
-  loading = true;
+  const began = performance.now();
+  due = Infinity;
   try {
     const [header, draw] = await content(view, query);
     if (ticket !== latest) return;
@@ -54,7 +55,8 @@ async function show() {
     if (error.name !== "NoAnswer") throw error;
     Object.assign(notice, { hidden: false, textContent: `The server does not answer (${error.message}). Trying again.` });
   } finally {
-    if (ticket === latest) loading = false;
+    // A view that is slow to read refreshes less often, and leaves the store to the run.
+    if (ticket === latest) due = began + 3 * (performance.now() - began);
   }
 }
 
@@ -65,4 +67,4 @@ addEventListener("popstate", () => {
 });
 addEventListener("changed", show);
 show();
-setInterval(() => document.hidden || loading || show(), 2000);
+setInterval(() => document.hidden || performance.now() < due || show(), 2000);

@@ -30,9 +30,9 @@ function probabilities({ logprobs, more_logprobs: more }) {
   return h(".tokens", logprobs.map(token), more > 0 && h("small.dim", `and ${count(more)} more`));
 }
 
-function refusedCall({ role, content, refused_call: { code, earlier } }) {
+function refusedCall({ role, content, refused_call: { code, earlier, times } }) {
   return h(".message.refused", h(".line", role && h("b", role), badge(`call refused: ${words(code)}`, "bad"),
-    earlier > 0 && h("span", `its prompt also held ${counted(earlier, "earlier message")}`)), h("pre", content));
+    times > 1 && h("span", `${count(times)} times`), earlier > 0 && h("span", `its prompt also held ${counted(earlier, "earlier message")}`)), h("pre", content));
 }
 
 function message(it) {

@@ -31,7 +31,7 @@ function scoreTile(label, result, of) {
 function changeTile(result, of, since) {
   const { change, baseline_score: before } = result;
   const mayBeChance = change?.difference && change.low <= 0 && change.high >= 0 ? ", so it may be chance" : "";
-  return before && tile("Change", signed(change?.difference), since, change && [intervalText(result), mayBeChance],
+  return before && tile("Change", signed(change?.difference), since, change ? [intervalText(result), mayBeChance] : "too few tasks have both scores",
     movedText(result, of), lengthWarning(result));
 }
 
@@ -52,6 +52,7 @@ function evaluation(each, of) {
   const { baseline, baseline_score: before } = each;
   return h("section.stack", { key: `evaluation-${of}` },
     h(".line", h("h2", link("tasks", { of }, evaluationName(each))), stateBadge(each.state)),
+    each.error && h("p.warm", `It stopped: ${each.error}`),
     tiles("scores", scoreTile("Score", each, of),
       (baseline || before) && tile("Baseline", number(before?.mean_reward), baseline, before ? scoredText(before) : "not begun"),
       changeTile(each, of), constantTile(each)),
