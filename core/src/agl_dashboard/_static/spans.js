@@ -6,7 +6,8 @@ import { withImages } from "./images.js";
 const TONES = { model: "accent", tool: "good", reward: "warm" };
 
 export function waterfall(spans) {
-  const start = spans[0]?.start;
+  if (!spans.length) return h("p.dim", "None.");
+  const start = spans[0].start;
   const length = spans.reduce((most, span) => Math.max(most, span.end - start), 1e-9);
   const children = Map.groupBy(spans, (span) => span.parent_id);
   const known = new Set(spans.map((span) => span.id));
