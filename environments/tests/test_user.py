@@ -88,6 +88,14 @@ def conversation(customer, agent):
     return solve
 
 
+def graph(task, llm):
+    messages = say("Write.")
+    for node in ("write", "rewrite"):
+        message = post(llm, {"messages": messages}, {"AGL-Agent": node})[1]["choices"][0]["message"]
+        messages += [{"role": "assistant", "content": message["content"]}, *say("Again.")]
+    return float(message["content"] == "b")
+
+
 SHORT = {"steps": 1, "tasks_per_step": 1, "group_size": 2, "refill": 1}
 
 
@@ -105,8 +113,9 @@ def test_an_unnamed_customer_stops_training(agent, tmp_path):
         (conversation("", ""), "", False),
         (conversation("simulated-user", ""), None, False),
         (lambda task, llm: float(ask(llm, ask(llm, ask(llm, ask(llm, "Go")))) == "b"), None, False),
+        (graph, None, False),
     ],
-    ids=["both named", "one chosen", "all chosen", "simulated", "a pipeline"],
+    ids=["both named", "one chosen", "all chosen", "simulated", "a pipeline", "one graph"],
 )
 def test_other_speakers_train_only_if_chosen_or_announced(solve, match, warns, tmp_path):
     fit_bandit(solve, tmp_path, agent_match=match, **SHORT)

@@ -1,4 +1,4 @@
-"""`step_kl` is the learner's own, and `target_kl` steers the learning rate by it."""
+"""`step_kl` is the learner's own, and the learning rate is steered by it."""
 
 import math
 from statistics import median
@@ -8,7 +8,8 @@ import torch
 from harness import ask, fit_bandit, wants_b
 from safetensors.torch import load_file
 
-from agl_algorithm_rl._step_size import StepSize, steered
+from agl_algorithm_rl._step_control import Target, usual_target
+from agl_algorithm_rl._step_size import StepSize
 from agl_conformance._suites.bandit import BanditSampler
 
 TARGET = 0.003
@@ -58,11 +59,37 @@ def test_it_resumes_exactly(tmp_path, tiny):
     torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
 
 
+def test_it_steers_unless_a_rate_is_given_in_any_command_of_the_run(tmp_path, tiny):
+    def factor(steps, **settings):
+        return fit(tmp_path, tiny, target_kl=None, steps=steps, **settings)[steps]["rate_factor"]
+
+    assert factor(1) == 1 < factor(2)
+    assert factor(3, learning_rate=1e-4) == factor(4) == 1
+    assert factor(5, learning_rate=None) > 1
+
+
+def test_a_learner_that_cannot_undo_is_only_slowed(tmp_path):
+    metrics = fit_bandit(wants_b, tmp_path, steps=2, warmup_steps=0, max_tokens=1).metrics
+    assert metrics[1]["step_kl"] > metrics[1]["target_kl"] and metrics[2]["rate_factor"] < 1
+
+
 def test_the_rate_follows_the_root_of_the_ratio_half_way_and_within_bounds():
     def after(kl, broken=0.0, scheduled=1.0):
-        return steered(1, StepSize(kl, broken), 0.01, scheduled)
+        return Target(0.01).change(StepSize(kl, broken), scheduled)
 
     assert after(0.01) == after(0.0025, scheduled=0.5) == 1
-    assert after(0.04) == pytest.approx(math.sqrt(0.5)) and after(0) == 1.5
+    assert after(0.04) == pytest.approx(math.sqrt(0.5)) and after(0) == 3
     assert after(0.16) == 0.25 and after(50) == 0.1
     assert after(0.001, broken=0.75) == 0.5
+
+
+def test_a_target_below_the_rounding_noise_neither_lowers_nor_raises_the_rate():
+    target = Target(1e-5, noise=1e-3)
+    assert [target.change(StepSize(kl, 0), 1) for kl in (0, 5e-4, 1e-3)] == [1, 1, 1]
+    assert not target.is_far_exceeded(StepSize(2e-3, 0))
+    assert target.is_far_exceeded(StepSize(1e-2, 0))
+
+
+def test_the_usual_target_is_for_a_whole_rollout_and_falls_in_a_long_run():
+    assert usual_target(2000, 1) == pytest.approx(usual_target(200, 1) / 10)
+    assert usual_target(1, 1) == usual_target(2, 1) > 10 * usual_target(2, 1000)

@@ -51,5 +51,5 @@ class GRPO(GroupRelative[GRPOOptions]):
         if self._teacher and not batch.scored:  # not again, for a step that was undone
             metrics["teacher_kl"] = await self._teacher.mix_into(batch)
         return metrics | await policy_update(
-            self.engine, batch, self.options, rate_factor, self.loss
+            self.engine, batch, self.options, rate_factor, self.loss, undoable=self.control.undoes
         )

@@ -14,19 +14,18 @@ from typing import Any, Generic, TypeVar, cast
 
 from agl import AGLError, UsageError
 from agl.plugin import Learner, Resource, Run, TrainableEngine, reaches
-from agl_algorithm_rl import _step_size
 from agl_algorithm_rl._batch import Batch, Groups
-from agl_algorithm_rl._options import LoopOptions, PolicyOptions, RefillOptions
+from agl_algorithm_rl._options import LoopOptions, RefillOptions
 from agl_algorithm_rl._reference import References
 from agl_algorithm_rl._schedule import reference_steps, replanned, staged_rate_factor
 from agl_algorithm_rl._sft_update import sft_update
+from agl_algorithm_rl._step_control import StepControl
 from agl_algorithm_rl._task_sampler import TaskSampler
 from agl_algorithm_rl._trainer_state import TrainerState
 
 logger = logging.getLogger("agl")
 Settings = TypeVar("Settings", bound=LoopOptions)
 
-_TRIES = 3
 _CRASHES = {"agent_error", "timeout", "process_died", "reward_failed"}
 _CRASHES_OF_A_BUG = 100  # fewer, with none that finished, may be a hard task's bad luck
 _ADVICE = {
@@ -65,6 +64,7 @@ class Loop(abc.ABC, Generic[Settings]):
     engine: TrainableEngine
     learner: Learner
     state: TrainerState
+    control: StepControl
 
     def __init__(self, options: Settings) -> None:
         self.options = options
@@ -81,6 +81,7 @@ class Loop(abc.ABC, Generic[Settings]):
         stored = {"step": saved[-1], **run.checkpoints.state(saved[-1])} if saved else {}
         state = self.state = TrainerState.restored(stored)
         self._tasks = TaskSampler(run, state, self.options, self.refill_options())
+        self.control = StepControl(run, state, self.options)
         state.reference_steps = reference_steps(
             self.options, state, run.steps, self.reference_share
         )
@@ -147,10 +148,13 @@ class Loop(abc.ABC, Generic[Settings]):
                 imitated = await sft_update(self.learner, batch.triplets, rate)
                 metrics["reference_loss"] = imitated["loss"]
             else:
-                metrics |= await self._controlled_update(batch, rate)
+                if sampled := [each.policy_version for each in batch.triplets if each.logprobs]:
+                    metrics["staleness"] = self.learner.version() - fmean(sampled)
+                metrics |= await self.control.step(self.update, batch, rate)
             await self.engine.sampler.load(self.learner)
             metrics["trained_tokens"] = sum(len(call.response_ids) for call in batch.triplets)
             metrics["update_seconds"] = time.monotonic() - started
+            self._tasks.note_time(metrics["rollout_seconds"] + metrics["update_seconds"])
             await run.publish(Resource("llm", "model", run.model, state.step))
         if self._has_reference and state.step == state.reference_steps:
             await self.keep_reference()  # else the KL term would undo the supervised steps
@@ -175,29 +179,6 @@ class Loop(abc.ABC, Generic[Settings]):
         known = filter(references.replies, (run.train_tasks[index] for (index,) in drawn))
         tasks = itertools.islice(known, options.reference_tasks)
         return await references.batch(run, self.state.step, enumerate(tasks))
-
-    async def _controlled_update(self, batch: Batch, rate: float) -> dict[str, float]:
-        """With `target_kl`, a step that goes too far is undone and taken again more gently."""
-        state, learner, options = self.state, self.learner, self.options
-        target = options.target_kl if isinstance(options, PolicyOptions) else None
-        sampled = [each.policy_version for each in batch.triplets if each.logprobs]
-        metrics = {"staleness": learner.version() - fmean(sampled)} if sampled else {}
-        for undone in range(1, _TRIES + 1):
-            factor = metrics["rate_factor"] = rate * (state.rate_scale if target else 1)
-            metrics |= await self.update(batch, factor)
-            if not (size := await _step_size.measure(learner, batch, options.kl_probe)):
-                break
-            metrics["step_kl"] = size.kl
-            if not target:
-                break
-            state.rate_scale = _step_size.steered(state.rate_scale, size, target, rate)
-            if not size.is_too_large(target):
-                break
-            await learner.undo()
-            await self.engine.sampler.load(learner)
-            metrics["steps_undone"] = undone
-            logger.info("Step %d moved %.2g nats a token, so it is undone.", state.step, size.kl)
-        return metrics
 
     def _is_solved(self, batch: Batch) -> bool:
         """A run that never trained has solved nothing: its reward may always pay."""

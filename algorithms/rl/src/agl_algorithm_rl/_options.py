@@ -25,7 +25,7 @@ class LoopOptions(GroupOptions):
         default=12,
         ge=0,
         description="Calls that are scored again after each step, for the metric `step_kl`. 0 "
-        "saves that pass.",
+        "saves that pass, and leaves the learning rate unsteered.",
     )
     warmup_steps: int | None = Field(
         default=None,
@@ -130,8 +130,8 @@ class PolicyOptions(LoopOptions):
     target_kl: float | None = Field(
         default=None,
         gt=0,
-        description="Steer the learning rate so that a step moves the policy by this many nats a "
-        "token. A step that moves it far more is undone.",
+        description="The learning rate is steered so that a step moves the policy by this many "
+        "nats a token. By default it suits the replies' length, and `learning_rate` turns it off.",
     )
     max_logprob_gap: float = Field(
         default=0.1,

@@ -16,6 +16,8 @@ async def policy_update(
     options: PolicyOptions,
     rate_factor: float = 1.0,
     surrogate: Surrogate | None = None,
+    *,
+    undoable: bool = False,
 ) -> dict[str, float]:
     learner, count = engine.learner, len(batch.rollouts)
     version, updates = learner.version(), min(options.updates_per_step, count)
@@ -33,7 +35,7 @@ async def policy_update(
         if options.kl_coef:
             loss.reference = await learner.logprobs(loss.triplets, reference=True)
         metrics = await learner.step(
-            loss.triplets, loss, rate_factor=rate_factor, undoable=bool(options.target_kl)
+            loss.triplets, loss, rate_factor=rate_factor, undoable=undoable
         )
         results.append(metrics | loss.means())
         # Only the first update sees the very weights that sampled.

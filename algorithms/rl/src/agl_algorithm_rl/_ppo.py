@@ -106,7 +106,9 @@ class PPO(Loop[PPOOptions]):
         return batch
 
     async def update(self, batch: Batch, rate_factor: float) -> dict[str, float]:
-        metrics = await policy_update(self.engine, batch, self.options, rate_factor)
+        metrics = await policy_update(
+            self.engine, batch, self.options, rate_factor, undoable=self.control.undoes
+        )
         return metrics | {"value_loss": self._fit_head()}
 
     async def save(self, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Measures how far a step moved the policy, and steers the learning rate towards `target_kl`."""
+"""Measures how far a step moved the policy."""
 
 import itertools
 from collections import defaultdict
@@ -12,10 +12,7 @@ from agl_algorithm_rl._batch import Batch
 from agl_algorithm_rl._policy_loss import kl_estimate
 
 _GROUPS = 4  # each costs a pass over its prompt
-_FAR_TOO_FAR = 8  # times the target
 _SURE, _UNSURE = 0.9, 0.5
-_MOST_CHANGE = 1.5
-_MOST_SCALE = 30
 
 
 @dataclass(frozen=True)
@@ -27,9 +24,6 @@ class StepSize:
 
     Such tokens are a reply's format, as in a tool call.
     """
-
-    def is_too_large(self, target: float) -> bool:
-        return self.kl > _FAR_TOO_FAR * target or self.broken > 0.5
 
 
 async def measure(learner: Learner, batch: Batch, most_calls: int) -> StepSize | None:
@@ -47,18 +41,6 @@ async def measure(learner: Learner, batch: Batch, most_calls: int) -> StepSize |
         if advantage > 0
     ]
     return StepSize(kl, fmean(lost) if len(lost) > 1 else 0.0)
-
-
-def steered(scale: float, size: StepSize, target: float, scheduled: float) -> float:
-    """The next multiple of the learning rate. KL grows with the square of the step.
-
-    The target is for the peak of the schedule, or the steering would cancel warm-up and decay.
-    """
-    wanted = scheduled * (target / max(size.kl, 1e-12)) ** 0.5
-    if size.is_too_large(target):
-        return scale * min(max(wanted, 0.1), 0.5)
-    # Half of the way, on a log scale: one step's KL is a noisy figure.
-    return min(scale * min(max(wanted**0.5, 1 / _MOST_CHANGE), _MOST_CHANGE), _MOST_SCALE)
 
 
 def _probe(batch: Batch, most_calls: int) -> list[tuple[Triplet, float]]:

@@ -19,6 +19,7 @@ from agl_algorithm_rl._trainer_state import TrainerState
 
 Group = list[Trajectory]
 _LEAST_PROBE = 4
+_FEWEST_GROUPS = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class TaskSampler:
         self._chooser = TaskChooser(run.train_tasks, state)
         self._chooses = bool(refill and refill.choose_tasks and size > self._most)
         self._is_selective = self._most > self._count or self._chooses
+        self._full_count = self._count
+        self._step_seconds = run.step_seconds if can_refill else None
+        if "tasks_per_step" in run.given:
+            self._step_seconds = None
         self._unbiased = 0
         """How many of the groups that were taken estimate the mean reward."""
         self._running: dict[asyncio.Task[list[Group]], _Draw] = {}
@@ -58,6 +63,9 @@ class TaskSampler:
 
     async def take(self) -> list[Group]:
         self._taken, self._useful, self._unbiased = [], 0, 0
+        if self._step_seconds:  # a short run learns more from many small steps than from a few
+            fitting = round(self._step_seconds / (self._state.group_seconds or math.inf))
+            self._count = min(max(fitting, _FEWEST_GROUPS), self._full_count)
         if not self._options.overlap:
             self._numbers = itertools.count()
         while self._useful < self._count and len(self._taken) < self._most:
@@ -84,6 +92,11 @@ class TaskSampler:
                 means.append(fmean(scored))
                 weights.append(1 / draw.chance)
         return {"reward": fmean(means, weights)} if means else {}
+
+    def note_time(self, step_seconds: float) -> None:
+        if self._step_seconds and self._useful:
+            state, latest = self._state, step_seconds / self._useful
+            state.group_seconds = fmean([latest, state.group_seconds or latest])
 
     def unfinished(self) -> list[int]:
         """The tasks that were drawn and not trained on, for a resumed run to begin with."""

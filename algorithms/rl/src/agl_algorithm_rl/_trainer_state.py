@@ -35,7 +35,9 @@ class TrainerState:
     equal_streaks: dict[str, int] = field(default_factory=dict)
     """By a task's index, how many times in a row its rewards were equal."""
     rate_scale: float = 1.0
-    """What `target_kl` has multiplied the learning rate by."""
+    """What the steering has multiplied the learning rate by."""
+    group_seconds: float = 0.0
+    """What a step has lately spent on each of its useful groups."""
 
     @classmethod
     def restored(cls, state: Mapping[str, Any]) -> "TrainerState":

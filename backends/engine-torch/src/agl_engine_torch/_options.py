@@ -39,7 +39,8 @@ class LearnerOptions(Options):
     learning_rate: float | None = Field(
         default=None,
         gt=0,
-        description="AdamW's, at its peak. The default is 1e-4, or 1e-6 without LoRA.",
+        description="AdamW's, at its peak. If it is not set, it starts at 1e-4, or at 1e-6 without "
+        "LoRA, and GRPO and PPO steer it.",
     )
     weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
     max_grad_norm: float = Field(

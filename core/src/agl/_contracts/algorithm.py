@@ -58,6 +58,10 @@ class Run(Protocol):
     """The setting `judge`. With it, a reward says only how a rollout did against others."""
     request_defaults: dict[str, Any]
     """The `extra` fields that the run's settings add to the agent's calls."""
+    given: frozenset[str]
+    """The settings that the user gave, before a resume too. The others have their defaults."""
+    step_seconds: float | None
+    """With the setting `minutes`, how long a step may take if the run is to have enough of them."""
 
     @property
     def lowest_return(self) -> float:

@@ -41,6 +41,9 @@ class Learner(Weights, Protocol):
     A subclass may leave out the last four methods. What needs one is then refused by name.
     """
 
+    undoes_cheaply: bool = False
+    """Whether every step can afford to be `undoable`, as a small adapter's can."""
+
     async def start(self) -> None: ...
 
     async def close(self) -> None: ...

@@ -145,7 +145,8 @@ async def training(
             for key, (old, new) in resuming.changes(folder, wanted).items():
                 logger.info("The setting %s changes from %r to %r", key, old, new)
             resuming.warn_of_changed_code(folder, program)
-        folder.update(**wanted, code=resuming.code_digests(program), holds_out=plan.holds_out)
+        given, code = resuming.given_settings(folder, plan.given), resuming.code_digests(program)
+        folder.update(**wanted, given=given, code=code, holds_out=plan.holds_out)
         if plan.holds_out:
             held_out.write(folder, val)
         if isinstance(engine, Pins):

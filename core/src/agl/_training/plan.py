@@ -65,6 +65,8 @@ class Plan:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
+        self.given = values
+        """The settings of this command, without those that a stored run adds."""
         self.pinned: dict[str, str] = {}
         """What a model's name stood for when the run began."""
         self.pins: dict[str, str] = {}

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,16 @@ def check_same_run(folder: RunFolder, wanted: dict[str, Any], options: Sequence[
                 f"To go on from its weights with new data, give --model {folder.path} and a new "
                 "--run"
             )
+
+
+def given_settings(folder: RunFolder, values: Mapping[str, Any]) -> list[str]:
+    """The names that this command or an earlier one of the run has set. None unsets one.
+
+    Where the record does not say which were given, all count as given, and so none changes.
+    """
+    record = folder.record if folder.checkpoints.steps() else {}
+    names = {*record.get("given", record.get("settings", ())), *values}
+    return sorted(name for name in names if values.get(name, "") is not None)
 
 
 def code_digests(program: Program | None) -> dict[str, str]:

@@ -59,6 +59,8 @@ class TrainingRun(Run):
         self.prompts: dict[str, str] = dict(session.folder.record.get("prompts", {}))
         self.judge = session.options.judge
         self.request_defaults = session.options.request_defaults
+        self.given = frozenset(session.folder.record["given"])
+        self.step_seconds = budget.step_seconds if budget else None
         self._session = session
         self._diagnosis = DiagnosisLogger(
             session.store, session.folder.id, session.folder.record.get("settings", {})
@@ -311,8 +313,7 @@ class TrainingRun(Run):
                 "two conversations answer each other, and the model would be trained on both "
                 f"sides. {speakers.ADVICE} To train both, name both, or pass --agent-match ''"
             )
-        names = {call.agent for call in calls}
-        if len(names) > 1 or any(heard[pair] for pair in unnamed):
+        if speakers.are_several(calls) or any(heard[pair] for pair in unnamed):
             self._session.warn_once(
                 "A rollout's calls come from more than one speaker, and all are trained: "
                 f"--agent-match chooses among them. {speakers.ADVICE}"

@@ -14,6 +14,12 @@ ADVICE = (
 )
 
 
+def are_several(calls: Sequence[Span]) -> bool:
+    """Nodes of a graph that go on with one conversation are one speaker, whatever their names."""
+    speakers = {_speaker(call) for call in calls if call.model_call["messages"]}
+    return len({name for name, _ in speakers}) > 1 and len({first for _, first in speakers}) > 1
+
+
 def heard_as_user(calls: Sequence[Span]) -> dict[tuple[_Speaker, _Speaker], bool]:
     """The pairs in which the first's reply came to the second as a user's whole message.
 
@@ -24,7 +30,7 @@ def heard_as_user(calls: Sequence[Span]) -> dict[tuple[_Speaker, _Speaker], bool
     for call in calls:
         if not (messages := call.model_call["messages"]):
             continue
-        listener, has_replied = (call.agent, _text(messages[0].get("content"))), False
+        listener, has_replied = _speaker(call), False
         for message in messages:
             has_replied |= message["role"] == "assistant"
             if message["role"] == "user":
@@ -34,6 +40,10 @@ def heard_as_user(calls: Sequence[Span]) -> dict[tuple[_Speaker, _Speaker], bool
             if text := _text(choice["message"].get("content")):
                 said.setdefault(text, set()).add(listener)
     return heard
+
+
+def _speaker(call: Span) -> _Speaker:
+    return call.agent, _text(call.model_call["messages"][0].get("content"))
 
 
 def _text(content: object) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from agl._reports.scores import History
 
 _FIRST_GUESS = 30  # steps, until one has been timed. It sets the warm-up.
+_ENOUGH_STEPS = 25
 _ONE_VALIDATION, _ALL_VALIDATIONS = 0.15, 0.35  # at most, as shares of the time
 _SLACK = 1.2  # a trained policy may write more than the one that was timed
 _RECENT = 5
@@ -32,6 +33,10 @@ class TimeBudget:
     def validation_seconds(self) -> float:
         """The most that one validation should take."""
         return _ONE_VALIDATION * self._seconds
+
+    @property
+    def step_seconds(self) -> float:
+        return self._seconds / _ENOUGH_STEPS
 
     def note(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         """Takes each report. Returns the metrics from which a resumed run reads the clock."""

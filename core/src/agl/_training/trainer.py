@@ -83,7 +83,7 @@ class Trainer:
             result = run_to_end(self._plan.run(program, train, val))
             return TrainResult(self._run, 0, 0.0, None, None, None, result)
         plan = Plan(with_inherited(self._values, "train"))
-        plan.invocation, plan.began = self._invocation, began
+        plan.invocation, plan.began, plan.given = self._invocation, began, self._values
         return run_to_end(fit(plan, program, train, val))
 
     def evaluate(

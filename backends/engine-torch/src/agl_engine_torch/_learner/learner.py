@@ -30,6 +30,7 @@ class TorchLearner:
         """Only the torch engine passes `model`, to share the weights with its own sampler."""
         self._options = options
         self._model = model or SharedModel(spec, options)
+        self.undoes_cheaply = options.lora
         self.quantized = bool(self._model.source.quantize)
         """Whether the frozen weights are rounded to 4 bits. A sampler's must be rounded alike."""
 
