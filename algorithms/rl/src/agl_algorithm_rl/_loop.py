@@ -143,7 +143,8 @@ class Loop(abc.ABC, Generic[Settings]):
         imitating, self._unsaved = state.step <= state.reference_steps, None
         if batch.rollouts:
             state.idle_steps, started = 0, time.monotonic()
-            rate = metrics["rate_factor"] = staged_rate_factor(self.options, state, run.steps)
+            rate = staged_rate_factor(self.options, state, run.steps, undoes=self.control.undoes)
+            metrics["rate_factor"] = rate
             if imitating:
                 imitated = await sft_update(self.learner, batch.triplets, rate)
                 metrics["reference_loss"] = imitated["loss"]

@@ -31,7 +31,7 @@ class LoopOptions(GroupOptions):
         default=None,
         ge=0,
         description="Steps over which the learning rate rises to its peak. By default a tenth of "
-        "them, up to 10.",
+        "them, up to 10, or none if steps that go too far are undone.",
     )
     lr_schedule: Literal["constant", "linear", "cosine"] = Field(
         default="constant",

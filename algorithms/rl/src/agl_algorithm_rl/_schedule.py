@@ -40,12 +40,15 @@ def rate_factor(step: int, steps: int, warmup: int, schedule: str) -> float:
     return factors[schedule]
 
 
-def staged_rate_factor(options: LoopOptions, state: TrainerState, steps: int) -> float:
-    """Each stage warms up and decays on its own."""
+def staged_rate_factor(
+    options: LoopOptions, state: TrainerState, steps: int, *, undoes: bool
+) -> float:
+    """Each stage warms up and decays on its own. RL that can undo a step needs no warm-up."""
     step, first = state.step, state.reference_steps
     if step <= first:
         peak, steps = options.reference_rate, first
     else:
         peak, step, steps = 1.0, step - first, steps - first
-    warmup = min(steps // 10, 10) if options.warmup_steps is None else options.warmup_steps
+    usual = 0 if undoes and state.step > first else min(steps // 10, 10)
+    warmup = usual if options.warmup_steps is None else options.warmup_steps
     return peak * rate_factor(step, steps, warmup, options.lr_schedule)

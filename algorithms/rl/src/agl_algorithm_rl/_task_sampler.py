@@ -50,10 +50,12 @@ class TaskSampler:
         self._chooser = TaskChooser(run.train_tasks, state)
         self._chooses = bool(refill and refill.choose_tasks and size > self._most)
         self._is_selective = self._most > self._count or self._chooses
-        self._full_count = self._count
-        self._step_seconds = run.step_seconds if can_refill else None
-        if "tasks_per_step" in run.given:
-            self._step_seconds = None
+        self._least = self._count
+        """The useful groups after which a step tries no further round of tasks."""
+        self._whole_step = self._count, self._probe
+        is_free = can_refill and not options.overlap
+        is_free &= not {"tasks_per_step", "probe_size"} & run.given
+        self._step_seconds = run.step_seconds if is_free else None
         self._unbiased = 0
         """How many of the groups that were taken estimate the mean reward."""
         self._running: dict[asyncio.Task[list[Group]], _Draw] = {}
@@ -63,12 +65,11 @@ class TaskSampler:
 
     async def take(self) -> list[Group]:
         self._taken, self._useful, self._unbiased = [], 0, 0
-        if self._step_seconds:  # a short run learns more from many small steps than from a few
-            fitting = round(self._step_seconds / (self._state.group_seconds or math.inf))
-            self._count = min(max(fitting, _FEWEST_GROUPS), self._full_count)
+        if self._step_seconds:
+            self._fit_into(self._step_seconds)
         if not self._options.overlap:
             self._numbers = itertools.count()
-        while self._useful < self._count and len(self._taken) < self._most:
+        while self._useful < self._least and len(self._taken) < self._most:
             await (self._take_the_oldest() if self._options.overlap else self._take_a_round())
             self._unbiased = self._unbiased or len(self._taken)
         if self._options.overlap:
@@ -111,6 +112,17 @@ class TaskSampler:
         for task in self._running:
             task.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)
+
+    def _fit_into(self, seconds: float) -> None:
+        """A short run learns more from many small steps than from a few whole ones.
+
+        Each round of a small step samples slowly, so it has no probe and is seldom refilled.
+        """
+        fitting = max(round(seconds / (self._state.group_seconds or math.inf)), _FEWEST_GROUPS)
+        self._count, self._probe = self._whole_step
+        self._least = self._count
+        if fitting < self._count:
+            self._count, self._least, self._probe = fitting, math.ceil(fitting / 2), None
 
     async def _take_a_round(self) -> None:
         """Runs enough tasks at once to fill the step, since a large batch samples faster."""
