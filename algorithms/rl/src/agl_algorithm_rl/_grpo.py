@@ -48,7 +48,7 @@ class GRPO(GroupRelative[GRPOOptions]):
 
     async def update(self, batch: Batch, rate_factor: float) -> dict[str, float]:
         metrics = {}
-        if self._teacher and not batch.scored:  # not again, for a step that was undone
+        if self._teacher:
             metrics["teacher_kl"] = await self._teacher.mix_into(batch)
         return metrics | await policy_update(
             self.engine, batch, self.options, rate_factor, self.loss, undoable=self.control.undoes

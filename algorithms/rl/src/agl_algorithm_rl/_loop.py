@@ -151,7 +151,8 @@ class Loop(abc.ABC, Generic[Settings]):
             else:
                 if sampled := [each.policy_version for each in batch.triplets if each.logprobs]:
                     metrics["staleness"] = self.learner.version() - fmean(sampled)
-                metrics |= await self.control.step(self.update, batch, rate)
+                metrics |= await self.update(batch, rate * self.control.scale)
+                metrics |= await self.control.check(batch, rate, metrics.get("logprob_gap", 0.0))
             await self.engine.sampler.load(self.learner)
             metrics["trained_tokens"] = sum(len(call.response_ids) for call in batch.triplets)
             metrics["update_seconds"] = time.monotonic() - started

@@ -1,7 +1,6 @@
-"""Steers the learning rate by how far each step moves the policy, and undoes a step too far."""
+"""Steers the learning rate by how far each step moves the policy, and corrects a step far off."""
 
 import logging
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import cast
 
@@ -17,31 +16,41 @@ logger = logging.getLogger("agl")
 _NATS_A_ROLLOUT = 0.4
 _MOST_NATS_A_TOKEN = 0.02
 _HALVING_STEPS = 40  # the noise of a long run's steps adds up, so they shrink
-_FAR_TOO_FAR = 8  # times the target
-_MOST_GROWTH, _MOST_SCALE = 3, 30
-_TRIES = 3
-
-Update = Callable[[Batch, float], Awaitable[dict[str, float]]]
+_FAR_TOO_LONG, _FAR_TOO_SHORT = 4, 16  # as ratios of KL
+_MOST_GROWTH, _MOST_CORRECTION, _MOST_SCALE = 3, 10, 30
+_CORRECTIONS = 3
 
 
 @dataclass(frozen=True)
 class Target:
     kl: float
     """In nats a token, at the peak of the schedule."""
+    scheduled: float = 1.0
+    """The schedule's factor for this step."""
     noise: float = 0.0
     """The KL that rounding alone may show, as in bfloat16."""
 
     def is_far_exceeded(self, size: StepSize) -> bool:
-        return size.kl > _FAR_TOO_FAR * max(self.kl, self.noise) or size.broken > 0.5
+        return size.kl > _FAR_TOO_LONG * max(self.kl, self.noise) or size.broken > 0.5
 
-    def change(self, size: StepSize, scheduled: float) -> float:
-        """What to multiply the rate by. KL grows with the square of the step."""
-        goal = self.kl * scheduled**2  # or the steering would cancel warm-up and decay
-        wanted = (max(goal, self.noise) / max(size.kl, 1e-12)) ** 0.5
+    def correction(self, size: StepSize) -> float | None:
+        """What to multiply a step by that is far off. None for any other."""
+        wanted = self._wanted(size)
         if self.is_far_exceeded(size):
-            return min(max(wanted, 0.1), 0.5)
-        # Half of the way, on a log scale: one step's KL is a noisy figure.
-        return min(wanted**0.5, _MOST_GROWTH if goal > self.noise else 1)
+            return min(max(wanted, 1 / _MOST_CORRECTION), 0.5)
+        return min(wanted, _MOST_CORRECTION) if wanted**2 > _FAR_TOO_SHORT else None
+
+    def change(self, size: StepSize) -> float:
+        """For the next step's rate. It goes half of the way, since one step's KL is noisy."""
+        if self.is_far_exceeded(size):
+            return self.correction(size) or 1
+        return min(self._wanted(size) ** 0.5, _MOST_GROWTH)
+
+    def _wanted(self, size: StepSize) -> float:
+        """KL grows with the square of the step. A goal that noise hides never raises the rate."""
+        goal = self.kl * self.scheduled**2  # or the steering would cancel warm-up and decay
+        wanted = (max(goal, self.noise) / max(size.kl, 1e-12)) ** 0.5
+        return wanted if goal > self.noise else min(wanted, 1)
 
 
 def usual_target(tokens_a_rollout: float, step: int) -> float:
@@ -51,38 +60,44 @@ def usual_target(tokens_a_rollout: float, step: int) -> float:
 
 class StepControl:
     def __init__(self, run: Run, state: TrainerState, options: LoopOptions) -> None:
-        self._engine, self._state = cast(TrainableEngine, run.engine), state
+        self._learner, self._state = cast(TrainableEngine, run.engine).learner, state
         self._probe, self._given_target = options.kl_probe, None
         self._steers = self.undoes = False
         if isinstance(options, PolicyOptions) and options.kl_probe:
             self._given_target = options.target_kl
             self._steers = bool(options.target_kl) or "learning_rate" not in run.given
-            can_afford = bool(options.target_kl) or self._engine.learner.undoes_cheaply
+            can_afford = bool(options.target_kl) or self._learner.rescales
             self.undoes = self._steers and can_afford and options.updates_per_step == 1
 
-    async def step(self, update: Update, batch: Batch, scheduled: float) -> dict[str, float]:
-        state, learner, metrics = self._state, self._engine.learner, {}
-        for undone in range(1, _TRIES + 1):
-            factor = metrics["rate_factor"] = scheduled * (state.rate_scale if self._steers else 1)
-            metrics |= await update(batch, factor)
-            if not (size := await measure(learner, batch, self._probe)):
-                break
-            metrics["step_kl"] = size.kl
-            if not self._steers:
-                break
-            target = self._target(batch, metrics["logprob_gap"])
-            metrics["target_kl"] = target.kl
-            state.rate_scale = min(state.rate_scale * target.change(size, scheduled), _MOST_SCALE)
-            if not (self.undoes and target.is_far_exceeded(size)):
-                break
-            await learner.undo()
-            await self._engine.sampler.load(learner)
-            metrics["steps_undone"] = undone
-            logger.info("Step %d went too far, so it is undone, and the rate falls.", state.step)
-        return metrics
+    @property
+    def scale(self) -> float:
+        """What to multiply the scheduled rate by."""
+        return self._state.rate_scale if self._steers else 1.0
 
-    def _target(self, batch: Batch, logprob_gap: float) -> Target:
+    async def check(self, batch: Batch, scheduled: float, logprob_gap: float) -> dict[str, float]:
+        """Measures the step that was just taken, corrects it if need be, and sets `scale`."""
+        learner, state = self._learner, self._state
+        size = await measure(learner, batch, self._probe)
+        if not (size and self._steers):
+            return {"step_kl": size.kl} if size else {}
         tokens = sum(len(call.response_ids) for call in batch.triplets) / len(batch.rollouts)
         # A few tokens hold most of a gap, so its KL is several times the square of its mean.
         noise = 10 * logprob_gap**2
-        return Target(self._given_target or usual_target(tokens, self._state.step), noise)
+        target = Target(self._given_target or usual_target(tokens, state.step), scheduled, noise)
+        for _ in range(_CORRECTIONS if self.undoes and learner.rescales else 0):
+            if (factor := self._within_bounds(target.correction(size) or 1)) == 1:
+                break
+            await learner.rescale(factor)
+            state.rate_scale *= factor
+            size = await measure(learner, batch, self._probe) or size
+        metrics = {"step_kl": size.kl, "target_kl": target.kl}
+        metrics["rate_factor"] = scheduled * state.rate_scale
+        state.rate_scale *= self._within_bounds(target.change(size))
+        if self.undoes and target.is_far_exceeded(size):
+            await learner.undo()
+            metrics["steps_undone"] = 1
+            logger.info("Step %d went too far, so it is undone, and the rate falls.", state.step)
+        return metrics
+
+    def _within_bounds(self, factor: float) -> float:
+        return min(factor, max(_MOST_SCALE / self._state.rate_scale, 1))

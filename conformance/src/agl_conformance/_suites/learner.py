@@ -91,6 +91,23 @@ async def undo(subject: Subject) -> None:
     expect(gap < size / 20, f"the next step, of {size:.4f} nats a token, differs by {gap:.4f}")
 
 
+@suite.rule(fix="Move each weight to `before + factor * (after - before)`, and keep the moments.")
+async def rescale(subject: Subject) -> None:
+    """A rescaled step is the step that a rate so many times as high would have taken."""
+    async with _learner(subject, "rescale") as learner:
+        await learner.step(_BATCH[:1], Likelihood(), rate_factor=0.25)
+        before = await learner.logprobs(_BATCH)
+        gentle = await _after_a_step(learner, _BATCH[2:])
+    async with _learner(subject) as learner:
+        await learner.step(_BATCH[:1], Likelihood(), undoable=True)
+        await learner.rescale(0.5)
+        await learner.rescale(0.5)
+        expect_equal(learner.version(), 3, "the version after a step and two rescales")
+        rescaled = await _after_a_step(learner, _BATCH[2:])
+    gap, size = gap_between(rescaled, gentle), gap_between(before, gentle)
+    expect(gap < size / 20, f"the next step, of {size:.4f} nats a token, differs by {gap:.4f}")
+
+
 @suite.rule(fix="Return the hidden state that each token was predicted from, and not its own.")
 async def hidden_states(subject: Subject) -> None:
     """A state knows all before its token, and nothing of the token itself."""

@@ -27,7 +27,7 @@ class Weights(Protocol):
     """What a sampler loads. Every learner is one."""
 
     def version(self) -> int:
-        """0 at the start. Each step adds one, and so does each undo."""
+        """0 at the start. Each step adds one, and so does each undo or rescale."""
         ...
 
     async def write_weights(self, folder: Path) -> None:
@@ -38,11 +38,11 @@ class Weights(Protocol):
 class Learner(Weights, Protocol):
     """Building one checks its settings, and loads nothing.
 
-    A subclass may leave out the last four methods. What needs one is then refused by name.
+    A subclass may leave out the last five methods. What needs one is then refused by name.
     """
 
-    undoes_cheaply: bool = False
-    """Whether every step can afford to be `undoable`, as a small adapter's can."""
+    rescales: bool = False
+    """Whether it has `rescale`, and every step can afford to be `undoable`, as an adapter's can."""
 
     async def start(self) -> None: ...
 
@@ -79,6 +79,10 @@ class Learner(Weights, Protocol):
     async def undo(self) -> None:
         """Put back the weights and the optimizer's state from before the last, undoable step."""
         raise _lacking(self, "undo", "taking a step back")
+
+    async def rescale(self, factor: float) -> None:
+        """Make the last, undoable step `factor` times as long, with no new gradient."""
+        raise _lacking(self, "rescale", "changing a step's length")
 
     async def keep_reference(self) -> None:
         """Keep a copy of the weights as they are now, for `logprobs(reference=True)`."""

@@ -30,7 +30,7 @@ class TorchLearner:
         """Only the torch engine passes `model`, to share the weights with its own sampler."""
         self._options = options
         self._model = model or SharedModel(spec, options)
-        self.undoes_cheaply = options.lora
+        self.rescales = options.lora
         self.quantized = bool(self._model.source.quantize)
         """Whether the frozen weights are rounded to 4 bits. A sampler's must be rounded alike."""
 
@@ -78,12 +78,10 @@ class TorchLearner:
         return await self._run(step, triplets)
 
     async def undo(self) -> None:
-        def undo() -> None:
-            self._model.clear_caches()
-            self._optimizer.undo()
-            self._model.version += 1
+        await self._change_weights(self._optimizer.undo)
 
-        await self._model.thread.run(undo)
+    async def rescale(self, factor: float) -> None:
+        await self._change_weights(lambda: self._optimizer.rescale(factor))
 
     async def keep_reference(self) -> None:
         await self._model.thread.run(self._optimizer.keep_reference)
@@ -116,6 +114,14 @@ class TorchLearner:
 
     async def export(self, folder: Path, dtype: str | None, *, adapter: bool) -> None:
         await asyncio.to_thread(self._model.source.export, folder, dtype, adapter=adapter)
+
+    async def _change_weights(self, change: Callable[[], None]) -> None:
+        def run() -> None:
+            self._model.clear_caches()
+            change()
+            self._model.version += 1
+
+        await self._model.thread.run(run)
 
     async def _run(self, work: Callable[[list[Triplet]], T], triplets: Sequence[Triplet]) -> T:
         return await self._model.thread.run(lambda: self._model.vision.call_with(triplets, work))

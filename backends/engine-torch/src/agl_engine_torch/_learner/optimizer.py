@@ -49,12 +49,21 @@ class Optimizer:
 
     @torch.no_grad()
     def undo(self) -> None:
-        if self._before_step is None:
-            raise EngineError("there is no step to undo: take it with undoable=True")
-        weights, moments = self._before_step
+        weights, moments = self._before()
         for weight, before in zip(self.weights, weights, strict=True):
             weight.copy_(before)
         self.load_moments(moments)
+
+    @torch.no_grad()
+    def rescale(self, factor: float) -> None:
+        """AdamW's step is in proportion to its rate, and its moments do not depend on that."""
+        for weight, before in zip(self.weights, self._before()[0], strict=True):
+            weight.lerp_(before.to(weight.device), 1 - factor)
+
+    def _before(self) -> tuple[list[Tensor], Moments]:
+        if self._before_step is None:
+            raise EngineError("there is no step to undo: take it with undoable=True")
+        return self._before_step
 
     def moments(self) -> Moments:
         return self._adamw.state_dict()["state"]
