@@ -59,7 +59,7 @@ class TrainingRun(Run):
         self.prompts: dict[str, str] = dict(session.folder.record.get("prompts", {}))
         self.judge = session.options.judge
         self.request_defaults = session.options.request_defaults
-        self.given = frozenset(session.folder.record["given"])
+        self.given = frozenset(session.folder.record.get("given", ()))
         self.step_seconds = budget.step_seconds if budget else None
         self._session = session
         self._diagnosis = DiagnosisLogger(
