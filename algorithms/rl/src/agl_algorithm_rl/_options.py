@@ -8,6 +8,12 @@ from agl.plugin import GroupOptions
 
 
 class LoopOptions(GroupOptions):
+    temperature: float = Field(
+        default=0.8,
+        gt=0,
+        description="Of the training rollouts. If it is not set, it starts here, and is steered "
+        "between 0.7 and 1.2 by how varied the replies are.",
+    )
     patience: int | None = Field(
         default=None, ge=1, description="Stop after this many validations without a gain."
     )

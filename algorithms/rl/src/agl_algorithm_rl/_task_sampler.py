@@ -15,6 +15,7 @@ from typing import Any
 from agl.plugin import Run, ScoredGroup, Trajectory, returns
 from agl_algorithm_rl._options import LoopOptions, RefillOptions
 from agl_algorithm_rl._task_chooser import TaskChooser
+from agl_algorithm_rl._temperature import Temperature
 from agl_algorithm_rl._trainer_state import TrainerState
 
 Group = list[Trajectory]
@@ -47,6 +48,7 @@ class TaskSampler:
         can_refill = self._most >= 2 * self._count
         usual = max(_LEAST_PROBE, options.group_size // 4) if can_refill else None
         self._probe = (refill.probe_size or usual) if refill else None
+        self._temperature = Temperature(run, state, options.temperature)
         self._chooser = TaskChooser(run.train_tasks, state)
         self._chooses = bool(refill and refill.choose_tasks and size > self._most)
         self._is_selective = self._most > self._count or self._chooses
@@ -56,6 +58,7 @@ class TaskSampler:
         is_free = can_refill and not options.overlap
         is_free &= not {"tasks_per_step", "probe_size"} & run.given
         self._step_seconds = run.step_seconds if is_free else None
+        self._sampled_at = self._temperature.value
         self._unbiased = 0
         """How many of the groups that were taken estimate the mean reward."""
         self._running: dict[asyncio.Task[list[Group]], _Draw] = {}
@@ -65,6 +68,7 @@ class TaskSampler:
 
     async def take(self) -> list[Group]:
         self._taken, self._useful, self._unbiased = [], 0, 0
+        self._sampled_at = self._temperature.value
         if self._step_seconds:
             self._fit_into(self._step_seconds)
         if not self._options.overlap:
@@ -77,12 +81,14 @@ class TaskSampler:
             is_filled = self._useful == self._count < len(self._taken)
             self._unbiased = len(self._taken) - is_filled
             self._top_up(self._count)
-        return [group for _, group in self._taken]
+        groups = [group for _, group in self._taken]
+        self._temperature.note(itertools.chain(*groups))
+        return groups
 
     def metrics(self) -> dict[str, float]:
-        """The last step's reward, as if no task had been skipped and no group had ended early.
+        """The last step's temperature, and its reward as if no task or rollout had been skipped.
 
-        It uses only rollouts that would have run whatever the rewards were: the probes of the
+        That uses only rollouts that would have run whatever the rewards were: the probes of the
         groups before any refill. Each is weighted by the inverse of its task's chance.
         """
         means, weights, run = [], [], self._run
@@ -92,7 +98,9 @@ class TaskSampler:
             if scored := [value for value in values if value is not None]:
                 means.append(fmean(scored))
                 weights.append(1 / draw.chance)
-        return {"reward": fmean(means, weights)} if means else {}
+        return {"temperature": self._sampled_at} | (
+            {"reward": fmean(means, weights)} if means else {}
+        )
 
     def note_time(self, step_seconds: float) -> None:
         if self._step_seconds and self._useful:
@@ -161,7 +169,7 @@ class TaskSampler:
         run, options = self._run, self._options
         tasks = {next(self._numbers): run.train_tasks[draw.index] for draw in draws}
         return run.collect(
-            self._state.step, tasks, options.group_size, options.temperature, probe=self._probe
+            self._state.step, tasks, options.group_size, self._temperature.value, probe=self._probe
         )
 
     def _draw(self) -> _Draw:

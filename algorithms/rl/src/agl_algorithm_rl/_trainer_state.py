@@ -36,6 +36,8 @@ class TrainerState:
     """By a task's index, how many times in a row its rewards were equal."""
     rate_scale: float = 1.0
     """What the steering has multiplied the learning rate by."""
+    temperature: float | None = None
+    """Where the steering has taken it."""
     group_seconds: float = 0.0
     """What a step has lately spent on each of its useful groups."""
 

@@ -19,6 +19,7 @@ class VerlEngine(SamplingEngine):
         self.cluster = Cluster()
         super().__init__(chat, sampler := VerlSampler(self.cluster, options))
         self.learner = VerlLearner(self.cluster, sampler, chat.base)
+        self.learner.only_temperature = options.temperature  # a batch of verl's has just one
         self._options = options
 
     def default_max_tokens(self, prompt: Prompt) -> int:

@@ -14,6 +14,7 @@ class VerlOptions(AdvantageOptions):
     reference_rate: ClassVar = 1.0  # pyright: ignore[reportIncompatibleVariableOverride]
 
     group_size: int = Field(default=8, ge=1, description="Rollouts of each task.")
+    temperature: float = Field(default=1.0, gt=0, description="Of the training rollouts.")
     method: Literal["grpo", "ppo"] = Field(
         default="grpo", frozen=True, description="`grpo` or `ppo`."
     )

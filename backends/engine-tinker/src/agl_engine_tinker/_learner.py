@@ -22,6 +22,8 @@ _UNCONVERTIBLE = "Tinker's adapter names layers that transformers lacks, so it c
 
 
 class TinkerLearner(Learner):
+    only_temperature = 1.0
+
     def __init__(self, spec: EngineSpec, options: TinkerOptions, model: RemoteModel) -> None:
         self._spec, self._options, self._model = spec, options, model
         self._reference: TrainingClient | None = None

@@ -44,6 +44,9 @@ class Learner(Weights, Protocol):
     rescales: bool = False
     """Whether it has `rescale`, and every step can afford to be `undoable`, as an adapter's can."""
 
+    only_temperature: float | None = None
+    """If it cannot score a reply at any temperature, the one that it can."""
+
     async def start(self) -> None: ...
 
     async def close(self) -> None: ...

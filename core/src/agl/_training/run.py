@@ -220,7 +220,7 @@ class TrainingRun(Run):
         metrics = {**self._step_metrics.metrics(self.lowest_return), **spent, **floor, **metrics}
         if self._budget:
             metrics |= self._budget.note(step, metrics)
-            if step < self.steps:  # or it has ended, and this is its last validation
+            if step < self.steps or "val_reward" not in metrics:  # but for the last validation
                 self.plan_steps(step)
         self._step_metrics = StepMetrics(self._session.options, self.success_reward)
         await self._session.store.put_metrics(self._session.folder.id, step, metrics)

@@ -10,7 +10,7 @@ _FIRST_GUESS = 30  # steps, until one has been timed. It sets the warm-up.
 _ENOUGH_STEPS = 25
 _ONE_VALIDATION, _ALL_VALIDATIONS = 0.15, 0.35  # at most, as shares of the time
 _SLACK = 1.2  # a trained policy may write more than the one that was timed
-_RECENT = 5
+_RECENT = 3
 
 
 class TimeBudget:
