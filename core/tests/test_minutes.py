@@ -54,6 +54,30 @@ def test_it_ends_on_time_and_a_repeat_goes_on_only_with_more_minutes(tmp_path, c
     assert 130 < clock.seconds <= 150
 
 
+def test_one_slow_step_does_not_end_it_early(tmp_path, clock, monkeypatch):
+    real, delays = BanditLearner.step, [50]
+
+    async def slow_at_first(*args, **named):
+        clock.seconds += delays.pop() if delays else 0
+        return await real(*args, **named)
+
+    monkeypatch.setattr(BanditLearner, "step", slow_at_first)
+    timed(tmp_path, range(8), minutes=2.6)
+    assert 140 < clock.seconds <= 156
+
+
+@pytest.mark.parametrize(("given", "groups"), [({}, 2), ({"tasks_per_step": 8}, 8)])
+def test_a_short_run_takes_small_steps_unless_their_size_is_given(tmp_path, given, groups):
+    metrics = fit_bandit(
+        lambda task, llm: float(hash(llm.api_key + ask(llm, "Pick.")) % 999),
+        tmp_path,
+        [{"n": n} for n in range(40)],
+        **{"minutes": 60, "group_size": 4} | given,
+    ).metrics
+    trained = [metrics[step]["trained"] for step in (1, 2)]
+    assert trained == [4 * groups, 4 * 8]
+
+
 def test_steps_still_bound_it(tmp_path, clock):
     assert timed(tmp_path, range(8), minutes=60, steps=2).result.step == 2
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from agl import UsageError
-from agl.plugin import EngineSpec, Loss, Triplet
+from agl.plugin import EngineSpec, Learner, Loss, Triplet
 from agl_engine_torch._learner.micro_batches import MicroBatcher
 from agl_engine_torch._learner.optimizer import Optimizer
 from agl_engine_torch._model.memory import release_memory
@@ -21,7 +21,7 @@ FORMAT = 1
 _STATE_FILE = "optimizer.pt"
 
 
-class TorchLearner:
+class TorchLearner(Learner):
     """Trains a LoRA adapter, or all weights. It pairs with any sampler."""
 
     def __init__(
