@@ -13,6 +13,7 @@ from agl._reports.typical_replies import typical_replies
 
 logger = logging.getLogger("agl")
 
+_SMALLER_STEPS = "smaller steps (a lower target_kl or learning_rate)"
 _RECENT = 5
 _KEPT_STEPS = 200  # steps, besides the first ones and the validations
 
@@ -133,7 +134,7 @@ def _broken_tool_calls(history: History) -> tuple[str, str] | None:
     return (
         f"{broken} of the {tried} replies that tried a tool call in step {step} did not parse, "
         f"though nearly all parsed in step {healthy[-1]}",
-        "start again with a lower learning_rate",
+        f"start again with {_SMALLER_STEPS}",
     )
 
 
@@ -145,7 +146,7 @@ def _entropy_collapse(history: History) -> tuple[str, str] | None:
         return None
     return (
         f"entropy fell from {first:.3f} to {last:.3f} nats a token, and the reward has not risen",
-        "lower learning_rate, or set entropy_coef=0.01",
+        f"take {_SMALLER_STEPS}, or set entropy_coef=0.01",
     )
 
 
@@ -159,7 +160,7 @@ def _kl_spike(history: History) -> tuple[str, str] | None:
     usual = f", against a median of {statistics.median(others):.3f}" if others else ""
     return (
         f"step {step} moved the policy by {largest:.2f} nats a token{usual}",
-        "lower learning_rate, or set kl_coef=0.05",
+        f"take {_SMALLER_STEPS}, or set kl_coef=0.05",
     )
 
 
@@ -223,7 +224,7 @@ def _same_reply(history: History) -> tuple[str, str] | None:
     return (
         f"{last:.0%} of rollouts now end in the same reply whatever the task, against {first:.0%} "
         f"at first, and it succeeds on {right:.0%}",
-        "balance the answers in the training data, give a reference, or lower learning_rate",
+        f"balance the answers in the training data, give a reference, or take {_SMALLER_STEPS}",
     )
 
 
