@@ -1,10 +1,11 @@
 """`--minutes`: the run plans its steps and validations, and ends on time."""
 
+import contextlib
 import json
 from types import SimpleNamespace
 
 import pytest
-from harness import BANDIT, ask, fit_bandit, wants_b
+from harness import BANDIT, ask, fit_bandit, post, say, wants_b
 
 import agl
 from agl._training import held_out
@@ -76,6 +77,38 @@ def test_a_short_run_takes_small_steps_unless_their_size_is_given(tmp_path, give
     ).metrics
     trained = [metrics[step]["trained"] for step in (1, 2)]
     assert trained == [4 * groups, 4 * 8]
+
+
+@pytest.mark.parametrize(
+    ("settings", "result", "grows", "answered"),
+    [
+        ({"minutes": 9}, "no", True, 5),
+        ({"minutes": 9}, "no {}", True, 7),
+        ({"minutes": 9}, "no", False, 7),
+        ({"minutes": 9, "max_calls": 100}, "no", True, 7),
+        ({}, "no", True, 7),
+    ],
+    ids=["stuck", "new results", "other samples", "max_calls is given", "no minutes"],
+)
+def test_a_rollout_that_is_stuck_on_a_tool_call_ends(tmp_path, settings, result, grows, answered):
+    counts = set()
+
+    def repeats(task, llm):
+        messages, statuses = say("Go."), []
+        for n in range(7):
+            statuses.append(post(llm, {"messages": messages})[0])
+            call = {"id": f"c{n}", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+            messages = (messages if grows else messages[:1]) + [
+                {"role": "assistant", "tool_calls": [call]},
+                {"role": "tool", "tool_call_id": f"c{n}", "content": result.format(n)},
+            ]
+        counts.add(statuses.count(200))
+        return 0.0
+
+    tasks = [{"n": 0}]
+    with contextlib.suppress(agl.AGLError):  # if all were stuck, it has nothing to learn from
+        fit_bandit(repeats, tmp_path, tasks, steps=1, group_size=2, **settings)
+    assert counts == {answered}
 
 
 def test_steps_still_bound_it(tmp_path, clock):

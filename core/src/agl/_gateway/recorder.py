@@ -39,10 +39,15 @@ from agl._gateway.images import ImageValidator
 from agl._gateway.options import CallOptions
 from agl._gateway.responding import OnDelta
 from agl._gateway.stopwatch import Stopwatch
+from agl._gateway.tool_loops import MOST_REPEATS, ToolLoop
 
 logger = logging.getLogger("agl")
 
 _FAILED_ROUNDS = 3
+_STUCK = (
+    f"this rollout made the same tool call {MOST_REPEATS} times in a row, with the same result. "
+    "If your agent has to do that, set max_calls"
+)
 
 
 @dataclass
@@ -74,6 +79,7 @@ class _CallLog:
     calls: int = 0
     user_calls: int = 0
     waited: Stopwatch = field(default_factory=Stopwatch)
+    loop: ToolLoop = field(default_factory=ToolLoop)
     recent: RecentCalls = field(default_factory=RecentCalls)
 
 
@@ -82,6 +88,8 @@ class Recorder:
         self.meter = meter
         self._engine: Engine | None = None
         self.needs_tokens = False
+        self.ends_loops = False
+        """Whether a rollout that is stuck on one tool call has used up its calls."""
         self.failure: AGLError | None = None
         """Set when no further call can be of use: the run should stop."""
         self.tokens = 0
@@ -164,6 +172,8 @@ class Recorder:
             if log.calls > (most := self._options.max_calls):
                 message = f"this rollout has used its {most} model calls (max_calls)"
                 raise RequestError(message, "call_limit_exceeded")
+            if self.ends_loops and log.loop.is_stuck(call.request.messages):
+                raise RequestError(_STUCK, "call_limit_exceeded")
             request = self._with_overrides(call, log.repeats[call.digest])
             request = await self._images.validate(request)
             call.request = dataclasses.replace(call.request, messages=request.messages)

@@ -162,6 +162,8 @@ async def training(
         await resuming.rewind(store, folder.id, saved)
         await (validations := Validations(store, folder, core)).restore()
         session.recorder.needs_tokens = bool(algorithm and algorithm.needs != "text")
+        # One greedy loop can take longer than all the other rollouts together.
+        session.recorder.ends_loops = bool(core.minutes) and "max_calls" not in given
         session.progress.begin(max(saved, 0), core.steps or 1)
         history = await store.metrics(folder.id) if core.minutes else {}
         budget = None
