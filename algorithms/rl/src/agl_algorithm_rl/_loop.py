@@ -205,7 +205,8 @@ class Loop(abc.ABC, Generic[Settings]):
         advice = _ADVICE.get(
             str(counts.most_common(1)[0][0]), "The warnings above give the errors."
         )
-        return f"{state.idle_steps} steps in a row had nothing to learn from ({listed}). {advice}"
+        steps = f"{state.idle_steps} steps in a row" if state.idle_steps > 1 else "The last step"
+        return f"{steps} had nothing to learn from ({listed}). {advice}"
 
     async def _validate_if_due(self, *, last: bool = False) -> None:
         run, state, step = self.run, self.state, self.state.step
