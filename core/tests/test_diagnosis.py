@@ -42,8 +42,10 @@ def test_equal_rewards(tmp_path):
 
 def test_wasted(tmp_path):
     """One task in five has anything to teach, and those want opposite things."""
-    tasks = [{"id": n, "wanted": "z" if n % 5 else "abcd"[n % 4]} for n in range(20)]
-    fit_bandit(wants_b, tmp_path, tasks, tasks_per_step=20, group_size=4)
+    tasks = [{"id": n, "wanted": "z" if n % 5 else "abcd"[n % 4]} for n in range(80)]
+    fit_bandit(wants_b, tmp_path, tasks, tasks_per_step=80, group_size=4, steps=1)
+    assert not diagnosed(tmp_path)
+    fit_bandit(wants_b, tmp_path, tasks, steps=2)
     assert diagnosed(tmp_path) == {"wasted"}
 
 

@@ -86,8 +86,13 @@ def _by_value(scores: dict[str, ValueScore]) -> list[str]:
         after = "no score" if own.after is None else f"{own.after:.3f}"
         return after if own.before is None else f"{own.before:.3f} to {after}"
 
+    def label(value: str) -> str:
+        """Both ends of a long one, since paths differ only in theirs."""
+        text = _printable(" ".join(value.split()))
+        return text if len(text) <= 40 else f"{text[:12]}...{text[-25:]}"
+
     rows = [
-        (f"{_printable(' '.join(value.split())):.40}", f"{means(own)} on {_tasks(own.tasks)}")
+        (label(value), f"{means(own)} on {_tasks(own.tasks)}")
         for value, own in list(scores.items())[:_MOST_VALUES]
     ]
     if (more := len(scores) - len(rows)) > 0:

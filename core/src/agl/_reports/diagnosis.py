@@ -71,8 +71,9 @@ def _stalled(history: History) -> tuple[str, str] | None:
 
 
 def _wasted(history: History) -> tuple[str, str] | None:
+    """A healthy run on a hard task begins so too, until its first successes spread."""
     wasted, tokens = _recent(history, "wasted_tokens", "response_tokens")
-    if sum(_values(history, "groups")[-_RECENT:]) < 30 or wasted < 0.6 * tokens or not wasted:
+    if sum(_values(history, "groups")) < 150 or wasted < 0.75 * tokens or not wasted:
         return None
     if _has_improved(history):
         return None
