@@ -43,7 +43,7 @@ def test_equal_rewards(tmp_path):
 def test_wasted(tmp_path):
     """One task in five has anything to teach, and those want opposite things."""
     tasks = [{"id": n, "wanted": "z" if n % 5 else "abcd"[n % 4]} for n in range(80)]
-    fit_bandit(wants_b, tmp_path, tasks, tasks_per_step=80, group_size=4, steps=1)
+    fit_bandit(wants_b, tmp_path, tasks, tasks_per_step=80, group_size=4, temperature=1, steps=1)
     assert not diagnosed(tmp_path)
     fit_bandit(wants_b, tmp_path, tasks, steps=2)
     assert diagnosed(tmp_path) == {"wasted"}
@@ -179,7 +179,7 @@ def test_abandoned_tool(tmp_path):
 def test_same_reply(tmp_path):
     """Three answers in four are "b", and it learns to say nothing else."""
     tasks = [{"id": n, "wanted": "b" if n % 4 else "z"} for n in range(4)]
-    fit_bandit(wants_b, tmp_path, tasks, steps=15, group_size=4)
+    fit_bandit(wants_b, tmp_path, tasks, steps=15, group_size=4, temperature=1)
     assert diagnosed(tmp_path) == {"same_reply"}
 
 

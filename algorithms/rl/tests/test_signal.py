@@ -47,6 +47,7 @@ class Scripted:
     """A run whose rollouts succeed by chance, and end at an equal probe as a real run's do."""
 
     seed, steps, lowest_return = 0, 10**6, 0.0
+    given, step_seconds = frozenset({"temperature"}), None
     train_tasks = [{"n": n} for n in range(500)]  # noqa: RUF012
 
     def __init__(self, chance):

@@ -114,7 +114,8 @@ def test_only_the_matching_agents_sampled_tokens_are_in_the_loss(tiny, tmp_path,
             reply = post(llm, {"messages": history, "temperature": 2})[1]
         return sum(map(ord, reply["choices"][0]["message"]["content"]))
 
-    fit(tiny, tmp_path, team, agent_match="^writ", temperature=0.8, kl_coef=0.1, entropy_coef=0.01)
+    settings = {"temperature": 0.8, "learning_rate": 1e-4, "kl_coef": 0.1, "entropy_coef": 0.01}
+    fit(tiny, tmp_path, team, agent_match="^writ", **settings)
     stored = Stored(tmp_path)
     writers = [triplet for triplet in stored.triplets if triplet.agent == "writer"]
     assert [t for update in trained_on for t in update] == writers

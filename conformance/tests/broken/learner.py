@@ -50,6 +50,15 @@ class Undo(Patched):
             await self.learner.load(Path(folder))
 
 
+class Rescale(Patched):
+    """It barely shortens the step."""
+
+    seen = "the next step"
+
+    def learner_rescale(self, real, factor):
+        return real(1 - factor / 4)
+
+
 class HiddenStates(Patched):
     seen = "moves its own state"
 

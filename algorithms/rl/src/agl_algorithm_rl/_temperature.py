@@ -22,8 +22,9 @@ def steered(temperature: float, entropy: float) -> float:
 class Temperature:
     def __init__(self, run: Run, state: TrainerState, setting: float) -> None:
         self._run, self._state, self._start = run, state, setting
-        only = cast(TrainableEngine, run.engine).learner.only_temperature
-        self._fixed = setting if "temperature" in run.given else only
+        self._fixed: float | None = setting
+        if "temperature" not in run.given:
+            self._fixed = cast(TrainableEngine, run.engine).learner.only_temperature
 
     @property
     def value(self) -> float:
@@ -31,6 +32,6 @@ class Temperature:
 
     def note(self, sampled: Iterable[Trajectory]) -> None:
         """Groups of equal reward count too: they are what a wrong temperature gives."""
-        calls = [call for each in sampled for call in each.triplets if self._run.selects(call)]
+        calls = (call for each in sampled for call in each.triplets if self._run.selects(call))
         if not self._fixed and (scores := [x for call in calls for x in call.logprobs or ()]):
             self._state.temperature = steered(self.value, -fmean(scores))
