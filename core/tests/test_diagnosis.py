@@ -41,8 +41,8 @@ def test_equal_rewards(tmp_path):
 
 
 def test_wasted(tmp_path):
-    """One task in five has anything to teach, and those want opposite things."""
-    tasks = [{"id": n, "wanted": "z" if n % 5 else "abcd"[n % 4]} for n in range(80)]
+    """One task in four has anything to teach, and those want opposite things."""
+    tasks = [{"id": n, "wanted": "z" if n % 4 else "abcd"[n // 4 % 4]} for n in range(80)]
     fit_bandit(wants_b, tmp_path, tasks, tasks_per_step=80, group_size=4, temperature=1, steps=1)
     assert not diagnosed(tmp_path)
     fit_bandit(wants_b, tmp_path, tasks, steps=2)

@@ -71,5 +71,5 @@ def test_what_4_bits_rule_out_is_refused_before_loading(tiny, monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda n, *a: n != "bitsandbytes" and find(n, *a)
     )
-    with pytest.raises(UsageError, match="pip install .*bitsandbytes"):
+    with pytest.raises(UsageError, match=r"pip install .*bitsandbytes"):
         TorchEngine(EngineSpec(tiny), TorchOptions(quantize="4bit"))
