@@ -40,13 +40,12 @@ def test_equal_rewards(tmp_path):
     assert diagnosed(tmp_path) == {"equal_rewards"}
 
 
-def test_wasted(tmp_path):
-    """One task in four has anything to teach, and those want opposite things."""
-    tasks = [{"id": n, "wanted": "z" if n % 4 else "abcd"[n // 4 % 4]} for n in range(80)]
-    fit_bandit(wants_b, tmp_path, tasks, tasks_per_step=80, group_size=4, temperature=1, steps=1)
-    assert not diagnosed(tmp_path)
-    fit_bandit(wants_b, tmp_path, tasks, steps=2)
-    assert diagnosed(tmp_path) == {"wasted"}
+@pytest.mark.parametrize(("count", "found"), [(32, set()), (152, {"wasted"})])
+def test_wasted(tmp_path, count, found):
+    """One task in four has anything to teach, which is no finding until many have been tried."""
+    tasks = [{"id": n, "wanted": "z" if n % 4 else "b"} for n in range(count)]
+    fit_bandit(wants_b, tmp_path, tasks, tasks_per_step=count, group_size=4, steps=1)
+    assert diagnosed(tmp_path) == found
 
 
 class Wordy(Bandit):
