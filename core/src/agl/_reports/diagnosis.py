@@ -108,9 +108,10 @@ def _cut_off(history: History, success_reward: float) -> tuple[str, str] | None:
     cut, calls = _recent(history, "truncated", "calls")
     if calls < 20 or cut < 0.5 * calls:
         return None
-    # An agent may want only a reply's first words. Then some succeed, and soon more do.
+    # An agent may want only a reply's first words. Then some do better, and soon more do.
     best = _values(history, "reward_p90")
-    is_early = len(best) < 4 and max(best, default=-math.inf) >= success_reward
+    has_signal = max(best, default=-math.inf) >= success_reward or any(_values(history, "trained"))
+    is_early = len(best) < 4 and has_signal
     if is_early or _has_improved(history):
         return None
     return (
