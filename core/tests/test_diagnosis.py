@@ -103,8 +103,10 @@ def test_training_is_blamed_only_for_calls_that_once_parsed(
 
 
 def test_cut_off(tiny, tmp_path):
-    fit_tiny(noise, tmp_path, tiny, steps=1)
-    assert diagnosed(tmp_path) == {"cut_off"}
+    fit_tiny(lambda task, llm: 0 * noise(task, llm), tmp_path / "a", tiny, steps=1)
+    assert diagnosed(tmp_path / "a") == {"cut_off"}
+    fit_tiny(noise, tmp_path / "b", tiny, steps=1)
+    assert not diagnosed(tmp_path / "b")  # it has something to learn from, so it may yet
 
 
 def test_kl_spike(tiny, tmp_path):
