@@ -98,9 +98,8 @@ class TaskSampler:
             if scored := [value for value in values if value is not None]:
                 means.append(fmean(scored))
                 weights.append(1 / draw.chance)
-        return {"temperature": self._sampled_at} | (
-            {"reward": fmean(means, weights)} if means else {}
-        )
+        reward = {"reward": fmean(means, weights)} if means else {}
+        return reward | {"temperature": self._sampled_at}
 
     def note_time(self, step_seconds: float) -> None:
         if self._step_seconds and self._useful:

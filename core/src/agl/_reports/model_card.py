@@ -13,6 +13,7 @@ from agl._storage.run_folder import RunFolder
 logger = logging.getLogger("agl")
 
 _SETTINGS = ("learning_rate", "tasks_per_step", "group_size", "temperature", "lora_rank", "seed")
+_STEERED = {"learning_rate", "tasks_per_step", "temperature"}  # unless the user gave them
 
 
 async def model_card(folder: RunFolder, checkpoint: Path, *, is_adapter: bool) -> str:
@@ -23,13 +24,15 @@ async def model_card(folder: RunFolder, checkpoint: Path, *, is_adapter: bool) -
     head = {"library_name": "peft" if is_adapter else "transformers", "tags": ["agl"]}
     head |= {"base_model": base} if on_hub else {}
     method = settings["algorithm"].rpartition(":")[2]
+    steered = _STEERED.difference(folder.record.get("given", _STEERED))
+    known = [key for key in _SETTINGS if settings.get(key) is not None and key not in steered]
     lines = [
         f"---\n{yaml.safe_dump(head)}---\n",
         f"# {base if on_hub else Path(base).name}, trained as an agent\n",
         f"Trained with AGL for {step} steps, by the algorithm `{method}`. "
         "Use the chat template in this folder: it is the one that was trained.\n",
         "| setting | value |\n|---|---|",
-        *(f"| `{key}` | {settings[key]} |" for key in _SETTINGS if settings.get(key) is not None),
+        *(f"| `{key}` | {settings[key]} |" for key in known),
     ]
     if scores := await _validations(folder, step):
         score = "a judge's preference over step 0" if settings.get("judge") else "mean reward"
