@@ -73,10 +73,15 @@ def _virtual_memory() -> Any:
     return types.SimpleNamespace(available=free)
 
 
+def _cpu_times(**_: Any) -> list[Any]:
+    """As if no other program ran."""
+    return [types.SimpleNamespace(user=0.0, system=0.0)] * (os.cpu_count() or 1)
+
+
 _USED = {
     "pydantic": {"BaseModel": _Settings, "Field": lambda default=None, **_: default},
     "pluggy": {"PluginManager": _Plugins},
-    "psutil": {"virtual_memory": _virtual_memory},
+    "psutil": {"virtual_memory": _virtual_memory, "cpu_times": _cpu_times},
 }
 _import = builtins.__import__
 

@@ -65,7 +65,7 @@ def scores(model, triplet):
     [
         ("engine", {"image-training", "json-output"}),
         ("sampler", set()),
-        ("learner", {"hidden-states"}),
+        ("learner", {"hidden-states", "rescale"}),
     ],
 )
 def test_it_conforms(skyrl, tiny, tmp_path, kind, lacking):
