@@ -91,9 +91,15 @@ class MongoStore:
 
     @map_errors
     async def renew(self, attempt_ids: Sequence[str], lease: float) -> list[str]:
-        live, ends = await self._live({"$in": list(attempt_ids)}), await self._db.now() + lease
-        held = await self._db.rollouts.distinct("attempt_id", live)
+        ids = {"$in": list(attempt_ids)}
+        live, ends = await self._live(ids), await self._db.now() + lease
+        # By the clock of the write itself. A late one would revive an attempt whose calls were
+        # refused meanwhile, and the policy would be blamed for that.
+        now = {"$divide": [{"$toLong": "$$NOW"}, 1000]}
+        live["$expr"] = {"$gt": [{"$arrayElemAt": ["$attempts.lease_ends", -1]}, now]}
         await self._db.rollouts.update_many(live, {"$set": {"attempts.$.lease_ends": ends}})
+        renewed = {"attempts": {"$elemMatch": {"id": ids, "status": "running", "lease_ends": ends}}}
+        held = await self._db.rollouts.distinct("attempt_id", renewed)
         return [id for id in attempt_ids if id in held]
 
     @map_errors
