@@ -49,8 +49,10 @@ def test_a_bare_client_that_sends_no_name_is_not_taken_for_the_user(server, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("policies", [[], ["support"]], ids=["a second copy", "no adapter"])
-def test_the_user_stays_the_same_while_the_policy_learns(policies, tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("own", "copies"), [({}, 1), ({"policies": ["support"]}, 1), ({"lora": False}, 2)], ids=str
+)
+def test_the_user_stays_the_same_while_the_policy_learns(own, copies, tiny, tmp_path):
     seen = {"simulated-user": set(), "support": set()}
 
     def solve(task, llm):
@@ -62,8 +64,10 @@ def test_the_user_stays_the_same_while_the_policy_learns(policies, tiny, tmp_pat
         return sum(choice["message"]["content"].encode()) / 255
 
     settings = {"steps": 2, "tasks_per_step": 1, "learning_rate": 0.05, "adapters": []}
-    trainer = agl.Trainer(model=tiny, run=tmp_path / "run", policies=policies, **settings)
-    trainer.fit(solve, [{"held_out": False}], [{"held_out": True}])
+    data = [{"held_out": False}], [{"held_out": True}]
+    agl.Trainer(model=tiny, run=tmp_path / "run", **own, **settings).fit(solve, *data)
+    assert (tmp_path / "run/run.log").read_text().count("Computing on") == copies
+    agl.Trainer(model=tmp_path / "run", run=tmp_path / "further", **settings).fit(solve, *data)
     agl.Trainer(model=tmp_path / "run", adapters=[]).evaluate(
         solve, [{"held_out": True}], baseline=tiny
     )

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import shutil
 
-from agl.plugin import EngineSpec
+from agl.plugin import SIMULATED_USER, EngineSpec
 from agl_engine_torch._learner.learner import TorchLearner
 from agl_engine_torch._model.shared import SharedModel
 from agl_engine_torch._options import TorchOptions
@@ -25,6 +25,9 @@ class TorchEngine(PairedEngine):
         self._suits_vllm = options.lora and not (
             model.source.policies.patterns or model.source.quantize or model.source.vision
         )
+        # Under a new adapter lie the very weights that the run began with.
+        is_changed = model.source.saved or model.source.quantize
+        self._keeps_start = spec.training and options.lora and not is_changed
         learner = TorchLearner(spec, options, model)
         super().__init__(spec, model.source.chat, TorchSampler(model, options, learner), learner)
 
@@ -36,6 +39,8 @@ class TorchEngine(PairedEngine):
             logger.info("vLLM may sample faster on this GPU: try --set engine=vllm")
 
     def policy_of(self, agent: str | None) -> str | None:
+        if agent == SIMULATED_USER and self._keeps_start:
+            return None
         return self._model.source.policies.of(agent)
 
 

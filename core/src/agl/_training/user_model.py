@@ -48,5 +48,6 @@ class UserModel:
         engine = self._engine
         if not (isinstance(engine, HasPolicies) and engine.policy_of(SIMULATED_USER) is None):
             return None if self._changes else self._model
-        located = locate(self._model)  # under a run's policies lies the model that it began with
-        return located[0].record.get("settings", {}).get("model") if located else self._model
+        # Under a run's policies lies the model that it began with.
+        settings = found[0].record.get("settings", {}) if (found := locate(self._model)) else {}
+        return settings["model"] if settings.get("policies") else self._model

@@ -67,7 +67,7 @@ class Scheduler:
             policy: TreeDecoder(runner, policy, self.limits, CUDAGraphs(runner, wanted=use_graphs))
             if runner.supports_trees
             else RowDecoder(runner, policy, self.limits)
-            for policy in (("",) if "" in runner.adapters else (*runner.adapters, None))
+            for policy in (*runner.adapters, None)
         }
 
     def add(self, requests: list[Reply]) -> None:
