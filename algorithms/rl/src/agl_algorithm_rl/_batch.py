@@ -33,6 +33,10 @@ class Batch:
         return sum(n for id, n in self._tokens.items() if self.verdicts.get(id) == "equal_rewards")
 
     @property
+    def trained_tokens(self) -> int:
+        return sum(len(call.response_ids) for call in self.triplets)
+
+    @property
     def triplets(self) -> list[Triplet]:
         return [call for calls in self.rollouts for call, _ in calls]
 

@@ -154,7 +154,7 @@ class Loop(abc.ABC, Generic[Settings]):
                 metrics |= await self.update(batch, rate * self.control.scale)
                 metrics |= await self.control.check(batch, rate, metrics.get("logprob_gap", 0.0))
             await self.engine.sampler.load(self.learner)
-            metrics["trained_tokens"] = sum(len(call.response_ids) for call in batch.triplets)
+            metrics["trained_tokens"] = batch.trained_tokens
             metrics["update_seconds"] = time.monotonic() - started
             self._tasks.note_time(metrics["rollout_seconds"] + metrics["update_seconds"])
             await run.publish(Resource("llm", "model", run.model, state.step))

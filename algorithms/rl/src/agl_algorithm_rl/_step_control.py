@@ -35,16 +35,19 @@ class Target:
 
     def correction(self, size: StepSize) -> float | None:
         """What to multiply a step by that is far off. None for any other."""
-        wanted = self._wanted(size)
         if self.is_far_exceeded(size):
-            return min(max(wanted, 1 / _MOST_CORRECTION), 0.5)
+            return self._shortening(size)
+        wanted = self._wanted(size)
         return min(wanted, _MOST_CORRECTION) if wanted**2 > _FAR_TOO_SHORT else None
 
     def change(self, size: StepSize) -> float:
         """For the next step's rate. It goes half of the way, since one step's KL is noisy."""
         if self.is_far_exceeded(size):
-            return self.correction(size) or 1
+            return self._shortening(size)
         return min(self._wanted(size) ** 0.5, _MOST_GROWTH)
+
+    def _shortening(self, size: StepSize) -> float:
+        return min(max(self._wanted(size), 1 / _MOST_CORRECTION), 0.5)
 
     def _wanted(self, size: StepSize) -> float:
         """KL grows with the square of the step. A goal that noise hides never raises the rate."""
@@ -80,7 +83,7 @@ class StepControl:
         size = await measure(learner, batch, self._probe)
         if not (size and self._steers):
             return {"step_kl": size.kl} if size else {}
-        tokens = sum(len(call.response_ids) for call in batch.triplets) / len(batch.rollouts)
+        tokens = batch.trained_tokens / len(batch.rollouts)
         # A few tokens hold most of a gap, so its KL is several times the square of its mean.
         noise = 10 * logprob_gap**2
         target = Target(self._given_target or usual_target(tokens, state.step), scheduled, noise)
