@@ -71,10 +71,7 @@ def shop(folder: Path) -> Iterator[Job]:
                 time.sleep(0.2)
             agent = ["--env", f"mcp:http://127.0.0.1:{port}/mcp"]
             agent += ["--reward", f"{EXAMPLES}/shop/reward.py:score"]
-            agent += [
-                "--set",
-                "env_args={tools: [cancel, redirect], user_turns: 2, user_tokens: 32}",
-            ]
+            agent += ["--config", EXAMPLES / "shop/settings.yaml"]
             train, val = example("shop", folder)
             yield Job(GRANITE, agent, train, val)
         finally:

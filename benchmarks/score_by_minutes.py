@@ -19,19 +19,19 @@ from agl._reports.scores import change
 from agl.plugin import StoredRun, read_run, return_of
 
 sys.path.insert(0, str(EXAMPLE := ROOT / "examples/sql"))
-example = runpy.run_path(str(EXAMPLE / "train.py"))
+read_spider = runpy.run_path(str(EXAMPLE / "sql_tasks.py"))["read_spider"]
 
 Task = dict[str, Any]
-AGENT = [f"{EXAMPLE / 'sql_agent.py'}:solve", "--config", EXAMPLE / "spider.yaml"]
+AGENT = [f"{EXAMPLE / 'sql_agent.py'}:solve", "--config", ROOT / "benchmarks/spider_tuned.yaml"]
 REFERENCE = {"reference": f"{EXAMPLE / 'sql_tasks.py'}:reference"}
 PLAIN = PLAIN_GRPO | {"tasks_per_step": 8, "group_size": 8}
 PLAIN |= {"advantages": "grpo", "learning_rate": 1e-4, "lr_schedule": "constant"}
-# For each: its label, what it changes in spider.yaml, and the steps that are scored.
+# For each: its label, what it changes in spider_tuned.yaml, and the steps that are scored.
 RECIPES: dict[str, tuple[str, dict[str, Any], list[int]]] = {
     "rewards": ("GRPO with refill", {}, [10]),
     "reference": (
         "reference, then GRPO with refill",
-        example["WITH_REFERENCE"] | REFERENCE,
+        REFERENCE | {"reference_steps": 30},
         [30, 38],
     ),
     "sft": ("SFT alone", REFERENCE | {"reference_steps": 60}, [60]),
@@ -119,7 +119,7 @@ if __name__ == "__main__":
     (folder := args.folder.resolve() / ("tune" if args.tune else "dev")).mkdir(
         parents=True, exist_ok=True
     )
-    splits = example["read_spider"](args.data.resolve())
+    splits = read_spider(args.data.resolve())
     for name, tasks in zip(
         ("train", "val"), tuning_split(splits[0]) if args.tune else splits, strict=True
     ):

@@ -1,15 +1,3 @@
 model: ibm-granite/granite-4.0-350m
-steps: 10
-tasks_per_step: 6
-group_size: 16
-refill: 7
-neighbours: 4
-advantages: maxrl
-temperature: 1.2
-learning_rate: 7e-5
-warmup_steps: 3
-lr_schedule: linear
-max_tokens: 80
-concurrency: 96
-val_every: 100
+minutes: 45
 adapters: [langgraph]

@@ -12,14 +12,6 @@ from sql_tasks import generate, read_spider, write_if_changed
 HERE = Path(os.path.relpath(Path(__file__).parent))
 
 
-# Thirty steps imitate the gold queries, and eight of RL follow.
-WITH_REFERENCE = {
-    "reference": f"{HERE / 'sql_tasks.py'}:reference",
-    "reference_steps": 30,
-    "steps": 38,
-}
-
-
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--data", type=Path, metavar="DIR", help="Spider, in its official layout")
@@ -27,7 +19,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--reference", action="store_true", help="imitate the gold queries first")
     args, rest = parser.parse_known_args(arguments)
     if args.reference:
-        rest = [*(f"--set={key}={value}" for key, value in WITH_REFERENCE.items()), *rest]
+        rest = [f"--set=reference={HERE / 'sql_tasks.py'}:reference", *rest]
     name = "spider" if args.data else "demo"
     run = Path(args.run or f"runs/{name}")
     folder = run.parent / f"{name}-tasks"

@@ -13,4 +13,4 @@ if __name__ == "__main__":
     args, rest = parser.parse_known_args()
     flags = ["--data", args.data, "--run", args.out, "--model", args.model, "--steps", args.steps]
     stage = ["--set", f"reference_steps={args.steps}", "--set", "learning_rate=1.7e-4"]
-    train.main([*flags, "--reference", *stage, *rest])
+    train.main([*flags, "--reference", *stage, "--set", "minutes=null", *rest])
