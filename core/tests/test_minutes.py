@@ -9,6 +9,7 @@ from harness import BANDIT, ask, fit_bandit, post, say, wants_b
 
 import agl
 from agl._training import held_out
+from agl._training.time_budget import TimeBudget
 from agl_conformance._suites.bandit import Bandit, BanditLearner
 
 
@@ -65,6 +66,14 @@ def test_one_slow_step_does_not_end_it_early(tmp_path, clock, monkeypatch):
     monkeypatch.setattr(BanditLearner, "step", slow_at_first)
     timed(tmp_path, range(8), minutes=2.6)
     assert 140 < clock.seconds <= 156
+
+
+@pytest.mark.parametrize(("tokens", "steps"), [(100, 28), (200, 16), (50, 34), (1, 35)])
+def test_the_last_validation_is_planned_by_how_long_the_replies_have_become(tokens, steps, clock):
+    history = {0: {"val_seconds": 100, "elapsed_seconds": 195}}
+    for step, length in enumerate([100] * 3 + [tokens] * 3, 1):
+        history[step] = {"step_seconds": 10, "rollouts": 8, "response_tokens": 8 * length}
+    assert TimeBudget(10, clock.seconds, history).steps_that_fit() == steps
 
 
 @pytest.mark.parametrize(("given", "groups"), [({}, 2), ({"tasks_per_step": 8}, 8)])
