@@ -115,6 +115,8 @@ def measure(job: Job, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     found |= {"change": result["change"], "steps": result["step"], "peak_gb": done.peak_gb}
     found |= {"minutes": round(status["metrics"]["elapsed_seconds"] / 60, 1)}
     found |= {"diagnosis": [each["name"] for each in status["diagnosis"]]}
+    found |= {"why_no_gain": [each["name"] for each in result["why_no_gain"]]}
+    found |= {"constant_answer": result["constant"]}
     if job.unseen and not args.trial:
         flags = ["--data", written(folder / "unseen.jsonl", job.unseen), "--baseline", job.model]
         scored = watched([*AGL, "eval", *job.agent, *flags, "--model", run, *by, "--json"])

@@ -152,6 +152,10 @@ def format_training(result: TrainResult, evaluate: list[str]) -> str:
             table([*rows, *_constant(result.constant), ("model", result.model or run)]),
             *_by_value(result.by),
             *_verdict(result),
+            *(
+                f"\nLikely cause: {_printable(each.evidence)}.\nTry: {each.advice}."
+                for each in result.why_no_gain
+            ),
             *(f"\n{name}:\n{_printable(text)}" for name, text in result.prompts.items()),
             *(
                 f"\nLessons{f' for {agent!r}' * bool(agent)}:\n{_printable(text)}"

@@ -19,6 +19,8 @@ from agl._contracts.rollouts import Task
 from agl._reports import leaks
 from agl._reports.agreement import Agreement
 from agl._reports.breakdown import ConstantAnswer, ValueScore, check_column
+from agl._reports.diagnosis import Finding
+from agl._reports.no_gain import why_no_gain
 from agl._reports.scores import Change, Score, commonest_failure
 from agl._reports.stored_run import StoredRun
 from agl._storage.activity import recorded_activity
@@ -62,6 +64,8 @@ class TrainResult:
     """The text that the gateway adds, by agent. That under "" goes to any other call."""
     agreement: Agreement | None = None
     """Of the judge with people's scores."""
+    why_no_gain: list[Finding] = field(default_factory=list)
+    """The likeliest reasons, if the interval of `change` reaches zero."""
 
 
 async def fit(
@@ -197,6 +201,7 @@ async def _result(session: Session, seconds: float) -> TrainResult:
         best_step=read.best_step,
         best_change=read.best_change,
         agreement=read.agreement,
+        why_no_gain=why_no_gain(read, folder.record["settings"]),
         held_out=folder.path / held_out.FILE if folder.record["holds_out"] else None,
     )
     if folder.checkpoints.steps():
