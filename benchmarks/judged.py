@@ -30,11 +30,9 @@ TRAINING_TASKS = 200
 def tasks(count: int) -> list[Task]:
     draws, made = random.Random(0), {}
     while len(made) < count:
-        people, cities = draws.sample(PEOPLE, 2), draws.sample(CITIES, 4)
-        moves = [f"{people[n]} moved from {cities[2 * n]} to {cities[2 * n + 1]}." for n in (0, 1)]
-        who, when = divmod(asked := draws.randrange(4), 2)
-        wanted = ("Where did {} live before?", "Where does {} live now?")[when].format(people[who])
-        made[" ".join([*moves, wanted])] = cities[asked]
+        person, cities, when = draws.choice(PEOPLE), draws.sample(CITIES, 2), draws.randrange(2)
+        asked = ("Where did {} live before?", "Where does {} live now?")[when].format(person)
+        made[f"{person} moved from {cities[0]} to {cities[1]}. {asked}"] = cities[when]
     return [{"question": question, "answer": answer} for question, answer in made.items()]
 
 
@@ -45,6 +43,7 @@ def job(name: str, args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     prompts = {"algorithm": "apo", "model": args.model, "steps": args.prompt_steps}
     prompts |= {"race_tasks": 32, "critic_tokens": 128}
     weights = {"model": args.policy, "steps": args.weight_steps}
+    weights |= {"tasks_per_step": 4, "group_size": 4}  # a verdict takes seconds on a CPU
     return {
         "lessons-command": (command, prompts | {"reward": f"{AGENTS}:score"}),
         "lessons-smolagents": (f"{AGENTS}:smolagent", prompts | {"python": args.smolagents}),
@@ -96,14 +95,17 @@ def main() -> None:
     add("--held-out", type=int, default=60)
     add("--prompt-steps", type=int, default=6)
     add("--weight-steps", type=int, default=15)
+    add("--trial", action="store_true", help="score on other tasks than those that are reported")
     add("--set", action="append", default=[], metavar="KEY=VALUE")
     add("--out", type=Path, default=Path("runs/judged"))
     args, rows = parser.parse_args(), {}
     if unknown := set(args.names) - set(NAMES):
         parser.error(f"no job {min(unknown)}: choose from {', '.join(NAMES)}")
-    (out := args.out.resolve()).mkdir(parents=True, exist_ok=True)
-    made, flags = tasks(TRAINING_TASKS + args.held_out), []
-    for part, own in (("train", made[:TRAINING_TASKS]), ("val", made[TRAINING_TASKS:])):
+    out = args.out.resolve() / ("trial" if args.trial else "reported")
+    out.mkdir(parents=True, exist_ok=True)
+    made, flags = tasks(TRAINING_TASKS + 2 * args.held_out), []
+    held_out = made[TRAINING_TASKS + args.trial :: 2]
+    for part, own in (("train", made[:TRAINING_TASKS]), ("val", held_out)):
         (out / f"{part}.jsonl").write_text("".join(f"{json.dumps(task)}\n" for task in own))
         flags += [f"--{part}", out / f"{part}.jsonl"]
     for name in args.names:

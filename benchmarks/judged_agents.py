@@ -28,7 +28,7 @@ def is_right(task: Task, reply: str) -> bool:
 def score(task: Task, output: str) -> float:
     import agl  # here, so that the program starts fast
 
-    agl.emit_reward(0, feedback=f"It had to name {task['answer']}, and no other city.")
+    agl.emit_reward(0, feedback=f"It was {task['answer']}. A reply must name just one city.")
     return float(is_right(task, output))
 
 
