@@ -12,7 +12,7 @@ from harness import Stored, agl_in_thread, post, run_agl, say, vllm_reply
 
 import agl
 from agl.plugin import lessons
-from agl_algorithm_apo import _lessons
+from agl_algorithm_apo import _lessons, _race
 
 TRAIN = [{"word": f"word{n}"} for n in range(9)]
 VAL = [{"word": f"held{n}"} for n in range(4)]
@@ -127,6 +127,38 @@ def test_with_a_judge_alone_each_candidate_must_beat_the_incumbent(server, tmp_p
     seen = {m: [str(b) for b in server.bodies if b["model"] == m] for m in ("judge", "critic")}
     assert not any("SHOUT" in body for body in seen["judge"])
     assert all("Loud and lively." in body for body in seen["critic"])
+
+
+def _with_a_useless_critic(server):
+    usual = server.script
+    server.script = lambda b: vllm_reply(b, "Mumble.") if b["model"] == "critic" else usual(b)
+
+
+def test_a_rule_that_the_feedback_repeats_becomes_a_lesson_without_the_answers(server, tmp_path):
+    def explained(task, llm):
+        agl.emit_reward(0, feedback=f"It was {task['word']}. SHOUT it.")
+        return agent(task, llm)
+
+    _with_a_useless_critic(server)
+    result = fit(server, tmp_path, explained, steps=1)
+    assert (result.lessons, result.after.mean_reward) == ({"": listed("SHOUT it.")}, 1)
+
+
+def test_the_rubric_is_tried_as_one_lesson(server, tmp_path):
+    _with_a_useless_critic(server)
+    result = fit(server, tmp_path, judge="It does this:\n- SHOUT", judge_model="judge", steps=2)
+    assert result.lessons == {"": listed("A good answer: It does this: - SHOUT")}
+    assert result.change.wins == 4
+
+
+@pytest.mark.parametrize(
+    ("fixed", "broken", "leads"), [(4, 2, False), (8, 2, True), (1, 0, True), (0, 0, False)]
+)
+def test_a_lead_that_may_be_chance_does_not_replace_the_prompt(fixed, broken, leads):
+    same = [0] * (32 - fixed - broken)
+    old = _race.Candidate({"p": "old"}, rewards=[0] * fixed + [1] * broken + same)
+    new = _race.Candidate({"p": "new"}, rewards=[1] * fixed + [0] * broken + same)
+    assert _race.led(old, [new]) == ([new, old] if leads else [old, new])
 
 
 def test_a_judge_that_always_prefers_the_first_reply_lets_no_lesson_in(server, tmp_path):

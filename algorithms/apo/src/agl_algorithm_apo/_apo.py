@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from agl import UsageError
-from agl.plugin import Run, Trajectory, are_equal, reaches, return_of
+from agl.plugin import Run, Trajectory, are_equal, reaches, return_of, worst_case
 from agl_algorithm_apo import _critic, _lessons, _traces
 from agl_algorithm_apo._options import APOOptions
-from agl_algorithm_apo._race import Candidate, race, ranked, standings
+from agl_algorithm_apo._race import Candidate, led, race, standings
 from agl_algorithm_apo._templates import Example
 from agl_algorithm_apo._tuning import Tuning, check_tasks
 
@@ -40,7 +40,7 @@ class APO:
         self._studied: int = tuning.saved.get("studied", 0)
         self._example_sets = 0 if tuning.has_lessons else self._options.example_sets
         if not (self._options.rewrites or self._example_sets):
-            raise UsageError("lessons come from the critic, so rewrites must be 1 or more")
+            raise UsageError("lessons need the critic, so rewrites must be 1 or more")
         if not self._beam:
             self._beam.append(Candidate(tuning.first))
             await self._try_on(self._beam[0], len(tuning.race_tasks))
@@ -61,9 +61,7 @@ class APO:
         studied = await self._study(parent)
         proposed = [self._with_examples(parent, draws) for _ in range(self._example_sets)]
         if tuning.has_lessons:
-            name = draws.choice(list(parent.templates))
-            if shorter := _lessons.dropped(parent.templates[name], draws):
-                proposed.append(Candidate(parent.templates | {name: shorter}))
+            proposed += self._without_critic(parent, studied, draws)
         rewrites = [self._rewritten(parent, studied, draws) for _ in range(options.rewrites)]
         challengers = []
         for candidate in filter(None, [*proposed, *await asyncio.gather(*rewrites)]):
@@ -71,7 +69,7 @@ class APO:
                 self._tried.append(candidate.prompts)
                 challengers.append(candidate)
         finishers = await race(challengers, self._beam[0], options.tasks_per_step, self._try_on)
-        self._beam = ranked([*self._beam, *finishers])[: options.beam_width]
+        self._beam = led(self._beam[0], [*self._beam[1:], *finishers])[: options.beam_width]
         return len(challengers)
 
     async def _study(self, parent: Candidate) -> list[Trajectory]:
@@ -119,6 +117,20 @@ class APO:
         chosen = list(dict.fromkeys([*distinct.values(), *pool]))[:most]
         draws.shuffle(chosen)
         return Candidate(parent.templates, parent.examples | {name: chosen})
+
+    def _without_critic(
+        self, parent: Candidate, studied: Sequence[Trajectory], draws: random.Random
+    ) -> list[Candidate]:
+        name = draws.choice(list(parent.templates))
+        returns = worst_case([return_of(each.rollout) for each in studied])
+        poor = {
+            each.rollout.group: said
+            for each, value in zip(studied, returns, strict=True)
+            if reaches(fmean(returns), value) and (said := _traces.emitted_feedback(each))
+        }
+        old, rubric = parent.templates[name], self._tuning.run.judge
+        texts = [_lessons.dropped(old, draws), *_lessons.quoted(old, rubric, list(poor.values()))]
+        return [Candidate(parent.templates | {name: text}) for text in texts if text]
 
     async def _rewritten(
         self, parent: Candidate, studied: Sequence[Trajectory], draws: random.Random

@@ -4,8 +4,8 @@ import json
 import logging
 import random
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from os.path import commonpath
 
 from agl import UsageError
@@ -50,6 +50,23 @@ def dropped(text: str, draws: random.Random) -> str | None:
         return None
     del items[draws.randrange(len(items))]
     return _text(items)
+
+
+def quoted(text: str, rubric: str | None, feedback: Sequence[Iterable[str]]) -> list[str]:
+    """Lists that each add the user's own words, which a weak critic would garble.
+
+    `feedback` has what was said on each task that went badly. A sentence that most of them share
+    is a rule, and not one task's answer.
+    """
+    counts = Counter[str]()
+    for said in feedback:
+        sentences = (each for words in said for each in re.split(r"(?<=[.!?])\s+|\n", words))
+        counts.update(dict.fromkeys(map(_lesson_in, sentences), 1))
+    shared = [each for each, count in counts.items() if each and count > max(1, len(feedback) / 2)]
+    lines = [f"A good answer: {rubric}" if rubric else "", _lesson_in(" ".join(shared))]
+    items, new = _items(text), [" ".join(each.split()) for each in lines if each]
+    room = len(items) < _MOST_LESSONS
+    return [_text([*items, each]) for each in new if room and each not in items]
 
 
 async def edited(

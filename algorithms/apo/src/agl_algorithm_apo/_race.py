@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from agl.plugin import Standing, worst_case
+from agl.plugin import Standing, reaches, worst_case
 from agl_algorithm_apo._templates import Example, with_examples
 
 Rewards = list[float | None]
@@ -35,12 +35,34 @@ def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [candidates[index] for index in order]
 
 
-def _is_behind(challenger: Candidate, leader: Candidate) -> bool:
+def _gaps(challenger: Candidate, leader: Candidate) -> list[float]:
     count = len(challenger.rewards)
     both = worst_case([*challenger.rewards, *leader.rewards])
-    gaps = [ours - theirs for ours, theirs in zip(both[:count], both[count:], strict=False)]
-    error = statistics.stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.inf
-    return statistics.fmean(gaps) + error < 0
+    return [ours - theirs for ours, theirs in zip(both[:count], both[count:], strict=False)]
+
+
+def _standard_error(gaps: Sequence[float]) -> float:
+    return statistics.stdev(gaps) / math.sqrt(len(gaps)) if len(gaps) > 1 else math.inf
+
+
+def _is_behind(challenger: Candidate, leader: Candidate) -> bool:
+    gaps = _gaps(challenger, leader)
+    return statistics.fmean(gaps) + _standard_error(gaps) < 0
+
+
+def led(leader: Candidate, others: Sequence[Candidate]) -> list[Candidate]:
+    """Ranks them, but a new leader must lose on no task, or be a standard error ahead.
+
+    Of many candidates that are no better, one is nearly always a little ahead by chance.
+    """
+
+    def may_lead(candidate: Candidate) -> bool:
+        gaps = _gaps(candidate, leader)
+        return reaches(min(gaps), 0) or statistics.fmean(gaps) > _standard_error(gaps)
+
+    order = ranked([leader, *others])
+    first = next(filter(may_lead, order))
+    return [first, *(each for each in order if each is not first)]
 
 
 async def race(

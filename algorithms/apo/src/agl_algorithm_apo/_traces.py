@@ -61,9 +61,13 @@ def attempt(trajectory: Trajectory, rubric: str | None) -> str:
     return ATTEMPT.format(transcript(trajectory), feedback(trajectory, rubric))
 
 
+def emitted_feedback(trajectory: Trajectory) -> list[str]:
+    words = (span.attributes.get("feedback") for span in trajectory.spans if span.kind == "reward")
+    return [str(each) for each in words if each]
+
+
 def feedback(trajectory: Trajectory, rubric: str | None) -> str:
-    rollout = trajectory.rollout
-    words = [span.attributes.get("feedback") for span in trajectory.spans if span.kind == "reward"]
+    rollout, words = trajectory.rollout, emitted_feedback(trajectory)
     if rollout.reward is None:
         last_line = (rollout.error or "").strip().rpartition("\n")[2]
         words.append(f"It failed ({rollout.reason}): {last_line}")
@@ -71,7 +75,7 @@ def feedback(trajectory: Trajectory, rubric: str | None) -> str:
         words.append(f"The reward is {return_of(rollout):g}.")
     elif (verdict := rollout.reward) != 0.5:
         words.append(f"A judge found it {'better' if verdict > 0.5 else 'worse'} than another.")
-    said = _short(" ".join(str(each) for each in words if each))
+    said = _short(" ".join(words))
     return f"{said} What makes an attempt good: {rubric}".strip() if rubric else said
 
 
