@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from judged_agents import CITIES, Task, is_right
-from measuring import ROOT, SMOL, Failed, train
+from measuring import ROOT, Failed, train
 
 from agl._reports.scores import change
 from agl.plugin import StoredRun
@@ -42,7 +42,7 @@ def job(name: str, args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     judge = {"judge": RUBRIC, "judge_model": args.judge_model}
     prompts = {"algorithm": "apo", "model": args.model, "steps": args.prompt_steps}
     prompts |= {"race_tasks": 32, "critic_tokens": 128}
-    weights = {"model": args.policy, "steps": args.weight_steps}
+    weights = {"model": args.model, "steps": args.weight_steps}
     weights |= {"tasks_per_step": 4, "group_size": 4}  # a verdict takes seconds on a CPU
     return {
         "lessons-command": (command, prompts | {"reward": f"{AGENTS}:score"}),
@@ -88,13 +88,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", default=NAMES, help=", ".join(NAMES))
-    add("--model", default=GRANITE, help="whose prompt is tuned. It is its own critic")
-    add("--policy", default=SMOL, help="whose weights are trained")
+    add("--model", default=GRANITE, help="the agent's. It is its own critic")
     add("--judge-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     add("--smolagents", default=ROOT / ".envs/traced/bin/python", help="a Python that has it")
     add("--held-out", type=int, default=60)
-    add("--prompt-steps", type=int, default=6)
-    add("--weight-steps", type=int, default=15)
+    add("--prompt-steps", type=int, default=3)
+    add("--weight-steps", type=int, default=8)
     add("--trial", action="store_true", help="score on other tasks than those that are reported")
     add("--set", action="append", default=[], metavar="KEY=VALUE")
     add("--out", type=Path, default=Path("runs/judged"))

@@ -9,6 +9,7 @@ from typing import Any
 
 Task = dict[str, Any]
 CITIES = ("Oslo", "Lima", "Rome", "Cairo", "Paris", "Tokyo", "Delhi", "Boston", "Madrid", "Dublin")
+RULE = "The final answer must be a single word, the name of the city."
 
 
 def ask(question: str, url: str, key: str) -> str:
@@ -28,7 +29,7 @@ def is_right(task: Task, reply: str) -> bool:
 def score(task: Task, output: str) -> float:
     import agl  # here, so that the program starts fast
 
-    agl.emit_reward(0, feedback=f"It was {task['answer']}. A reply must name just one city.")
+    agl.emit_reward(0, feedback=f"It was {task['answer']}. {RULE}")
     return float(is_right(task, output))
 
 
