@@ -23,7 +23,8 @@ AGENTS = Path(__file__).resolve().with_name("judged_agents.py")
 GRANITE = "ibm-granite/granite-4.0-350m"
 PEOPLE = ("Ann", "Bob", "Cleo", "Dev", "Eva", "Finn", "Gus", "Hana")
 RUBRIC = "It names the one city that the question asks for, and no other city."
-NAMES = ("lessons-command", "lessons-smolagents", "judge-apo", "judge-grpo", "brevity-grpo")
+NAMES = ("lessons-command", "lessons-smolagents", "lessons-smolagents-one-word")
+NAMES += ("judge-apo", "judge-grpo", "brevity-grpo")
 TRAINING_TASKS = 200
 
 
@@ -42,11 +43,13 @@ def job(name: str, args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     judge = {"judge": RUBRIC, "judge_model": args.judge_model}
     prompts = {"algorithm": "apo", "model": args.model, "steps": args.prompt_steps}
     prompts |= {"race_tasks": 32, "critic_tokens": 128}
+    smolagents = prompts | {"python": args.smolagents}
     weights = {"model": args.model, "steps": args.weight_steps}
     weights |= {"tasks_per_step": 4, "group_size": 4}  # a verdict takes seconds on a CPU
     return {
         "lessons-command": (command, prompts | {"reward": f"{AGENTS}:score"}),
-        "lessons-smolagents": (f"{AGENTS}:smolagent", prompts | {"python": args.smolagents}),
+        "lessons-smolagents": (f"{AGENTS}:smolagent", smolagents),
+        "lessons-smolagents-one-word": (f"{AGENTS}:smolagent_one_word", smolagents),
         "judge-apo": (command, prompts | judge),
         "judge-grpo": (f"{AGENTS}:unscored", weights | judge),
         "brevity-grpo": (f"{AGENTS}:brief", weights),

@@ -42,11 +42,20 @@ def brief(task: Task, llm: Any) -> float:
 
 
 def smolagent(task: Task) -> float:
+    return score(task, _final_answer(task))
+
+
+def smolagent_one_word(task: Task) -> float:
+    answer = _final_answer(task)
+    return score(task, answer) * (len(answer.split()) == 1)
+
+
+def _final_answer(task: Task) -> str:
     from smolagents import LogLevel, OpenAIModel, ToolCallingAgent  # type: ignore[import-not-found]
 
     model = OpenAIModel("any", max_tokens=64)
     agent = ToolCallingAgent([], model, max_steps=2, verbosity_level=LogLevel.OFF)
-    return score(task, str(agent.run(task["question"])))
+    return str(agent.run(task["question"]))
 
 
 if __name__ == "__main__":
