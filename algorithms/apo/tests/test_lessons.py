@@ -144,6 +144,19 @@ def test_a_rule_that_the_feedback_repeats_becomes_a_lesson_without_the_answers(s
     assert (result.lessons, result.after.mean_reward) == ({"": listed("SHOUT it.")}, 1)
 
 
+@pytest.mark.parametrize(
+    ("said", "rule"),
+    [
+        ("Expected: {}\r\n- Use 2 decimals, as in 1.50\r\n", "Use 2 decimals, as in 1.50"),
+        ("答案是{}。只写城市名。", "只写城市名。"),
+        ("It was {}.", None),
+    ],
+)
+def test_a_rule_is_found_however_the_feedback_is_typed(said, rule):
+    feedback = [[said.format(answer)] for answer in "aabcd"]
+    assert _lessons.quoted("", None, feedback) == ([listed(rule)] if rule else [])
+
+
 def test_the_rubric_is_tried_as_one_lesson(server, tmp_path):
     _with_a_useless_critic(server)
     result = fit(server, tmp_path, judge="It does this:\n- SHOUT", judge_model="judge", steps=2)
