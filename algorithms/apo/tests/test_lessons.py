@@ -157,6 +157,12 @@ def test_a_rule_is_found_however_the_feedback_is_typed(said, rule):
     assert _lessons.quoted("", None, feedback) == ([listed(rule)] if rule else [])
 
 
+def test_an_answer_that_most_tasks_share_by_chance_stays_out_of_the_rule():
+    feedback = [[f"It was {answer}. Be brief."] for answer in "aaaabc"]
+    assert _lessons.quoted("", None, feedback) == [listed("Be brief.")]
+    assert _lessons.quoted(listed("Be brief."), None, feedback) == []
+
+
 def test_the_rubric_is_tried_as_one_lesson(server, tmp_path):
     _with_a_useless_critic(server)
     result = fit(server, tmp_path, judge="It does this:\n- SHOUT", judge_model="judge", steps=2)

@@ -63,7 +63,10 @@ def quoted(text: str, rubric: str | None, feedback: Sequence[Iterable[str]]) -> 
     for said in feedback:
         sentences = (each for words in said for each in _SENTENCE_END.split(words))
         counts.update(dict.fromkeys(map(_lesson_in, sentences), 1))
-    shared = [each for each, count in counts.items() if each and count > max(1, len(feedback) / 2)]
+    del counts[""]
+    # Only the commonest, since a few tasks may share an answer by chance.
+    needed = max([2, len(feedback) // 2 + 1, *counts.values()])
+    shared = [each for each, count in counts.items() if count == needed]
     lines = [f"A good answer: {rubric}" if rubric else "", _lesson_in(" ".join(shared))]
     items, new = _items(text), [" ".join(each.split()) for each in lines if each]
     room = len(items) < _MOST_LESSONS
