@@ -98,14 +98,18 @@ def main() -> None:
     add("--prompt-steps", type=int, default=3)
     add("--weight-steps", type=int, default=8)
     add("--trial", action="store_true", help="score on other tasks than those that are reported")
+    add("--may-give-up", action="store_true", help="so that the shortest reply is a wrong one")
     add("--set", action="append", default=[], metavar="KEY=VALUE")
     add("--out", type=Path, default=Path("runs/judged"))
     args, rows = parser.parse_args(), {}
     if unknown := set(args.names) - set(NAMES):
         parser.error(f"no job {min(unknown)}: choose from {', '.join(NAMES)}")
     out = args.out.resolve() / ("trial" if args.trial else "reported")
+    out = out / "may-give-up" if args.may_give_up else out
     out.mkdir(parents=True, exist_ok=True)
     made, flags = tasks(TRAINING_TASKS + 2 * args.held_out), []
+    if args.may_give_up:
+        made = [task | {"may_give_up": True} for task in made]
     held_out = made[TRAINING_TASKS + args.trial :: 2]
     for part, own in (("train", made[:TRAINING_TASKS]), ("val", held_out)):
         (out / f"{part}.jsonl").write_text("".join(f"{json.dumps(task)}\n" for task in own))

@@ -12,9 +12,10 @@ CITIES = ("Oslo", "Lima", "Rome", "Cairo", "Paris", "Tokyo", "Delhi", "Boston", 
 RULE = "The final answer must be a single word, the name of the city."
 
 
-def ask(question: str, url: str, key: str) -> str:
-    system = {"role": "system", "content": "You answer questions about people."}
-    body = {"messages": [system, {"role": "user", "content": question}], "max_tokens": 32}
+def ask(task: Task, url: str, key: str) -> str:
+    way_out = ' If you cannot be sure, reply "Unknown."' if task.get("may_give_up") else ""
+    system = {"role": "system", "content": f"You answer questions about people.{way_out}"}
+    body = {"messages": [system, {"role": "user", "content": task["question"]}], "max_tokens": 32}
     headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/chat/completions", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request) as reply:
@@ -34,7 +35,7 @@ def score(task: Task, output: str) -> float:
 
 
 def unscored(task: Task, llm: Any) -> str:
-    return ask(task["question"], llm.base_url, llm.api_key)
+    return ask(task, llm.base_url, llm.api_key)
 
 
 def brief(task: Task, llm: Any) -> float:
@@ -60,4 +61,4 @@ def _final_answer(task: Task) -> str:
 
 if __name__ == "__main__":
     where = os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"]
-    print(ask(json.load(sys.stdin)["question"], *where))
+    print(ask(json.load(sys.stdin), *where))
