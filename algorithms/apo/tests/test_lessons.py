@@ -129,6 +129,11 @@ def test_with_a_judge_alone_each_candidate_must_beat_the_incumbent(server, tmp_p
     assert all("Loud and lively." in body for body in seen["critic"])
 
 
+def test_the_first_look_leaves_a_small_budget_enough_to_score_the_first_prompt(server, tmp_path):
+    result = fit(server, tmp_path, race_tasks=2, max_rollouts=4)
+    assert (result.step, result.lessons) == (0, {})
+
+
 def _with_a_useless_critic(server):
     usual = server.script
     server.script = lambda b: vllm_reply(b, "Mumble.") if b["model"] == "critic" else usual(b)
