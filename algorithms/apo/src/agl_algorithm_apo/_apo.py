@@ -123,10 +123,11 @@ class APO:
     ) -> list[Candidate]:
         name = draws.choice(list(parent.templates))
         returns = worst_case([return_of(each.rollout) for each in studied])
+        mean = fmean(returns)
         poor = {
             each.rollout.group: said
             for each, value in zip(studied, returns, strict=True)
-            if reaches(fmean(returns), value) and (said := _traces.emitted_feedback(each))
+            if reaches(mean, value) and (said := _traces.emitted_feedback(each))
         }
         old, rubric = parent.templates[name], self._tuning.run.judge
         texts = [_lessons.dropped(old, draws), *_lessons.quoted(old, rubric, list(poor.values()))]

@@ -56,9 +56,17 @@ def dropped(text: str, draws: random.Random) -> str | None:
 def quoted(text: str, rubric: str | None, feedback: Sequence[Iterable[str]]) -> list[str]:
     """Lists that each add the user's own words, which a weak critic would garble.
 
-    `feedback` has what was said on each task that went badly. A sentence that most of them share
-    is a rule, and not one task's answer.
+    `feedback` has what was said on each task that went badly.
     """
+    if len(items := _items(text)) >= _MOST_LESSONS:
+        return []
+    from_rubric = " ".join(f"A good answer: {rubric}".split()) if rubric else ""
+    new = (from_rubric, _repeated_rule(feedback))
+    return [_text([*items, each]) for each in new if each and each not in items]
+
+
+def _repeated_rule(feedback: Sequence[Iterable[str]]) -> str:
+    """What most tasks were told is a rule, and not one task's answer. Empty if there is none."""
     counts = Counter[str]()
     for said in feedback:
         sentences = (each for words in said for each in _SENTENCE_END.split(words))
@@ -66,11 +74,7 @@ def quoted(text: str, rubric: str | None, feedback: Sequence[Iterable[str]]) -> 
     del counts[""]
     # Only the commonest, since a few tasks may share an answer by chance.
     needed = max([2, len(feedback) // 2 + 1, *counts.values()])
-    shared = [each for each, count in counts.items() if count == needed]
-    lines = [f"A good answer: {rubric}" if rubric else "", _lesson_in(" ".join(shared))]
-    items, new = _items(text), [" ".join(each.split()) for each in lines if each]
-    room = len(items) < _MOST_LESSONS
-    return [_text([*items, each]) for each in new if room and each not in items]
+    return _lesson_in(" ".join(each for each, count in counts.items() if count == needed))
 
 
 async def edited(

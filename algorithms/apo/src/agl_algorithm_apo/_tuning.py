@@ -74,9 +74,10 @@ class Tuning:
             self._validation = await run.validate(0)
         ended = []
         if not lessons.templates(run.prompts):  # only a rollout shows what the agent has
-            spare = options.max_rollouts and options.max_rollouts - len(self.race_tasks)
-            looked_at = self.study_tasks[:_FIRST_LOOK][:spare]
-            _check_it_works(ended := await self.roll_out({}, looked_at))
+            count = _FIRST_LOOK
+            if options.max_rollouts:  # leave enough to score the first prompt
+                count = min(count, options.max_rollouts - len(self.race_tasks))
+            _check_it_works(ended := await self.roll_out({}, self.study_tasks[:count]))
         templates = lessons.templates(run.prompts)
         if unknown := set(options.prompts) - templates.keys():
             known = ", ".join(templates) or "no PromptTemplate"
